@@ -1,0 +1,1 @@
+"""Loading, normalising and saving models, with their weights streamed."""

@@ -1,0 +1,1 @@
+"""Everything that runs a model: calibration, the twin, verification, the tuner."""

@@ -1,0 +1,100 @@
+"""What verification and tuning found, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["passed", "failed", "inconclusive", "unverified"]
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    """One output, at its worst over all samples."""
+
+    name: str
+    passed: bool
+    error: float
+    """Relative L2 error; the share of differing elements for integers; inf for a changed shape or new NaN."""
+    tolerance: float | None
+    """None when atol and rtol, or the user's metric, judge in its place."""
+    max_abs_error: float
+    cosine: float | None
+    top1_agreement: float | None
+    new_nonfinite: int
+    worst_sample: int
+    problem: str | None
+    """Why it did not pass, as a phrase that follows the output's name."""
+
+
+@dataclass(frozen=True)
+class MetricCheck:
+    name: str
+    original: float
+    converted: float
+    max_drop: float
+    lower_is_better: bool
+    passed: bool
+
+
+@dataclass(frozen=True)
+class ProviderRun:
+    name: str
+    original_ms: float
+    converted_ms: float
+    cpu_nodes: tuple[str, ...]
+    """Nodes of the converted model that onnxruntime placed on the CPU."""
+
+
+@dataclass(frozen=True)
+class TensorError:
+    name: str
+    op_type: str
+    error: float
+
+
+@dataclass(frozen=True)
+class Verification:
+    arithmetic: str
+    """Such as "emulated fp16 storage, fp32 accumulation"."""
+    samples: int
+    data: Literal["given", "held out", "made up"]
+    input_shapes: tuple[dict[str, tuple[int, ...]], ...]
+    """The distinct combinations that were tried, at most 16."""
+    outputs: tuple[OutputCheck, ...] = ()
+    faults: tuple[str, ...] = ()
+    """Failures of the model as a whole: the checker, loading, a changed interface."""
+    doubts: tuple[str, ...] = ()
+    """What makes a result within tolerance inconclusive."""
+    blind_spots: tuple[str, ...] = ()
+    """What this way of verifying cannot see."""
+    first_bad_tensor: str | None = None
+    """A sentence that names where the graphs first part, on failure."""
+    depth: tuple[TensorError, ...] = ()
+    """Error of inner tensors in graph order; measured on failure, and for an HTML report."""
+    metric: MetricCheck | None = None
+    provider: ProviderRun | None = None
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        found = [*self.faults]
+        found += [f"output {check.name!r} {check.problem}" for check in self.outputs if not check.passed]
+        if self.metric and not self.metric.passed:
+            metric = self.metric
+            found.append(
+                f"{metric.name} goes from {metric.original:.4g} to {metric.converted:.4g}; "
+                f"the allowed drop is {metric.max_drop:g}"
+            )
+        return tuple(found)
+
+    @property
+    def verdict(self) -> Verdict:
+        return "failed" if self.problems else "inconclusive" if self.doubts else "passed"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    trials: int
+    nodes_moved: int
+    """Nodes that the tuner moved to fp32."""
+    work_share_before: float | None

@@ -1,0 +1,1 @@
+"""Analysis that ends in a Plan. Nothing here edits a model."""

@@ -1,0 +1,1 @@
+"""What the user and the target ask for: options, op lists, kernel tables."""

@@ -1,0 +1,74 @@
+"""The one value that every rendering reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from amp.graph.census import Census
+from amp.numerics.findings import Tuning, Verdict, Verification
+from amp.version import __version__
+
+
+@dataclass(frozen=True)
+class NodeReason:
+    name: str
+    """The node's name, or its first output's."""
+    op_type: str
+    rule: str
+    """A short label that many nodes share, such as "deny list", "overflow" or "tuner"."""
+    reason: str
+    """Such as "output reaches 9.1e4, fp16 ends at 65504"."""
+
+
+@dataclass(frozen=True)
+class TensorRange:
+    name: str
+    op_type: str
+    largest: float
+    """The largest finite magnitude over all samples."""
+    low: bool
+    """Whether the tensor is held in 16 bits (for `inspect`: whether it would be)."""
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: Literal["min-top1", "min-work", "max-size"]
+    limit: float
+    value: float | None
+    """None when there was nothing to measure, which fails the gate."""
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `convert`, `verify` or `inspect` found."""
+
+    command: Literal["convert", "verify", "inspect"]
+    model: str
+    dtype: str
+    """Either "fp16" or "bf16"."""
+    target: str
+    verdict: Verdict
+    """Always "unverified" for `inspect`."""
+    problems: tuple[str, ...] = ()
+    """Why the verdict is "failed": the verification's problems, missed gates, the tuner's outcome."""
+    output: str | None = None
+    """The converted model's path; None when nothing was written."""
+    level: str | None = None
+    original_size: int | None = None
+    census: Census | None = None
+    """Of the converted model; for `inspect`, of the model given. None when the input could not be used."""
+    verification: Verification | None = None
+    tuning: Tuning | None = None
+    gates: tuple[Gate, ...] = ()
+    fp32_nodes: tuple[NodeReason, ...] = ()
+    """For `inspect` of an fp32 model: the nodes that a conversion would leave in fp32."""
+    rescaled_nodes: tuple[NodeReason, ...] = ()
+    ranges: tuple[TensorRange, ...] = ()
+    """In graph order; empty when nothing was calibrated."""
+    notes: tuple[str, ...] = ()
+    """Things done that the user should know of: an opset upgrade, saturated constants."""
+    advice: tuple[str, ...] = ()
+    """What to try next."""
+    amp_version: str = __version__

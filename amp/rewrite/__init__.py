@@ -1,0 +1,1 @@
+"""Edits to a model. Nothing here decides a precision."""
