@@ -1,0 +1,240 @@
+"""What the renderings say, as plain text that each of them escapes in its own way."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from amp.graph.census import Census
+from amp.model.formats import FORMATS
+from amp.numerics.findings import MetricCheck, OutputCheck, ProviderRun, Tuning, Verdict, Verification
+from amp.report.report import Gate, NodeReason, Report, TensorRange
+
+WORST_FIRST: tuple[Verdict, ...] = ("failed", "inconclusive", "unverified", "passed")
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+
+
+def worst_verdict(reports: Iterable[Report]) -> Verdict:
+    return min((report.verdict for report in reports), key=WORST_FIRST.index, default="unverified")
+
+
+def worst_reports_first(reports: Iterable[Report]) -> list[Report]:
+    return sorted(reports, key=lambda report: WORST_FIRST.index(report.verdict))
+
+
+def status(report: Report) -> str:
+    """The verdict, except that `inspect` judges nothing."""
+    return "inspected" if report.command == "inspect" and report.verdict == "unverified" else report.verdict
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}" + "s" * (amount != 1)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return "-"
+    # Rounding must not turn "nearly all" into "all".
+    return f"{min(share, 0.999) if share < 1 else share:.1%}".replace(".0%", "%")
+
+
+def size(amount: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if amount >= scale:
+            return f"{amount / scale:.4g} {unit}"
+    return f"{amount:.0f} B"
+
+
+def more(hidden: int) -> str:
+    return f"and {hidden:,} more; --json lists them all"
+
+
+def first_few(items: Sequence[str], limit: int, separator: str = ", ") -> str:
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return separator.join(items[:limit]) + rest
+
+
+def capped(lines: Sequence[Line], limit: int) -> list[Line]:
+    if len(lines) <= limit + 1:
+        return list(lines)
+    return [*lines[:limit], Line(lines[limit].label, more(len(lines) - limit))]
+
+
+def conditions(report: Report) -> str:
+    """What the verdict holds for: the arithmetic, the target and the inputs tried."""
+    target = f"target {report.target}"
+    found = report.verification
+    if found is None:
+        return f"{report.dtype}; {target}"
+    return f"{found.arithmetic}; {target}; {_samples(found)}"
+
+
+def _samples(found: Verification) -> str:
+    samples = count(found.samples, f"{found.data.replace(' ', '-')} sample")
+    shapes_by_input: dict[str, dict[str, None]] = defaultdict(dict)
+    for shapes in found.input_shapes:
+        for name, shape in shapes.items():
+            shapes_by_input[name]["x".join(map(str, shape)) or "scalar"] = None
+    inputs_by_shapes = defaultdict(list)
+    for name, tried in shapes_by_input.items():
+        inputs_by_shapes[first_few(list(tried), 3)].append(name)
+    inputs = [f"{first_few(names, 3)}: {tried}" for tried, names in inputs_by_shapes.items()]
+    return f"{samples} ({first_few(inputs, 4, '; ')})" if inputs else samples
+
+
+def findings(report: Report, limit: int) -> list[Line]:
+    """Why the verdict is not "passed", with about `limit` lines of each kind at most."""
+    lines = capped([Line("problem", problem) for problem in report.problems], limit)
+    if found := report.verification:
+        if found.first_bad_tensor:
+            lines.append(Line("first bad", found.first_bad_tensor))
+        lines += capped([Line("doubt", doubt) for doubt in found.doubts], limit)
+    return lines
+
+
+def figures(report: Report) -> list[Line]:
+    lines = [Line("written to", report.output)] if report.output else []
+    if census := report.census:
+        lines += [
+            Line("size", _size_change(census.size, report.original_size)),
+            Line("work", _work(census)),
+            Line("Casts", f"{census.casts:,}"),
+        ]
+    return lines
+
+
+def _size_change(now: int, before: int | None) -> str:
+    if not before or before == now:
+        return size(now)
+    return f"{size(now)}, {percent(now / before)} of {size(before)}"
+
+
+def _work(census: Census) -> str:
+    if census.work_share is None:
+        return "no multiply-adds"
+    estimated = "" if census.work_measured else " (estimated)"
+    return f"{percent(census.work_share)} of multiply-adds in 16 bits{estimated}"
+
+
+def measurements(report: Report) -> list[Line]:
+    lines = []
+    if found := report.verification:
+        if found.metric:
+            lines.append(Line("metric", metric_result(found.metric)))
+        if found.provider:
+            lines.append(Line("provider", _provider(found.provider)))
+    lines += [Line("gate", gate_result(gate)) for gate in report.gates]
+    if report.tuning:
+        lines.append(Line("tuning", _tuning(report.tuning)))
+    if rescaled := report.rescaled_nodes:
+        lines.append(Line("rescaled", f"{count(len(rescaled), 'node')}, {example(rescaled)}"))
+    return lines
+
+
+def remarks(report: Report, limit: int) -> list[Line]:
+    blind_spots = report.verification.blind_spots if report.verification else ()
+    kinds = {"note": report.notes, "blind spot": blind_spots, "try next": report.advice}
+    return [line for kind, texts in kinds.items() for line in capped([Line(kind, t) for t in texts], limit)]
+
+
+def metric_result(metric: MetricCheck) -> str:
+    direction = "rise" if metric.lower_is_better else "drop"
+    return (
+        f"{metric.name} {metric.original:.4g} to {metric.converted:.4g}; "
+        f"{'within' if metric.passed else 'beyond'} the allowed {direction} of {metric.max_drop:g}"
+    )
+
+
+def gate_result(gate: Gate) -> str:
+    def spell(amount: float) -> str:
+        return size(amount) if gate.name == "max-size" else f"{100 * amount:.4g}%"
+
+    value = "nothing to measure" if gate.value is None else spell(gate.value)
+    return f"{gate.name} {'met' if gate.passed else 'missed'}: {value}, limit {spell(gate.limit)}"
+
+
+def _provider(run: ProviderRun) -> str:
+    text = f"{run.name}: {number(run.original_ms)} ms before, {number(run.converted_ms)} ms after"
+    if run.cpu_nodes:
+        text += f"; {count(len(run.cpu_nodes), 'node')} on the CPU ({first_few(run.cpu_nodes, 3)})"
+    return text
+
+
+def _tuning(tuning: Tuning) -> str:
+    text = f"{count(tuning.trials, 'trial')} moved {count(tuning.nodes_moved, 'node')} to fp32"
+    if tuning.work_share_before is not None:
+        text += f"; work in 16 bits was {percent(tuning.work_share_before)} before"
+    return text
+
+
+def worst_outputs_first(report: Report) -> list[OutputCheck]:
+    outputs = report.verification.outputs if report.verification else ()
+    return sorted(outputs, key=lambda check: (check.passed, -magnitude(check.error)))
+
+
+def magnitude(value: float) -> float:
+    """For ranking: NaN is as bad as inf."""
+    return math.inf if math.isnan(value) else abs(value)
+
+
+def cosine(value: float | None) -> str:
+    return "-" if value is None else f"{value:.6f}"
+
+
+def output_result(check: OutputCheck) -> str:
+    tolerance = "" if check.tolerance is None else f" (tolerance {number(check.tolerance)})"
+    parts = [f"error {number(check.error)}{tolerance}", f"max abs {number(check.max_abs_error)}"]
+    if check.cosine is not None:
+        parts.append(f"cosine {cosine(check.cosine)}")
+    if check.top1_agreement is not None:
+        parts.append(f"top-1 {percent(check.top1_agreement)}")
+    if check.new_nonfinite:
+        parts.append(f"{check.new_nonfinite:,} new NaN or inf")
+    return ", ".join(parts)
+
+
+def grouped(nodes: Iterable[NodeReason], key: Callable[[NodeReason], Hashable]) -> list[list[NodeReason]]:
+    """The largest group first."""
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[key(node)].append(node)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def example(nodes: Sequence[NodeReason]) -> str:
+    node = nodes[0]
+    return "such as " * (len(nodes) > 1) + f"{node.name} ({node.op_type}): {node.reason}"
+
+
+def overflowing(report: Report) -> list[TensorRange]:
+    """The tensors that do not fit the dtype, the largest first."""
+    limit = FORMATS[report.dtype].largest
+    beyond = [tensor for tensor in report.ranges if magnitude(tensor.largest) > limit]
+    return sorted(beyond, key=lambda tensor: -magnitude(tensor.largest))
+
+
+def range_result(report: Report) -> str:
+    if not report.ranges:
+        return "not measured" + "; give samples with --data" * (report.command == "inspect")
+    beyond = len(overflowing(report))
+    peak = max(report.ranges, key=lambda tensor: magnitude(tensor.largest))
+    return (
+        f"{beyond:,} of {count(len(report.ranges), 'tensor')} beyond {report.dtype}'s limit of "
+        f"{number(FORMATS[report.dtype].largest)}; the largest is {peak.name} at {number(peak.largest)}"
+    )
+
+
+def precision(report: Report, low: bool) -> str:
+    return report.dtype if low else "fp32"

@@ -1,0 +1,144 @@
+import io
+import re
+import sys
+from dataclasses import replace
+
+import pytest
+from report_samples import (
+    BAD_INPUT,
+    HOSTILE_NAMES,
+    INCONCLUSIVE,
+    INSPECTED,
+    PASSED,
+    UNVERIFIED,
+    failed,
+    large,
+)
+
+from amp.report.terminal import print_summary, progress
+from amp.report.wording import percent
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture(autouse=True)
+def colour_terminal(monkeypatch):
+    for name, value in {"TERM": "xterm", "FORCE_COLOR": "1", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    for name in ("NO_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def summary(report, stream=io.StringIO):
+    file = stream()
+    print_summary(report, file)
+    return file.getvalue()
+
+
+def test_the_summary_of_a_good_conversion():
+    assert summary(PASSED).splitlines() == [
+        "passed      encoder.onnx: emulated fp16 storage, fp32 accumulation; target cuda; "
+        "8 given samples (ids, mask: 1x16, 4x128)",
+        "written to  encoder.fp16.onnx",
+        "size        45.3 MB, 50.1% of 90.4 MB",
+        "work        98.4% of multiply-adds in 16 bits",
+        "Casts       14",
+        "output      logits: error 0.0031 (tolerance 0.02), max abs 0.042, cosine 0.999995, top-1 100%",
+        "fp32        deny list: 2 nodes, such as /norm.0/Pow (Pow): Pow is on the deny list",
+        "fp32        overflow: 1 node, /ffn/MatMul (MatMul): output reaches 9.1e4, fp16 ends at 65504",
+        "blind spot  rounding inside a kernel; try --provider on the real device",
+    ]
+
+
+@pytest.mark.parametrize("report", [BAD_INPUT, INCONCLUSIVE, UNVERIFIED])
+def test_the_verdict_is_the_first_word(report):
+    assert summary(report).split()[0] == report.verdict
+
+
+def test_a_failure_says_why_and_what_to_try():
+    text = summary(failed())
+    for expected in (
+        "output 'state' has new NaN",
+        "the graphs first part at state",
+        "no sample ran state",
+        "accuracy 0.91 to 0.72; beyond the allowed drop of 0.01",
+        "12.5 ms before, 7.25 ms after; 1 node on the CPU (state)",
+        "min-top1 missed: nothing to measure, limit 99%",
+        "max-size met: 45.3 MB, limit 50 MB",
+        "12 trials moved 3 nodes to fp32",
+        "state was saturated",
+        "--keep-fp32 state",
+    ):
+        assert expected in text
+
+
+def test_a_large_model_stays_short_and_shows_its_worst_outputs():
+    text = summary(large())
+    assert len(text.splitlines()) <= 15
+    assert re.findall(r"present\.\d+", text) == ["present.99", "present.98", "present.97"]
+
+
+def test_nearly_all_is_not_rounded_to_all():
+    assert [percent(share) for share in (0, 0.99999, 1)] == ["0%", "99.9%", "100%"]
+
+
+def test_inspect_explains_without_a_verdict():
+    text = summary(INSPECTED)
+    assert "unverified" not in text
+    assert re.search(r"MatMul +47 +1\n", text)
+    assert re.search(r"hidden +MatMul +91000 +fp32\n", text)
+    assert "Pow is on the deny list: /norm.0/Pow, /norm.1/Pow" in text
+
+
+def test_inspect_caps_long_lists():
+    text = summary(replace(large(), command="inspect"))
+    assert len(text.splitlines()) < 120
+    assert "and 2,850 more; --json lists them all" in text
+
+
+@pytest.mark.parametrize("command", ["convert", "inspect"])
+@pytest.mark.parametrize("name", HOSTILE_NAMES)
+def test_names_stay_text_in_a_log(name, command):
+    lines = summary(replace(failed(name), command=command)).split("\n")
+    assert len(lines) == len(summary(replace(failed(), command=command)).split("\n"))
+    assert all(line.isprintable() for line in lines)
+    assert not [line for line in lines if re.search(r"^\s*::|##(vso)?\[", line)]
+
+
+def test_a_terminal_gets_colour_but_not_from_names():
+    text = summary(failed("[/x]:smile:\x1b]0;t\x07"), Terminal)
+    assert text.startswith("\x1b[1;31mfailed")
+    assert r"[/x]:smile:\x1b]0;t\x07 was saturated" in text
+
+
+def test_a_stream_that_cannot_encode_a_name_gets_escapes():
+    file = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    print_summary(failed("重"), file)
+    with progress(file) as show:
+        show("loading 重", 0, None)
+    assert rb"\u91cd was saturated" in file.buffer.getvalue()
+    assert rb"loading \u91cd" in file.buffer.getvalue()
+
+
+def test_progress_in_a_log_is_one_line_a_stage():
+    file = io.StringIO()
+    with progress(file) as show:
+        for done in range(3):
+            show("tuning", done, None)
+            show("verifying", done, 3)
+    assert file.getvalue() == "amp: tuning\namp: verifying\n"
+
+
+def test_progress_on_a_terminal_is_erased_and_leaves_stdout_alone():
+    file, stdout = Terminal(), sys.stdout
+    with progress(file) as show:
+        show("tuning [/x]", 0, None)
+        show("verifying", 1, 8)
+        show("verifying", 5, 8)
+        assert sys.stdout is stdout
+    assert "tuning [/x]" in file.getvalue()
+    assert "5/8" in file.getvalue()
+    assert file.getvalue().endswith("\x1b[2K")
