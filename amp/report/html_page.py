@@ -1,0 +1,39 @@
+"""Reports as one HTML page that needs no network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jinja2
+
+from amp.report import charts, tables, wording
+from amp.report.escaping import printable
+from amp.report.report import Report
+
+
+def to_html(reports: Sequence[Report]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("amp.report", "page"),
+        autoescape=True,
+        finalize=_finalize,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template("page.html").render(
+        reports=wording.worst_reports_first(reports),
+        charts=charts,
+        tables=tables,
+        wording=wording,
+        node_rows=_node_rows,
+    )
+
+
+def _finalize(value: object) -> object:
+    # Markup, a subclass of str, is the template's own output.
+    return printable(value) if type(value) is str else value
+
+
+def _node_rows(report: Report) -> list[list[str]]:
+    return [[printable(text) for text in (n.name, n.op_type, n.rule, n.reason)] for n in report.fp32_nodes]
