@@ -1,0 +1,114 @@
+name: amp convert
+description: Convert ONNX models to fp16 or bf16, verify their numerics, and add the report to the job summary.
+
+inputs:
+  model:
+    description: The ONNX model. Without it, all the models listed in the configuration are converted.
+  output:
+    description: Where to write the converted model.
+  config:
+    description: A configuration file to use in place of [tool.amp] in pyproject.toml.
+  dtype:
+    description: fp16 or bf16.
+  level:
+    description: conservative, balanced, aggressive or weights.
+  target:
+    description: The runtime that the converted model is for.
+  data:
+    description: Sample inputs, to calibrate and verify with.
+  eval-data:
+    description: Held-out samples, to verify with.
+  tolerance:
+    description: The largest relative error of an output.
+  plan:
+    description: A saved plan to replay.
+  min-top1:
+    description: The least top-1 agreement with the original.
+  min-work:
+    description: The least share of multiply-adds in 16 bits.
+  max-size:
+    description: The largest size of the converted model.
+  strict:
+    description: Whether an inconclusive verdict fails the step; true or false.
+    default: "true"
+  report:
+    description: More reports to write (.json, .md, .xml, .html), one path a line.
+  working-directory:
+    description: The folder that amp runs in, and that the paths above start from.
+    default: "."
+
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@v5
+      with:
+        python-version: "3.11"
+        update-environment: false
+
+    - id: install
+      name: Install amp
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+      run: |
+        venv=$(mktemp -d "$RUNNER_TEMP/amp-venv.XXXXXX")
+        "$PYTHON" -I -m venv "$venv"
+        "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check "$GITHUB_ACTION_PATH"
+        echo "amp=$venv/bin/amp" >> "$GITHUB_OUTPUT"
+
+    - id: convert
+      name: Convert
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      # Inputs reach the script as variables, so that no value is ever read as shell code.
+      env:
+        AMP: ${{ steps.install.outputs.amp }}
+        INPUT_MODEL: ${{ inputs.model }}
+        INPUT_OUTPUT: ${{ inputs.output }}
+        INPUT_CONFIG: ${{ inputs.config }}
+        INPUT_DTYPE: ${{ inputs.dtype }}
+        INPUT_LEVEL: ${{ inputs.level }}
+        INPUT_TARGET: ${{ inputs.target }}
+        INPUT_DATA: ${{ inputs.data }}
+        INPUT_EVAL_DATA: ${{ inputs.eval-data }}
+        INPUT_TOLERANCE: ${{ inputs.tolerance }}
+        INPUT_PLAN: ${{ inputs.plan }}
+        INPUT_MIN_TOP1: ${{ inputs.min-top1 }}
+        INPUT_MIN_WORK: ${{ inputs.min-work }}
+        INPUT_MAX_SIZE: ${{ inputs.max-size }}
+        INPUT_STRICT: ${{ inputs.strict }}
+        INPUT_REPORT: ${{ inputs.report }}
+      run: |
+        summary=$(mktemp -d "$RUNNER_TEMP/amp-report.XXXXXX")/summary.md
+        arguments=(convert "--report=$summary")
+        option() { if [[ -n $2 ]]; then arguments+=("$1=$2"); fi; }
+
+        option -o "$INPUT_OUTPUT"
+        option --config "$INPUT_CONFIG"
+        option --dtype "$INPUT_DTYPE"
+        option --level "$INPUT_LEVEL"
+        option --target "$INPUT_TARGET"
+        option --data "$INPUT_DATA"
+        option --eval-data "$INPUT_EVAL_DATA"
+        option --tolerance "$INPUT_TOLERANCE"
+        option --plan "$INPUT_PLAN"
+        option --min-top1 "$INPUT_MIN_TOP1"
+        option --min-work "$INPUT_MIN_WORK"
+        option --max-size "$INPUT_MAX_SIZE"
+        while read -r report; do option --report "$report"; done <<< "$INPUT_REPORT"
+        case $INPUT_STRICT in
+          true) arguments+=(--strict) ;;
+          false) ;;
+          *) echo "amp: the input 'strict' must be true or false" >&2; exit 2 ;;
+        esac
+        if [[ -n $INPUT_MODEL ]]; then arguments+=(-- "$INPUT_MODEL"); fi
+
+        status=0
+        "$AMP" "${arguments[@]}" || status=$?
+        if [[ -f $summary ]]; then
+          cat "$summary"
+        else
+          echo "amp stopped with exit code $status before it wrote a report. The step's log says why."
+        fi >> "$GITHUB_STEP_SUMMARY"
+        exit "$status"
