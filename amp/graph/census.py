@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
+
+from amp.graph.costs import Costs, Measures
+from amp.graph.nodes import Node
+from amp.graph.ops import SHAPE_READERS
+from amp.graph.view import View
+from amp.model.formats import FLOAT, FLOAT_TYPES, LOW_TYPES
 
 
 @dataclass(frozen=True)
@@ -24,3 +31,39 @@ class Census:
     """Float-to-float Casts of activations."""
     ops: tuple[OpCount, ...]
     """Nodes that compute on floats, most frequent op type first."""
+
+
+def take_census(view: View, measures: Measures) -> Census:
+    costs = Costs(view, measures)
+    counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
+    work = {True: 0, False: 0}
+    casts, measured = 0, True
+    for node in view.nodes:
+        if _is_float_cast(view, node):
+            casts += node.inputs[0] not in view.constants
+        elif node.op not in ("Constant", *SHAPE_READERS) and (elem := precision_of(view, node)):
+            counts[elem != FLOAT][node.op] += 1
+            if done := costs.work(node):
+                work[elem != FLOAT] += done
+                measured = measured and costs.is_exact(node)
+    total = sum(work.values())
+    ops = (counts[True] + counts[False]).most_common()
+    return Census(
+        view.model.size(),
+        work[True] / total if total else None,
+        measured,
+        casts,
+        tuple(OpCount(op, counts[True][op], counts[False][op]) for op, _ in ops),
+    )
+
+
+def precision_of(view: View, node: Node) -> int | None:
+    """The element type that a node computes in, if that is fp32 or a 16-bit float."""
+    for name in (*node.outputs, *node.inputs):
+        if (elem := view.elem(name)) == FLOAT or elem in LOW_TYPES:
+            return elem
+    return None
+
+
+def _is_float_cast(view: View, node: Node) -> bool:
+    return node.op == "Cast" and {view.elem(node.inputs[0]), view.elem(node.outputs[0])} <= FLOAT_TYPES

@@ -26,6 +26,8 @@ class Format:
     """The smallest subnormal; half of it, or less, rounds to zero."""
     epsilon: float
     tolerance: float
+    first_opset: int
+    """The first opset in which onnxruntime can Cast to it."""
 
     def round(self, values: Array) -> Array:
         """Round to nearest even."""
@@ -33,7 +35,9 @@ class Format:
             return values.astype(self.numpy_type)
 
 
-FP16 = Format("fp16", TensorProto.FLOAT16, "float16", np.float16, 65504.0, 2.0**-14, 2.0**-24, 2.0**-10, 2e-2)
+FP16 = Format(
+    "fp16", TensorProto.FLOAT16, "float16", np.float16, 65504.0, 2.0**-14, 2.0**-24, 2.0**-10, 2e-2, 7
+)
 BF16 = Format(
     "bf16",
     TensorProto.BFLOAT16,
@@ -44,6 +48,7 @@ BF16 = Format(
     2.0**-133,
     2.0**-7,
     8e-2,
+    13,
 )
 FORMATS = {form.name: form for form in (FP16, BF16)}
 LOW_TYPES = {form.elem_type: form for form in (FP16, BF16)}

@@ -1,0 +1,59 @@
+"""What kinds of work ops do. Which precision they get is for the lists to say."""
+
+from __future__ import annotations
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+SHAPE_READERS = _ops("Shape Size")
+"""They read no values, so any precision serves."""
+
+VIEWS = _ops("Identity Reshape Flatten Squeeze Unsqueeze com.microsoft.ExpandDims")
+"""They touch no memory."""
+
+REORDERINGS = VIEWS | _ops("Transpose DepthToSpace SpaceToDepth ReverseSequence")
+"""The output holds exactly the first input's values."""
+
+LOOKUPS = _ops("Gather GatherElements GatherND")
+
+CARRIERS = _ops("If Loop Scan")
+
+MOVES = (
+    REORDERINGS
+    | LOOKUPS
+    | CARRIERS
+    | _ops(
+        """Concat Split Slice Expand Tile Pad Where Trilu Compress CenterCropPad TensorScatter
+        SequenceAt SequenceConstruct SequenceErase SequenceInsert SplitToSequence ConcatFromSequence
+        Optional OptionalGetElement"""
+    )
+)
+"""They copy values and compute none, so they round nothing."""
+
+SCALABLE = _ops("MatMul Gemm Conv ConvTranspose")
+"""Linear in each of two operands, with an optional bias third."""
+
+DOT_PRODUCTS = SCALABLE | _ops(
+    """Einsum LSTM GRU RNN Attention com.microsoft.FusedMatMul com.microsoft.FusedGemm
+    com.microsoft.FusedConv com.microsoft.MatMulNBits com.microsoft.Attention
+    com.microsoft.MultiHeadAttention com.microsoft.GroupQueryAttention"""
+)
+
+COMPARISONS = _ops("Equal Greater GreaterOrEqual Less LessOrEqual")
+
+NORMS = _ops(
+    """LayerNormalization RMSNormalization SimplifiedLayerNormalization GroupNormalization
+    InstanceNormalization LpNormalization MeanVarianceNormalization"""
+)
+
+BOUNDED = NORMS | _ops("Softmax Hardmax Sigmoid HardSigmoid Tanh Erf Sin Cos Atan Sign Softsign")
+"""The size of the output does not follow the size of the input."""
+
+ROUNDINGS = _ops("Floor Ceil Round")
+
+RANDOM = _ops("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial Dropout")
+
+# The input positions at which a tiny value has a large effect.
+POLES = {"Div": (1,), "Reciprocal": (0,), "Log": (0,), "Sqrt": (0,), "BatchNormalization": (4,)}

@@ -1,0 +1,135 @@
+"""The view of a model that all analysis reads. It spans subgraphs, and is built once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import networkx as nx
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, numpy_helper
+
+from amp.graph.nodes import Node, Scope, read_scope
+from amp.graph.ops import SHAPE_READERS
+from amp.graph.types import Inference, Type, read_type
+from amp.model import walk
+from amp.model.formats import Array
+from amp.model.model import Model
+
+Shape = tuple[int | None, ...]
+
+
+class View:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.root = read_scope(model.proto.graph, walk.opsets(model.proto))
+        self.scopes: list[Scope] = []
+        self.nodes: list[Node] = []
+        """Each node comes before the nodes of its bodies."""
+        self.producer: dict[str, Node] = {}
+        self.constants: dict[str, TensorProto] = {}
+        self.defaults: dict[str, TensorProto] = {}
+        """Initializers that are inputs too, which a caller may override."""
+        self.types: dict[str, Type] = {}
+        self.shapes: dict[str, Shape] = {}
+        self._read_annotations(_with_inferred_shapes(model))
+        self._collect(self.root)
+        inference = Inference(self.types)
+        inference.run(self.root)
+        self.conflicts = inference.conflicts
+        """Nodes whose inputs disagree in type where the schema wants one."""
+
+    @cached_property
+    def flow(self) -> nx.DiGraph[str]:
+        """An edge from each value to each one that is computed from its contents, across subgraphs too."""
+        flow: nx.DiGraph[str] = nx.DiGraph()
+        flow.add_edges_from(edge for node in self.nodes for edge in _edges(node))
+        flow.add_nodes_from(self.types)
+        return flow
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        readers: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in dict.fromkeys(node.inputs):
+                readers.setdefault(name, []).append(node)
+        return readers
+
+    @cached_property
+    def outputs(self) -> set[str]:
+        """The outputs of the model and of every subgraph."""
+        return {value.name for scope in self.scopes for value in scope.graph.output}
+
+    def elem(self, name: str) -> int | None:
+        kind = self.types.get(name)
+        return kind.elem if kind else None
+
+    def small_constant(self, name: str) -> Array | None:
+        tensor = self.constants.get(name)
+        return None if tensor is None or self.model.blob(tensor) else numpy_helper.to_array(tensor)
+
+    def _read_annotations(self, graph: GraphProto) -> None:
+        for inner in walk.graphs(graph):
+            for value in (*inner.value_info, *inner.output, *inner.input):
+                if kind := read_type(value.type):
+                    self.types[value.name] = kind
+                if value.type.tensor_type.HasField("shape"):
+                    dims = value.type.tensor_type.shape.dim
+                    self.shapes[value.name] = tuple(
+                        [
+                            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
+                            for dim in dims
+                        ]
+                    )
+
+    def _collect(self, scope: Scope) -> None:
+        self.scopes.append(scope)
+        inputs = {value.name for value in scope.graph.input}
+        for tensor in scope.graph.initializer:
+            self._stored(tensor.name, tensor, self.defaults if tensor.name in inputs else self.constants)
+        for sparse in scope.graph.sparse_initializer:
+            self.types[sparse.values.name] = Type(sparse.values.data_type)
+        for node in scope.nodes:
+            self.nodes.append(node)
+            for name in node.outputs:
+                self.producer[name] = node
+            if node.op == "Constant" and (value := _constant_value(node.proto)) is not None:
+                self._stored(node.outputs[0], value, self.constants)
+            for body in node.bodies:
+                self._collect(body)
+
+    def _stored(self, name: str, tensor: TensorProto, registry: dict[str, TensorProto]) -> None:
+        registry[name] = tensor
+        self.types[name] = Type(tensor.data_type)
+        self.shapes[name] = tuple(tensor.dims)
+
+
+def _with_inferred_shapes(model: Model) -> GraphProto:
+    try:
+        return onnx.shape_inference.infer_shapes(model.proto).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return model.proto.graph  # annotations that contradict each other; types still follow from schemas
+
+
+def _constant_value(node: NodeProto) -> TensorProto | None:
+    for given in node.attribute:
+        if given.type == AttributeProto.TENSOR:
+            tensor: TensorProto = given.t
+            return tensor
+        if given.name in ("value_float", "value_floats", "value_int", "value_ints"):
+            dtype = np.float32 if "float" in given.name else np.int64
+            return numpy_helper.from_array(np.array(onnx.helper.get_attribute_value(given), dtype))
+    return None
+
+
+def _edges(node: Node) -> Iterator[tuple[str, str]]:
+    sources = () if node.op in SHAPE_READERS else node.inputs[: 1 if node.op == "CastLike" else None]
+    if node.lanes:
+        yield from ((read, write) for lane in node.lanes for read in lane.reads for write in lane.writes)
+        sources = node.inputs[: {"If": 1, "Loop": 2}.get(node.op, 0)]
+    else:
+        for body in node.bodies:
+            yield from ((name, entry.name) for name in sources if name for entry in body.graph.input)
+            yield from ((result.name, name) for result in body.graph.output for name in node.outputs if name)
+    yield from ((source, name) for source in sources if source for name in node.outputs if name)

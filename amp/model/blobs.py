@@ -1,0 +1,77 @@
+"""The bytes of large tensors, kept outside the protobuf and read a piece at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from amp.errors import InputError
+from amp.model.formats import Array, Format
+
+_CHUNK_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class FileSpan:
+    path: Path
+    offset: int
+    length: int
+    modified: int
+    """The file's time stamp at loading: what is saved must be what was verified."""
+
+    def __len__(self) -> int:
+        return self.length
+
+    def chunks(self) -> Iterator[bytes]:
+        try:
+            if self.path.stat().st_mtime_ns != self.modified:
+                raise InputError(f"{self.path}: changed after the model was loaded")
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                for start in range(0, self.length, _CHUNK_BYTES):
+                    yield file.read(min(_CHUNK_BYTES, self.length - start))
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class Blob:
+    """Stored bytes. With `narrow_to`, they are fp32 values that are narrowed as they are read."""
+
+    source: bytes | FileSpan
+    narrow_to: Format | None = None
+    shift: int = 0
+
+    def __len__(self) -> int:
+        return len(self.source) // (2 if self.narrow_to else 1)
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        for chunk in self._stored_chunks():
+            if self.narrow_to:
+                yield narrow(np.frombuffer(chunk, np.float32), self.narrow_to, self.shift).tobytes()
+            else:
+                yield chunk
+
+    def read(self) -> bytes:
+        if isinstance(self.source, bytes) and not self.narrow_to:
+            return self.source
+        return b"".join(self.chunks())
+
+    def _stored_chunks(self) -> Iterator[bytes | memoryview]:
+        if isinstance(self.source, FileSpan):
+            return self.source.chunks()
+        whole = memoryview(self.source)
+        return (whole[start : start + _CHUNK_BYTES] for start in range(0, len(whole), _CHUNK_BYTES))
+
+
+def narrow(values: Array, form: Format, shift: int = 0) -> Array:
+    """`values * 2**-shift` in 16 bits. A finite value beyond the range saturates; it never becomes inf."""
+    with np.errstate(under="ignore", invalid="ignore"):
+        if shift:
+            values = np.ldexp(values, -shift)
+        if values.size and not (-form.largest <= values.min() and values.max() <= form.largest):
+            values = np.where(np.isinf(values), values, np.clip(values, -form.largest, form.largest))
+    return form.round(np.asarray(values))

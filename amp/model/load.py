@@ -1,0 +1,158 @@
+"""Reading a model, and refusing one that cannot be used."""
+
+from __future__ import annotations
+
+import math
+import stat
+import warnings
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+import onnx
+from google.protobuf import json_format, message, text_format
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from amp.errors import InputError, one_line
+from amp.files import PathLike
+from amp.model import walk
+from amp.model.blobs import Blob, FileSpan
+from amp.model.formats import FLOAT
+from amp.model.model import Model, embed
+from amp.model.structure import MAX_NESTING, check_and_sort, make_names_unique
+
+ModelSource = ModelProto | PathLike
+
+_INLINE_BYTES = 1024
+_INLINE_INT64_BYTES = 1 << 16  # shape inference has to read sizes and axes
+
+_LOOK_ALIKES = (
+    (0, b"version https://git-lfs", "a Git LFS pointer, not the model; run `git lfs pull`"),
+    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint; export it to ONNX first"),
+    (0, b"\x80", "a pickle, such as a PyTorch checkpoint; export it to ONNX first"),
+    (4, b"ORTM", "in onnxruntime's .ort format; convert the .onnx file that it was made from"),
+    (4, b"TFL3", "a TensorFlow Lite model, not ONNX"),
+    (0, b"GGUF", "a GGUF model, not ONNX"),
+    (8, b'{"', "a safetensors file: weights without a graph; export the model to ONNX first"),
+)
+_PARSE_ERRORS = (
+    message.DecodeError,
+    text_format.ParseError,
+    json_format.ParseError,
+    onnx.parser.ParseError,
+    UnicodeDecodeError,
+)
+
+
+def load(source: ModelSource) -> Model:
+    """A sorted model whose value names are unique across subgraphs. `source` is left as it is."""
+    if isinstance(source, ModelProto):
+        path, model = None, Model(source, {}, f"<{source.graph.name or 'model'}>").copy()
+    elif isinstance(source, str) or hasattr(source, "__fspath__"):
+        path = Path(source)
+        model = Model(_parse(path), {}, str(path))
+    else:
+        raise InputError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
+    if not model.proto.graph.output or not model.proto.opset_import:
+        raise InputError(
+            f"{model.label}: not a complete ONNX model (no outputs or no opset); is it cut short?"
+        )
+    check_and_sort(model.proto.graph, model.label)
+    data_files = _detach_weights(model, path)
+    # Copying frees the weights: protobuf keeps the memory of a cleared field until the message goes.
+    model = model.copy()
+    return replace(
+        model,
+        files=frozenset([path, *data_files] if path else []),
+        external=bool(data_files),
+        renamed=make_names_unique(model.proto.graph),
+    )
+
+
+def _parse(path: Path) -> ModelProto:
+    try:
+        with path.open("rb") as file:
+            head = file.read(32)
+        if not head:
+            raise InputError(f"{path}: the file is empty")
+        for offset, magic, what in _LOOK_ALIKES:
+            if head.startswith(magic, offset) and not head.startswith(b"\x08"):
+                raise InputError(f"{path}: this is {what}")
+        with warnings.catch_warnings(action="ignore"):  # onnx calls its text format experimental
+            return onnx.load(path, load_external_data=False)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except _PARSE_ERRORS as error:
+        if "depth" in str(error).lower():
+            raise InputError(f"{path}: subgraphs nest deeper than {MAX_NESTING} levels") from error
+        raise InputError(f"{path}: not an ONNX model, or cut short ({one_line(error, 160)})") from error
+
+
+def _detach_weights(model: Model, path: Path | None) -> set[Path]:
+    data_files: dict[str, Path] = {}
+    for tensor in walk.tensors(model.proto):
+        limit = _INLINE_INT64_BYTES if tensor.data_type == TensorProto.INT64 else _INLINE_BYTES
+        source: bytes | FileSpan
+        if tensor.data_location == TensorProto.EXTERNAL:
+            if path is None:
+                raise InputError(f"{model.label}: its external data is not loaded; pass the model's path")
+            source = _external_span(tensor, path, data_files)
+        elif tensor.HasField("raw_data"):
+            source = tensor.raw_data
+        elif tensor.data_type == FLOAT and len(tensor.float_data) == math.prod(tensor.dims):
+            source = numpy_helper.to_array(tensor).tobytes()
+        elif tensor.data_type == FLOAT:
+            source = bytes(4 * len(tensor.float_data))  # refused below
+        else:
+            continue
+        needed = _byte_count(tensor)
+        if needed is not None and len(source) != needed:
+            raise InputError(
+                f"{model.label}: tensor {tensor.name!r} holds {len(source)} bytes; its shape needs {needed}"
+            )
+        if len(source) >= limit:
+            model.detach(tensor, Blob(source))
+        elif isinstance(source, FileSpan):
+            embed(tensor, Blob(source).read())
+    return set(data_files.values())
+
+
+def _byte_count(tensor: TensorProto) -> int | None:
+    """None for types that pack several values into a byte, or that this onnx does not know."""
+    if not TensorProto.FLOAT <= tensor.data_type <= TensorProto.FLOAT8E5M2FNUZ:
+        return None
+    return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
+def _external_span(tensor: TensorProto, model_path: Path, known: dict[str, Path]) -> FileSpan:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    where = f"{model_path}: external data {location!r}"
+    try:
+        if location not in known:
+            known[location] = _data_file(model_path, location)
+        status = known[location].stat()
+        offset = int(entries.get("offset") or 0)
+        length = int(entries.get("length") or _byte_count(tensor) or max(status.st_size - offset, 0))
+    except FileNotFoundError as error:
+        raise InputError(f"{where} is missing; it belongs beside the model") from error
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"{where} cannot be read: {one_line(error)}") from error
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{where} is not a file")
+    if offset < 0 or length < 0 or offset + length > status.st_size:
+        raise InputError(
+            f"{where} is too short: it has {status.st_size} bytes, "
+            f"and tensor {tensor.name!r} lies at {offset} to {offset + length}"
+        )
+    return FileSpan(known[location], offset, length, status.st_mtime_ns)
+
+
+def _data_file(model_path: Path, location: str) -> Path:
+    folder = model_path.parent.resolve()
+    real = (folder / location).resolve()
+    plain = not PurePath(location).is_absolute() and ".." not in PurePath(location).parts
+    # In the Hugging Face cache, the model and its data are both links into one folder of blobs.
+    cached = model_path.is_symlink() and real.parent == model_path.resolve().parent
+    if not (plain and (real.is_relative_to(folder) or cached)):
+        raise InputError(f"{model_path}: external data {location!r} lies outside the model's folder")
+    return real

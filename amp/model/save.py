@@ -1,0 +1,111 @@
+"""Writing a model so that no interruption pairs it with the wrong weights."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from amp import files
+from amp.model import walk
+from amp.model.blobs import Blob
+from amp.model.model import Model, point_at
+from amp.model.structure import rename_everywhere
+
+_PROTOBUF_LIMIT = 2**31 - 2**20
+_PAGE = 4096
+_ALIGN_FROM = 1 << 20  # runtimes map large tensors into memory; padding small ones would waste space
+
+
+def with_first_names(model: Model) -> Model:
+    """The model as users get it, with the renaming of subgraph values undone."""
+    if not model.renamed:
+        return model
+    model = model.copy()
+    rename_everywhere(model.proto.graph, model.renamed)
+    return model
+
+
+def save(model: Model, path: Path) -> int:
+    """Write the model, and return the bytes written.
+
+    Two files cannot be replaced in one step. So the data file is named after its content and is
+    complete before the model that points at it appears, and the earlier one is removed last.
+    """
+    files.check_writable(path, model.files)
+    model = with_first_names(model)
+    stale = _data_files_of(path)
+    data_path = None
+    if model.detached() and (model.external or model.size() > _PROTOBUF_LIMIT):
+        data_path = _save_with_data(model, path)
+    else:
+        files.write(path, model.to_proto().SerializeToString(deterministic=True))
+    for old in stale - {data_path}:
+        if old.resolve() not in model.files:
+            with suppress(OSError):  # the new model is whole; a leftover file does it no harm
+                old.unlink()
+    return path.stat().st_size + (data_path.stat().st_size if data_path else 0)
+
+
+def _save_with_data(model: Model, path: Path) -> Path:
+    proto = model.copy().proto
+    with files.draft(path) as (data_draft, data_file), files.draft(path) as (model_draft, model_file):
+        digest = hashlib.sha256()
+        spans = write_blobs(model, data_file, digest)
+        data_path = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
+        link_blobs(model, proto, {blob: (data_path.name, offset) for blob, offset in spans.items()})
+        content = proto.SerializeToString(deterministic=True)
+        model_file.write(content)
+        model_file.flush()
+        is_new = not data_path.exists()
+        try:
+            files.publish(data_draft, data_file, data_path)
+            files.publish(model_draft, model_file, path)
+        finally:
+            if is_new and model_draft.exists():
+                data_path.unlink(missing_ok=True)
+    return data_path
+
+
+def write_blobs(model: Model, file: BinaryIO, digest: hashlib._Hash | None = None) -> dict[Blob, int]:
+    """Stream the weights into `file`. Returns where each one starts."""
+    offsets: dict[Blob, int] = {}
+    for _, blob in model.detached():
+        if blob in offsets:
+            continue
+        file.write(bytes(-file.tell() % (_PAGE if len(blob) >= _ALIGN_FROM else 64)))
+        offsets[blob] = file.tell()
+        if digest:
+            digest.update(f"@{file.tell()}:".encode())
+        for chunk in blob.chunks():
+            file.write(chunk)
+            if digest:
+                digest.update(chunk)
+    return offsets
+
+
+def link_blobs(model: Model, proto: ModelProto, places: dict[Blob, tuple[str, int]]) -> None:
+    """Point the tensors of `proto`, a copy of the model's, at a file name and an offset each."""
+    for tensor, blob in model.detached(proto):
+        location, offset = places[blob]
+        point_at(tensor, location=location, offset=offset, length=len(blob))
+
+
+def _data_files_of(path: Path) -> set[Path]:
+    """The data file that amp wrote for the model now at `path`, if there is one."""
+    ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{12}\.data")
+    beside = {other.name for other in path.parent.iterdir() if ours.fullmatch(other.name)}
+    if not beside or not path.exists():
+        return set()
+    try:
+        earlier = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        return set()
+    used = {entry.value for tensor in walk.tensors(earlier) for entry in tensor.external_data}
+    return {path.with_name(name) for name in beside & used}

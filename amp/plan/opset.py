@@ -1,0 +1,87 @@
+"""Choosing the opset: as late as the format needs, and no later than the runtimes can follow."""
+
+from __future__ import annotations
+
+from onnx import defs
+
+from amp.errors import InputError
+from amp.graph.nodes import Node
+from amp.graph.schemas import runs_on_cpu, signature
+from amp.graph.sites import takes
+from amp.graph.view import View
+from amp.model.formats import FLOAT
+from amp.model.model import Model
+from amp.model.upgrade import UpgradeRefused, upgrade_opset
+from amp.policy.policy import Policy, matches_node
+
+
+def with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:
+    """The model at the opset to convert it in, and what the user should be told of that."""
+    model, dtype = view.model, policy.form.name
+    newest = defs.onnx_opset_version()
+    if model.opset > newest:
+        raise InputError(
+            f"{model.label}: opset {model.opset} is newer than the installed onnx knows ({newest})"
+        )
+    needs = _needs(view, policy)
+    notes = []
+    for opset in sorted(needs, reverse=True):
+        ops = ", ".join(sorted(needs[opset]))
+        try:
+            _check_kernels(view, policy, opset)
+            upgraded = upgrade_opset(model, opset)
+        except UpgradeRefused as refusal:
+            notes.append(f"{ops} stays fp32: it takes {dtype} from opset {opset}, but {refusal}")
+        else:
+            return upgraded, [
+                f"opset raised from {model.opset} to {opset}, which {ops} needs for {dtype}",
+                *notes,
+            ]
+    return model, notes
+
+
+def _needs(view: View, policy: Policy) -> dict[int, set[str]]:
+    """The later opsets that would let an op that is meant to be 16-bit be so, with those ops."""
+    current, form, target = view.model.opset, policy.form, policy.target
+    if not current:
+        return {}
+    later = range(current + 1, defs.onnx_opset_version() + 1)
+    needs: dict[int, set[str]] = {}
+    ops = {node.op for node in view.nodes if _meant_low(view, node, policy)}
+    for op in sorted(ops):
+        if not takes(signature("", op, current), form):
+            usable = (
+                v for v in later if takes(signature("", op, v), form) and target.has_kernel(op, form.name, v)
+            )
+            if opset := next(usable, None):
+                needs.setdefault(opset, set()).add(op)
+    first = form.first_opset
+    if first > current and (
+        ops or policy.stores_weights or policy.io or any("." in n.op for n in view.nodes)
+    ):
+        needs = {opset: names for opset, names in needs.items() if opset >= first}
+        needs.setdefault(first, {"Cast"})
+    return needs
+
+
+def _meant_low(view: View, node: Node, policy: Policy) -> bool:
+    if policy.level == "weights" or "." in node.op:
+        return False
+    entry = policy.lists.find(node.op, node.proto)
+    wanted = (entry and entry.kind == "allow") or any(matches_node(p, node) for p in policy.force_low)
+    if not wanted or any(matches_node(pattern, node) for pattern in policy.keep_fp32):
+        return False
+    return any(view.elem(name) == FLOAT for name in (*node.inputs, *node.outputs))
+
+
+def _check_kernels(view: View, policy: Policy, opset: int) -> None:
+    current, target = view.model.opset, policy.target
+    for op in sorted({node.op for node in view.nodes if "." not in node.op}):
+        replaced = defs.has(op, opset) and defs.get_schema(op, opset).deprecated
+        if replaced:  # the converter puts its successor in its place
+            continue
+        if runs_on_cpu(op, current) and not runs_on_cpu(op, opset):
+            raise UpgradeRefused(f"onnxruntime has no kernel for {op} there")
+        for dtype in ("fp32", policy.form.name):
+            if target.has_kernel(op, dtype, current) and not target.has_kernel(op, dtype, opset):
+                raise UpgradeRefused(f"{target.name} has no {dtype} kernel for {op} there")

@@ -1,0 +1,102 @@
+"""Which sites are fixed before the cut, and why.
+
+Strongest first: what the schema and the target cannot run; the user's node patterns; hazards; the
+user's op lists; the level and the built-in lists.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from amp.errors import InputError, unknown
+from amp.graph.ops import MOVES, SHAPE_READERS
+from amp.graph.sites import Site, Sites
+from amp.model import walk
+from amp.plan.plan import Why
+from amp.policy.policy import Policy, matches_node
+
+
+@dataclass
+class Pins:
+    """A site that is in neither is the cut's to place."""
+
+    fp32: dict[str, Why] = field(default_factory=dict)
+    low: set[str] = field(default_factory=set)
+    forced: set[str] = field(default_factory=set)
+    """Those of `low` that the user named."""
+
+
+def pin(sites: Sites, policy: Policy, hazards: Mapping[str, Why]) -> Pins:
+    pins = Pins()
+    opsets = walk.opsets(sites.view.model.proto)
+    for key, site in sites.all.items():
+        kept = next((pattern for pattern in policy.keep_fp32 if matches_node(pattern, site.node)), None)
+        forced = next((pattern for pattern in policy.force_low if matches_node(pattern, site.node)), None)
+        if kept and forced:
+            raise InputError(
+                f"node {site.node.label!r} matches both --keep-fp32 {kept!r} and --force-low {forced!r}"
+            )
+        choice: Why | bool | None
+        if kept:
+            choice = Why("--keep-fp32", f"matches {kept!r}")
+        elif cannot := _cannot_run(sites, site, policy, opsets):
+            choice = cannot
+        elif forced:
+            choice = True
+            pins.forced.add(key)
+        else:
+            choice = hazards.get(key) or _by_lists(sites, site, policy)
+        if isinstance(choice, Why):
+            pins.fp32[key] = choice
+        elif choice:
+            pins.low.add(key)
+    return pins
+
+
+def check_patterns(sites: Sites, policy: Policy) -> None:
+    nodes = sites.view.nodes
+    for flag, patterns in (("--keep-fp32", policy.keep_fp32), ("--force-low", policy.force_low)):
+        for pattern in patterns:
+            if any(matches_node(pattern, node) for node in nodes):
+                continue
+            if any(pattern == node.op for node in nodes):
+                other = "--deny" if flag == "--keep-fp32" else "--allow"
+                raise InputError(f"{flag} {pattern!r} matches no node's name; for an op type, use {other}")
+            hint = str(unknown("name", pattern, (node.label for node in nodes[:5000]))).partition("; ")[2]
+            raise InputError(
+                f"{flag} {pattern!r} matches no node and no node's output" + f"; {hint}" * bool(hint)
+            )
+
+
+def _cannot_run(sites: Sites, site: Site, policy: Policy, opsets: Mapping[str, int]) -> Why | None:
+    node, target = site.node, policy.target
+    if policy.level == "weights":
+        return Why("level", "--level weights computes in fp32")
+    if site.obstacle:
+        return Why("schema", site.obstacle)
+    opset = opsets.get(node.op.rpartition(".")[0], 1)
+    if not target.has_kernel(node.op, sites.form.name, opset):
+        return Why("target", f"{target.name} has no {sites.form.name} kernel for {node.op} at opset {opset}")
+    return None
+
+
+def _by_lists(sites: Sites, site: Site, policy: Policy) -> Why | bool | None:
+    """A reason for fp32, True for 16 bits, or None for the cut to decide."""
+    node = site.node
+    entry = policy.lists.find(node.op, node.proto)
+    if not (entry and entry.by_user):
+        if node.op == "Cast" and sites.view.elem(node.outputs[0]) == sites.form.elem_type:
+            return True  # it is the Cast down that a 16-bit reader needs
+        if node.op in SHAPE_READERS:
+            return None
+        if policy.level == "aggressive" and node.op != "SequenceMap":
+            return None if node.op in MOVES or node.op == "Cast" else True
+        if policy.level == "conservative" and entry and entry.kind == "fallback":
+            return Why("level", "--level conservative converts only the allow list")
+    if entry is None:
+        return Why("unlisted", f"{node.op} is in no list")
+    if entry.kind == "deny":
+        op = f"{node.op} with {entry.condition}" if entry.when else node.op
+        return Why("deny list", f"{op} is on {'your' if entry.by_user else 'the'} deny list")
+    return True if entry.kind == "allow" else None

@@ -1,0 +1,74 @@
+"""The Plan: all that was decided. The rewrite, the reports, plan files and the tuner read it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from amp.model.formats import FORMATS, Format
+from amp.policy.loss_scaling import LossScaling
+
+
+class Why(NamedTuple):
+    rule: str
+    """A short label that many nodes share."""
+    reason: str
+
+
+class Rescale(NamedTuple):
+    """The operands are multiplied by 2**-left and 2**-right, and the result by the inverse in fp32."""
+
+    left: int
+    right: int
+    reason: str
+
+    @property
+    def shifts(self) -> tuple[int, int, int]:
+        """By input: the two operands, then the bias, whose shift is also the result's."""
+        return self.left, self.right, self.left + self.right
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What is done to the graph before any precision is chosen."""
+
+    opset: int
+    freeze_initializers: bool = False
+    fused_norms: tuple[str, ...] = ()
+    """The results of the spelled-out norms that become one op."""
+    loss_scaling: LossScaling | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sites are named by their keys."""
+
+    dtype: str
+    level: str
+    target: str
+    preparation: Preparation
+    low: frozenset[str]
+    fp32: Mapping[str, Why]
+    rescales: Mapping[str, Rescale]
+    low_io: frozenset[str]
+    stored_weights: frozenset[str]
+    """Weights that are stored in 16 bits although an fp32 node reads them."""
+    forced: frozenset[str] = frozenset()
+    """The low sites that the user named, which neither a hazard nor the tuner moves."""
+
+    @property
+    def form(self) -> Format:
+        return FORMATS[self.dtype]
+
+
+def number(value: float) -> str:
+    """9.1e4, 0.25, 1e-12."""
+    if value == 0 or 1e-3 <= abs(value) < 1e4:
+        return f"{value:.4g}"
+    mantissa, _, exponent = f"{value:.1e}".partition("e")
+    return f"{mantissa.removesuffix('.0')}e{int(exponent)}" if exponent else mantissa
+
+
+def limit(form: Format) -> str:
+    return f"{form.name} ends at {number(form.largest) if form.largest > 1e6 else int(form.largest)}"

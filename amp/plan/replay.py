@@ -1,0 +1,48 @@
+"""Holding a saved plan against the weights that the model has now."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from amp.errors import InputError
+from amp.graph.costs import Costs, Measures
+from amp.graph.sites import Site, Sites
+from amp.plan.constants import Constants
+from amp.plan.cut import Placement
+from amp.plan.pins import Pins
+from amp.plan.plan import Plan, Why
+
+_CHANGED = Why("constant out of range", "its weights no longer fit 16 bits with the plan's rescaling")
+
+
+def recheck(plan: Plan, sites: Sites, constants: Constants, where: str) -> tuple[Plan, list[str]]:
+    """The plan with those sites in fp32 whose weights no longer fit, and notes that say so."""
+    for key, site in sites.all.items():
+        if key not in plan.low and key not in plan.fp32:
+            raise InputError(f"{where}: the plan gives no precision for {site.node.label!r}")
+        if key in plan.low and site.obstacle:
+            raise InputError(f"{where}: {site.node.label!r} cannot be {plan.dtype}: {site.obstacle}")
+    moved = {}
+    for key in plan.low & sites.all.keys() - plan.forced:
+        why = _unfit(plan, sites.all[key], constants) if key in plan.rescales else constants.hazards.get(key)
+        if why:
+            moved[key] = why
+    stored = frozenset(
+        name for name in plan.stored_weights if name in constants.extents and constants.fits(name)
+    )
+    if not moved:
+        return replace(plan, stored_weights=stored), []
+    pins = Pins({**plan.fp32, **moved}, set(plan.low - moved.keys()))
+    rescales = {key: rescale for key, rescale in plan.rescales.items() if key not in moved}
+    Placement(sites, Costs(sites.view, Measures()), pins, rescales, plan.low_io).run(())
+    fp32 = {key: pins.fp32[key] for key in sites.all if key in pins.fp32}
+    note = f"{len(moved)} nodes of the plan moved to fp32, as the weights changed: {moved[min(moved)].reason}"
+    return replace(plan, low=plan.low - fp32.keys(), fp32=fp32, rescales=rescales, stored_weights=stored), [
+        note
+    ]
+
+
+def _unfit(plan: Plan, site: Site, constants: Constants) -> Why | None:
+    operands = zip(site.node.inputs[:2], plan.rescales[site.key].shifts, strict=False)
+    fits = all(constants.fits(name, shift) for name, shift in operands if name in constants.extents)
+    return None if fits else _CHANGED

@@ -1,0 +1,151 @@
+"""The allow, deny and fallback lists: the built-in ones, and the user's on top."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from onnx import NodeProto, defs, helper
+
+from amp.errors import InputError, unknown
+from amp.graph.schemas import known_ops, signature
+from amp.model.builder import attribute
+from amp.model.formats import FORMATS
+from amp.policy.tables import BUILT_IN, FORMAT, check_keys, read_table
+
+KINDS = ("allow", "deny", "fallback")
+_SECTION_KEYS = dict.fromkeys(KINDS, list)
+_ANY_OPSET = 1000
+
+
+@dataclass(frozen=True)
+class Entry:
+    op: str
+    kind: str
+    when: tuple[tuple[str, tuple[Any, ...]], ...]
+    """Attributes, each with the values for which the entry holds."""
+    by_user: bool
+
+    def holds_for(self, node: NodeProto) -> bool:
+        return all(_attribute_or_default(node, name) in values for name, values in self.when)
+
+    @property
+    def condition(self) -> str:
+        return ", ".join(f"{name} = {json.dumps(v[0] if len(v) == 1 else v)}" for name, v in self.when)
+
+
+class Lists:
+    def __init__(self, layers: Iterable[Sequence[Entry]]) -> None:
+        """`layers` go from strongest to weakest; within one, an entry with a condition comes first."""
+        self._entries: dict[str, list[Entry]] = {}
+        for layer in layers:
+            for entry in sorted(layer, key=lambda entry: -len(entry.when)):
+                stronger = self._entries.setdefault(entry.op, [])
+                if all(other.when and other.when != entry.when for other in stronger):
+                    stronger.append(entry)
+
+    def find(self, op: str, node: NodeProto) -> Entry | None:
+        return next((entry for entry in self._entries.get(op, ()) if entry.holds_for(node)), None)
+
+    def to_toml(self) -> str:
+        """As a file that `--lists` takes."""
+        lines = [f"format = {FORMAT}", "replace = true"]
+        for kind in KINDS:
+            entries = [e for op in sorted(self._entries) for e in self._entries[op] if e.kind == kind]
+            spelt = (
+                f'{{ op = "{e.op}", when = {{ {e.condition} }} }}' if e.when else f'"{e.op}"' for e in entries
+            )
+            lines += ["", f"{kind} = [", *(f"    {item}," for item in spelt), "]"]
+        return "\n".join(lines) + "\n"
+
+
+def load_lists(dtype: str, path: Path | None, flags: Mapping[str, Sequence[str]]) -> Lists:
+    split = {kind: [op.strip() for ops in given for op in ops.split(",")] for kind, given in flags.items()}
+    layers = [_section(split, "", by_user=True)]
+    table = _read(path) if path else {}
+    if path:
+        by_dtype = {name: _section(table.get(name, {}), f"{path} [{name}]", by_user=True) for name in FORMATS}
+        layers += [by_dtype[dtype], _section(table, str(path), by_user=True)]
+    return Lists(layers if table.get("replace") else [*layers, *_built_in(dtype)])
+
+
+@cache
+def _built_in(dtype: str) -> list[list[Entry]]:
+    tables = [_read(BUILT_IN / f"{kind}.toml") for kind in KINDS]
+    sections = ([table.get(dtype, {}) for table in tables], tables)
+    return [
+        _section({k: part.get(k, []) for k, part in zip(KINDS, parts, strict=True)}, "") for parts in sections
+    ]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    table = read_table(path, {**_SECTION_KEYS, **dict.fromkeys(FORMATS, dict), "replace": bool})
+    for dtype in FORMATS:
+        check_keys(table.get(dtype, {}), _SECTION_KEYS, f"{path} [{dtype}]")
+    return table
+
+
+def _section(table: Mapping[str, Any], where: str, *, by_user: bool = False) -> list[Entry]:
+    entries: dict[tuple[str, str], Entry] = {}
+    for kind in KINDS:
+        for item in table.get(kind, ()):
+            entry = _entry(item, kind, where or f"--{kind}", by_user)
+            first = entries.setdefault((entry.op, entry.condition), entry)
+            if first.kind != kind:
+                prefix = f"{where}: " if where else ""
+                raise InputError(
+                    f"{prefix}{entry.op} is in two lists, {first.kind} and {kind}; keep it in one"
+                )
+    return list(entries.values())
+
+
+def _entry(item: object, kind: str, where: str, by_user: bool) -> Entry:
+    fields = {"op": item} if isinstance(item, str) else item
+    if not isinstance(fields, dict) or "op" not in fields:
+        raise InputError(
+            f'{where}: {item!r} is neither an op name nor like {{ op = "Resize", when = {{...}} }}'
+        )
+    check_keys(fields, {"op": str, "when": dict}, where)
+    conditions = fields.get("when", {})
+    op = check_op(fields["op"], where) if by_user else fields["op"]
+    if by_user and conditions:
+        _check_attributes(op, conditions, where)
+    when = tuple((key, tuple(v) if isinstance(v, list) else (v,)) for key, v in sorted(conditions.items()))
+    return Entry(op, kind, when, by_user)
+
+
+def check_op(name: str, where: str) -> str:
+    """The op's name as amp spells it. Ops of a domain that nobody defines are the user's own, and pass."""
+    op = name.replace("::", ".").replace(":", ".")
+    op = op.removeprefix("ai.onnx.") if op.count(".") == 2 else op
+    known = known_ops()
+    domain = op.rpartition(".")[0]
+    if op in known or (domain and not any(other.startswith(f"{domain}.") for other in known)):
+        return op
+    if f"com.microsoft.{op}" in known:
+        raise InputError(f"{where}: unknown op {name!r}; did you mean 'com.microsoft.{op}'?")
+    raise unknown("op", name, known, where=where)
+
+
+def _check_attributes(op: str, names: Iterable[str], where: str) -> None:
+    domain, _, op_type = op.rpartition(".")
+    versions = [signature(domain, op_type, opset) for opset in (*range(1, 30), _ANY_OPSET)]
+    known = {name for found in versions if found for name in found.attributes}
+    for name in names:
+        if any(versions) and name not in known:
+            raise unknown(f"attribute of {op}", name, sorted(known), where=where)
+
+
+def _attribute_or_default(node: NodeProto, name: str) -> object:
+    value = attribute(node, name)
+    if value is None and defs.has(node.op_type, node.domain):
+        formal = defs.get_schema(node.op_type, node.domain).attributes.get(name)
+        if formal is not None and formal.default_value.type:
+            value = helper.get_attribute_value(formal.default_value)
+    if isinstance(value, float):
+        return float(f"{value:.7g}")  # attributes are fp32; TOML's numbers are not
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,235 @@
+"""Carrying out a Plan: retyped nodes, converted weights, and at most one Cast for each value."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
+
+from amp.graph.nodes import Node, Scope
+from amp.graph.norms import find_norms
+from amp.graph.sites import Site, Sites
+from amp.graph.types import TYPE_ATTRIBUTES, tensor_type_of
+from amp.model import walk
+from amp.model.builder import Builder, Names, attribute, set_attribute
+from amp.model.formats import FLOAT
+from amp.model.model import Model
+from amp.plan.plan import Plan
+from amp.rewrite.naming import Naming
+
+
+def apply_plan(sites: Sites, plan: Plan) -> Model:
+    return _Rewriter(sites, plan).run()
+
+
+class _Rewriter:
+    def __init__(self, sites: Sites, plan: Plan) -> None:
+        self._sites, self._view, self._plan, self._form = sites, sites.view, plan, sites.form
+        self._model = sites.view.model.copy()
+        self._names = Names(self._model.proto.graph)
+        self._naming = Naming(sites, plan, self._names)
+        self._low_sites: dict[Node, list[Site]] = {}
+        self._shifts: dict[str, dict[int, None]] = {}
+        for key, site in sites.all.items():
+            if key in plan.low:
+                self._low_sites.setdefault(site.node, []).append(site)
+            for name, shift in zip(
+                site.reads, plan.rescales[key].shifts if key in plan.rescales else (), strict=False
+            ):
+                if shift and name in self._view.constants:
+                    self._shifts.setdefault(name, {})[shift] = None
+        self._scaled: dict[tuple[str, int], str] = {}
+        self._guarded = {
+            norm.source for norm in find_norms(self._view) if norm.centred and norm.result not in plan.low
+        }
+
+    def run(self) -> Model:
+        proto = self._model.proto
+        self._graph(self._view.root, Builder(proto, proto.graph, self._names))
+        return self._model
+
+    def _graph(self, scope: Scope, out: Builder) -> None:
+        graph, naming = out.graph, self._naming
+        graph.ClearField("node")
+        graph.ClearField("initializer")
+        for tensor in scope.graph.initializer:
+            if tensor.name in self._view.constants:
+                self._constant(tensor.name, out, None)
+                continue
+            graph.initializer.append(tensor)
+            if tensor.name in naming.made_low:
+                self._model.narrow(graph.initializer[-1], self._form)
+        for name in dict.fromkeys(walk.given_names(scope.graph)):
+            if name not in self._view.constants:
+                self._other_precision(name, out)
+        for node in scope.nodes:
+            self._node(node, out)
+        self._annotate(scope, graph)
+
+    def _node(self, node: Node, out: Builder) -> None:
+        naming, result = self._naming, next(iter(node.outputs), "")
+        if node.op == "Constant" and result in self._view.constants:
+            self._constant(result, out, node.proto)
+        elif node.op == "Cast" and naming.casts_down.get(node.inputs[0]) is node:
+            return  # made where its input is
+        elif result in self._sites.widened:
+            self._existing_cast_up(node, out)
+        elif result in self._plan.rescales:
+            self._rescaled(node, out)
+        else:
+            self._retyped(node, out)
+            for name in node.outputs:
+                self._other_precision(name, out)
+
+    def _retyped(self, node: Node, out: Builder) -> None:
+        naming, low = self._naming, self._low_sites.get(node, ())
+        new = out.keep(node.proto)
+        ports = {port for site in low for port in site.ports}
+        for port, name in enumerate(node.inputs):
+            if self._view.elem(name) == FLOAT and (renamed := naming.of(name, port in ports)) != name:
+                new.input[port] = renamed
+        for index, name in enumerate(node.outputs):
+            if self._view.elem(name) == FLOAT and (renamed := naming.as_made(name)) != name:
+                new.output[index] = renamed
+        for body, graph in zip(node.bodies, walk.subgraphs(new) if node.bodies else (), strict=True):
+            self._graph(body, out.inside(graph))
+        if low and not node.bodies:
+            self._retype_attributes(node, new)
+
+    def _retype_attributes(self, node: Node, new: NodeProto) -> None:
+        low_type = self._form.elem_type
+        if (
+            node.op == "Cast"
+            and self._view.elem(node.inputs[0]) == FLOAT
+            and attribute(new, "to") in (FLOAT, low_type)
+        ):
+            new.op_type = "Identity"
+            new.ClearField("attribute")
+        elif node.outputs and node.outputs[0] in self._naming.made_low and node.signature:
+            for name in node.signature.attributes.intersection(TYPE_ATTRIBUTES):
+                set_attribute(new, name, low_type)
+            if node.op == "ConstantOfShape":
+                if not new.attribute:
+                    set_attribute(new, "value", TensorProto(data_type=FLOAT, dims=[1], float_data=[0]))
+                self._model.narrow(new.attribute[0].t, self._form)
+            for given in new.attribute:
+                if given.type == AttributeProto.TYPE_PROTO and (inner := tensor_type_of(given.tp)):
+                    inner.elem_type = low_type
+
+    def _other_precision(self, name: str, out: Builder) -> None:
+        """Cast a value that has just been made, if anything reads it in the precision that it lacks."""
+        naming = self._naming
+        low = name in naming.made_low
+        if name not in naming.wanted[not low] or self._view.elem(name) != FLOAT:
+            return
+        source, target = naming.of(name, low), naming.of(name, not low)
+        if low and name in self._guarded:
+            # onnxruntime's optimiser would pull the Cast into the norm that it fuses, and then refuse the
+            # mixed types or give up the fusion. A Reshape to the same shape, which copies nothing, parts them.
+            wide = out.cast(source, FLOAT, self._names.fresh(f"{name}_cast"))
+            out.op("Reshape", wide, out.op("Shape", wide), to_name=target)
+        elif not low and name in naming.casts_down:
+            out.keep(naming.casts_down[name].proto).input[0] = source
+        else:
+            out.cast(source, FLOAT if low else self._form.elem_type, target)
+
+    def _existing_cast_up(self, node: Node, out: Builder) -> None:
+        naming, name = self._naming, node.outputs[0]
+        if name in naming.wanted[False] or name not in naming.wanted[True]:
+            out.keep(node.proto).output[0] = naming.of(name, False)
+        if name in naming.wanted[True] and naming.of(name, True) != node.inputs[0]:
+            out.op("Identity", node.inputs[0], to_name=naming.of(name, True))
+
+    def _rescaled(self, node: Node, out: Builder) -> None:
+        naming, name = self._naming, node.outputs[0]
+        shifts = self._plan.rescales[name].shifts
+        operands = [
+            self._shifted(read, shift, out) if shift and read else read and naming.of(read, True)
+            for read, shift in zip(node.inputs, shifts, strict=False)
+        ]
+        new = out.keep(node.proto)
+        new.input[:] = operands
+        new.output[0] = self._names.fresh(f"{name}_scaled_{self._form.name}")
+        wide = out.cast(new.output[0], FLOAT, self._names.fresh(f"{name}_scaled"))
+        out.op("Mul", wide, out.constant(math.ldexp(1, shifts[2])), to_name=naming.of(name, False))
+        self._other_precision(name, out)
+
+    def _shifted(self, name: str, shift: int, out: Builder) -> str:
+        """The 16-bit value `name * 2**-shift`."""
+        if name in self._view.constants:
+            return self._scaled[name, shift]
+        value, low = self._naming.as_made(name), name in self._naming.made_low
+        while shift:
+            step = max(-14, min(shift, 14)) if low else shift  # the factor itself must be a normal number
+            factor = out.constant(math.ldexp(1, -step), self._form.numpy_type if low else np.float32)
+            value, shift = (
+                out.op("Mul", value, factor, to_name=self._names.fresh(f"{name}_scaled")),
+                shift - step,
+            )
+        return (
+            value
+            if low
+            else out.cast(value, self._form.elem_type, self._names.fresh(f"{value}_{self._form.name}"))
+        )
+
+    def _constant(self, name: str, out: Builder, maker: NodeProto | None) -> None:
+        """Put back a constant in each form that is read. `maker` is its Constant node, if it has one."""
+        naming, tensor = self._naming, self._view.constants[name]
+        low, wide = name in naming.wanted[True], name in naming.wanted[False]
+        stored = wide and name in self._plan.stored_weights
+        if not stored and (wide or not (low or name in self._shifts)):
+            kept_name = naming.of(name, False) if wide and tensor.data_type == FLOAT else name
+            if maker is None:
+                out.graph.initializer.append(tensor)
+                out.graph.initializer[-1].name = kept_name
+            else:
+                out.keep(maker).output[0] = kept_name
+        if low or stored:
+            self._narrowed(tensor, naming.of(name, True), 0, out, maker)
+        if stored:
+            out.cast(naming.of(name, True), FLOAT, name)
+        for shift in self._shifts.get(name, ()):
+            self._scaled[name, shift] = self._names.fresh(f"{name}_scaled")
+            self._narrowed(tensor, self._scaled[name, shift], shift, out, maker)
+
+    def _narrowed(
+        self, tensor: TensorProto, name: str, shift: int, out: Builder, maker: NodeProto | None
+    ) -> None:
+        if maker is None:
+            new = out.graph.initializer.add()
+            new.CopyFrom(tensor)
+            new.name = name
+        else:
+            node = out.keep(maker)
+            if name != maker.output[0] and node.name:
+                node.name = self._names.fresh(f"{node.name}_{self._form.name}")
+            node.output[0] = name
+            node.ClearField("attribute")
+            set_attribute(node, "value", tensor)
+            new = node.attribute[0].t
+        self._model.narrow(new, self._form, shift)
+
+    def _annotate(self, scope: Scope, graph: GraphProto) -> None:
+        """Bring the declared inputs, outputs and value_info in line."""
+        naming = self._naming
+        lanes = self._low_sites.get(scope.owner, []) if scope.owner else []
+        low_exits = {index for site in lanes for body, index in site.exits if body is scope}
+        for value in graph.input:
+            self._declare(value, value.name in naming.made_low)
+        for index, value in enumerate(graph.output):
+            self._declare(value, index in low_exits if scope.owner else value.name in self._plan.low_io)
+        for value in graph.value_info:
+            if naming.name_is_low(value.name):
+                self._set_low(value)
+
+    def _declare(self, value: ValueInfoProto, low: bool) -> None:
+        if self._view.elem(value.name) == FLOAT:
+            value.name = self._naming.of(value.name, low)
+            if low:
+                self._set_low(value)
+
+    def _set_low(self, value: ValueInfoProto) -> None:
+        inner = tensor_type_of(value.type)
+        if inner is not None and inner.elem_type == FLOAT:
+            inner.elem_type = self._form.elem_type

@@ -1,0 +1,74 @@
+"""Which versions of each fp32 value a plan needs, and what they are called."""
+
+from __future__ import annotations
+
+from amp.graph.nodes import Node
+from amp.graph.sites import Sites
+from amp.model.builder import Names
+from amp.plan.plan import Plan
+
+
+class Naming:
+    """A value keeps its name in the precision that it is made in, unless the model's interface needs it."""
+
+    def __init__(self, sites: Sites, plan: Plan, names: Names) -> None:
+        self._sites, self._plan, self._names = sites, plan, names
+        view = sites.view
+        self._outputs = {value.name for value in view.root.graph.output}
+        self.made_low = {
+            name for name in plan.low_io if name not in view.producer and name not in view.constants
+        }
+        self.wanted: dict[bool, set[str]] = {True: set(), False: set(sites.fixed_reads)}
+        """The values that are read in 16 bits (True), and in fp32 (False)."""
+        for name in self._outputs:
+            self.wanted[name in plan.low_io].add(name)
+        for key, site in sites.all.items():
+            if key in plan.low and key not in plan.rescales:
+                self.made_low.update(site.writes)
+        for key, site in sites.all.items():
+            shifts = plan.rescales[key].shifts if key in plan.rescales else None
+            for position, name in enumerate(site.reads):
+                if not (shifts and shifts[position]):
+                    self.wanted[key in plan.low].add(name)
+                elif name not in view.constants:
+                    self.wanted[name in self.made_low].add(name)
+        self._given: dict[tuple[str, bool], str] = {}
+        self.casts_down: dict[str, Node] = {}
+        """Casts to the format that the model already has, by their input: they are not made again."""
+        self._adopt_casts()
+
+    def of(self, name: str, low: bool) -> str:
+        if (name, low) not in self._given:
+            own = low == self.name_is_low(name)
+            suffix = self._plan.dtype if low else "fp32"
+            self._given[name, low] = name if own else self._names.fresh(f"{name}_{suffix}")
+        return self._given[name, low]
+
+    def as_made(self, name: str) -> str:
+        return self.of(name, name in self.made_low)
+
+    def name_is_low(self, name: str) -> bool:
+        if name in self._outputs:
+            return name in self._plan.low_io
+        if name in self._sites.view.constants:
+            return name in self.wanted[True] and name not in self.wanted[False]
+        return name in self.made_low
+
+    def _adopt_casts(self) -> None:
+        sites, view = self._sites, self._sites.view
+        for name, source in sites.widened.items():
+            if name not in view.outputs:
+                self._given[name, True] = source
+        for key, site in sites.all.items():
+            node = site.node
+            if key in self._plan.low and node.op == "Cast" and view.elem(key) == sites.form.elem_type:
+                source = node.inputs[0]
+                maker = view.producer.get(source)
+                same_scope = (maker.scope if maker else view.root) is node.scope and not (
+                    maker and maker.bodies
+                )
+                unnamed = (source, True) not in self._given and source not in self._plan.low_io
+                computed = source not in view.constants and (maker is not None or node.scope is view.root)
+                if same_scope and unnamed and computed and source not in sites.widened:
+                    self._given[source, True] = key
+                    self.casts_down[source] = node

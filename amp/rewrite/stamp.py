@@ -1,0 +1,56 @@
+"""The record that a converted model carries in its metadata."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+from amp.errors import InputError
+from amp.model.model import Model
+from amp.plan.plan import Plan, Preparation, Why
+from amp.plan.planfile import read_preparation, settings
+from amp.version import __version__
+
+_VERSION_KEY, _PLAN_KEY, _FORMAT = "amp.version", "amp.plan", 1
+
+
+@dataclass(frozen=True)
+class Stamp:
+    dtype: str
+    target: str
+    preparation: Preparation
+    fp32: dict[str, Why]
+
+
+def stamp(model: Model, plan: Plan) -> None:
+    by_reason: dict[Why, list[str]] = {}
+    for key in sorted(plan.fp32):
+        by_reason.setdefault(plan.fp32[key], []).append(key)
+    record = {
+        "version": _FORMAT,
+        **settings(plan),
+        "low_nodes": len(plan.low),
+        "stored_weights": len(plan.stored_weights),
+        "rescaled": {
+            key: [plan.rescales[key].left, plan.rescales[key].right] for key in sorted(plan.rescales)
+        },
+        "fp32": [{**why._asdict(), "nodes": keys} for why, keys in by_reason.items()],
+    }
+    entries = model.proto.metadata_props
+    for key, value in ((_VERSION_KEY, __version__), (_PLAN_KEY, json.dumps(record, separators=(",", ":")))):
+        entry = next((entry for entry in entries if entry.key == key), None) or entries.add(key=key)
+        entry.value = value
+
+
+def read_stamp(model: Model) -> Stamp | None:
+    text = next((entry.value for entry in model.proto.metadata_props if entry.key == _PLAN_KEY), None)
+    if text is None:
+        return None
+    try:
+        record = json.loads(text)
+        fp32 = {
+            key: Why(group["rule"], group["reason"]) for group in record["fp32"] for key in group["nodes"]
+        }
+        return Stamp(record["dtype"], record["target"], read_preparation(record["preparation"]), fp32)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{model.label}: its metadata entry {_PLAN_KEY!r} is damaged: {error!r}") from error
