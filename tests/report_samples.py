@@ -100,8 +100,7 @@ def large(nodes=20_000):
         PASSED,
         verification=replace(CHECKED, outputs=tuple(outputs), depth=tuple(depth)),
         fp32_nodes=tuple(
-            NodeReason(name, "Mul", f"rule {i % 7}", f"output reaches {70000 + i}")
-            for i, name in enumerate(names)
+            NodeReason(name, "Mul", f"rule {i % 7}", f"output reaches {70000 + i}") for i, name in enumerate(names)
         ),
         ranges=tuple(TensorRange(name, "Mul", (top := draw(3, 3)), top < 2e4) for name in names),
     )

@@ -32,9 +32,7 @@ def convert(tmp_path):
     arguments.touch()
 
     def run(inputs, status=0, report="the report"):
-        context = {
-            f"inputs.{k}": inputs.get(k, spec.get("default", "")) for k, spec in ACTION["inputs"].items()
-        }
+        context = {f"inputs.{k}": inputs.get(k, spec.get("default", "")) for k, spec in ACTION["inputs"].items()}
         context["steps.install.outputs.amp"] = str(amp)
         env = {name: context[value.strip("${ }")] for name, value in STEPS["convert"]["env"].items()}
         env |= {"RUNNER_TEMP": str(tmp_path / "runner temp"), "GITHUB_STEP_SUMMARY": str(summary)}

@@ -42,15 +42,11 @@ def test_each_check_is_a_case():
 
 def test_each_model_is_a_suite_and_the_totals_add_up():
     root = parse(PASSED, INCONCLUSIVE, BAD_INPUT)
-    totals = [
-        [int(element.get(key)) for key in ("tests", "failures", "skipped")] for element in (root, *root)
-    ]
+    totals = [[int(element.get(key)) for key in ("tests", "failures", "skipped")] for element in (root, *root)]
     assert totals == [[5, 1, 2], [2, 0, 0], [2, 0, 2], [1, 1, 0]]
     assert root.find(".//failure").get("message") == "failed: gone.onnx: no such file"
 
 
-@pytest.mark.parametrize(
-    "name", [*HOSTILE_NAMES, bytes(range(256)).decode(errors="surrogateescape")], ids=len
-)
+@pytest.mark.parametrize("name", [*HOSTILE_NAMES, bytes(range(256)).decode(errors="surrogateescape")], ids=len)
 def test_names_stay_text(name):
     assert outcomes(failed(name))[f"output {printable(name)}"] == "failure"

@@ -51,9 +51,7 @@ class Costs:
             for name in node.outputs:
                 if name not in self._sizes:
                     data = (self.size(read) for read in node.inputs if read and read not in view.constants)
-                    self._sizes[name] = (
-                        max(data, default=_GUESSED_SIZE) if node.op not in LOOKUPS else _GUESSED_SIZE
-                    )
+                    self._sizes[name] = max(data, default=_GUESSED_SIZE) if node.op not in LOOKUPS else _GUESSED_SIZE
 
     def size(self, name: str) -> int:
         return self._sizes.get(name, _GUESSED_SIZE)
@@ -77,9 +75,7 @@ class Costs:
         result = next(filter(None, node.outputs), "")
         shape = self.view.shapes.get(right) or (None,)
         if op in ("Conv", "ConvTranspose"):
-            return (
-                self.size(result if op == "Conv" else left) * self.size(right) // (shape[0] or _GUESSED_AXIS)
-            )
+            return self.size(result if op == "Conv" else left) * self.size(right) // (shape[0] or _GUESSED_AXIS)
         if op == "Gemm":
             return math.isqrt(self.size(left) * self.size(right) * self.size(result))
         if op in ("LSTM", "GRU", "RNN"):
@@ -91,11 +87,7 @@ class Costs:
     def is_exact(self, node: Node) -> bool:
         """Whether `work` rests on no guess."""
         names = filter(None, (*node.inputs[:2], *node.outputs[:1]))
-        return all(
-            name in self.measures.sizes or None not in self.view.shapes.get(name, (None,)) for name in names
-        )
+        return all(name in self.measures.sizes or None not in self.view.shapes.get(name, (None,)) for name in names)
 
     def _last_axis(self, name: str) -> int:
-        return (
-            self.measures.last_axes.get(name) or (self.view.shapes.get(name) or (None,))[-1] or _GUESSED_AXIS
-        )
+        return self.measures.last_axes.get(name) or (self.view.shapes.get(name) or (None,))[-1] or _GUESSED_AXIS

@@ -45,8 +45,7 @@ def signature(domain: str, op_type: str, opset: int) -> Signature | None:
 def known_ops() -> set[str]:
     """Every op that onnx or onnxruntime defines, spelt as in the lists."""
     return {f"{domain}.{name}" if domain else name for domain, name in _runtime_schemas()} | {
-        f"{schema.domain}.{schema.name}" if schema.domain else schema.name
-        for schema in defs.get_all_schemas()
+        f"{schema.domain}.{schema.name}" if schema.domain else schema.name for schema in defs.get_all_schemas()
     }
 
 

@@ -68,9 +68,7 @@ class Sites:
         self.fixed_reads.update(node.inputs[index] for index in inputs if index not in ports)
         key = next((name for name in node.outputs if name), None) or f"{node.label}#{len(self.all)}"
         reads = tuple([node.inputs[index] for index in ports])
-        return [
-            Site(key, node, ports, (), reads, tuple([node.outputs[index] for index in results]), obstacle)
-        ]
+        return [Site(key, node, ports, (), reads, tuple([node.outputs[index] for index in results]), obstacle)]
 
     def _obstacle(self, node: Node, legal: bool) -> str | None:
         if node.signature is None:

@@ -61,6 +61,10 @@ class View:
         """The outputs of the model and of every subgraph."""
         return {value.name for scope in self.scopes for value in scope.graph.output}
 
+    def descendants(self, name: str) -> set[str]:
+        """The value, and all that are computed from it."""
+        return {name, *nx.descendants(self.flow, name)}
+
     def elem(self, name: str) -> int | None:
         kind = self.types.get(name)
         return kind.elem if kind else None
@@ -77,10 +81,7 @@ class View:
                 if value.type.tensor_type.HasField("shape"):
                     dims = value.type.tensor_type.shape.dim
                     self.shapes[value.name] = tuple(
-                        [
-                            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
-                            for dim in dims
-                        ]
+                        [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims]
                     )
 
     def _collect(self, scope: Scope) -> None:

@@ -73,7 +73,7 @@ class Builder:
         return self.op("Cast", name, to_name=to_name, to=int(elem_type))
 
     def constant(self, value: Array | float | list[int] | list[float], dtype: type = np.float32) -> str:
-        array = np.asarray(value, dtype)
+        array: Array = np.asarray(value, dtype)
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self._constants:
             self._constants[key] = self.names.fresh("amp_constant")

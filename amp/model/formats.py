@@ -35,9 +35,7 @@ class Format:
             return values.astype(self.numpy_type)
 
 
-FP16 = Format(
-    "fp16", TensorProto.FLOAT16, "float16", np.float16, 65504.0, 2.0**-14, 2.0**-24, 2.0**-10, 2e-2, 7
-)
+FP16 = Format("fp16", TensorProto.FLOAT16, "float16", np.float16, 65504.0, 2.0**-14, 2.0**-24, 2.0**-10, 2e-2, 7)
 BF16 = Format(
     "bf16",
     TensorProto.BFLOAT16,

@@ -53,9 +53,7 @@ def load(source: ModelSource) -> Model:
     else:
         raise InputError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
     if not model.proto.graph.output or not model.proto.opset_import:
-        raise InputError(
-            f"{model.label}: not a complete ONNX model (no outputs or no opset); is it cut short?"
-        )
+        raise InputError(f"{model.label}: not a complete ONNX model (no outputs or no opset); is it cut short?")
     check_and_sort(model.proto.graph, model.label)
     data_files = _detach_weights(model, path)
     # Copying frees the weights: protobuf keeps the memory of a cleared field until the message goes.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Verdict = Literal["passed", "failed", "inconclusive", "unverified"]
+Origin = Literal["given", "held out", "made up"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Verification:
     arithmetic: str
     """Such as "emulated fp16 storage, fp32 accumulation"."""
     samples: int
-    data: Literal["given", "held out", "made up"]
+    data: Origin
     input_shapes: tuple[dict[str, tuple[int, ...]], ...]
     """The distinct combinations that were tried, at most 16."""
     outputs: tuple[OutputCheck, ...] = ()

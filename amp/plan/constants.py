@@ -48,19 +48,11 @@ class Constants:
     def hazards(self) -> dict[str, Why]:
         pins: dict[str, Why] = {}
         for name, extent in self.extents.items():
-            self._judge(
-                f"constant {name!r}", extent, [(site, name) for site in self._sites.readers[name]], pins
-            )
+            self._judge(f"constant {name!r}", extent, [(site, name) for site in self._sites.readers[name]], pins)
         for site in self._sites.all.values():
-            value = (
-                attribute(site.node.proto, "value") if site.node.op in ("ConstantOfShape", "Pad") else None
-            )
+            value = attribute(site.node.proto, "value") if site.node.op in ("ConstantOfShape", "Pad") else None
             if value is not None:
-                tensor = (
-                    value
-                    if isinstance(value, TensorProto)
-                    else TensorProto(data_type=FLOAT, float_data=[value])
-                )
+                tensor = value if isinstance(value, TensorProto) else TensorProto(data_type=FLOAT, float_data=[value])
                 self._judge(f"the value of {site.node.label!r}", self._extent(tensor), [(site, "")], pins)
         return pins
 
@@ -83,12 +75,8 @@ class Constants:
             why = Why("constant too small", f"{what} is at most {number(extent.largest)}, {floor}")
             self._spread(uses, why, False, pins)
         elif extent.vanishing:
-            why = Why(
-                "constant too small", f"{what} holds values that are 0 in {form.name}, and is divided by"
-            )
-            self._spread(
-                [(site, name) for site, name in uses if self._meets_pole(site, name)], why, False, pins
-            )
+            why = Why("constant too small", f"{what} holds values that are 0 in {form.name}, and is divided by")
+            self._spread([(site, name) for site, name in uses if self._meets_pole(site, name)], why, False, pins)
 
     def _spread(self, uses: list[tuple[Site, str]], why: Why, huge: bool, pins: dict[str, Why]) -> None:
         """Pin the readers, and follow the value for as long as it may still be out of range.
@@ -103,9 +91,7 @@ class Constants:
                 continue
             pins[site.key] = why
             op = site.node.op
-            passes = op in (_PASS_HUGE if huge else _PASS_TINY) or (
-                huge and op == "Div" and name == site.reads[0]
-            )
+            passes = op in (_PASS_HUGE if huge else _PASS_TINY) or (huge and op == "Div" and name == site.reads[0])
             mixed = not huge and (mixed or len(site.reads) > 1)
             for result in site.writes if passes or not name else ():
                 waiting += [(reader, result, mixed) for reader in self._sites.readers.get(result, [])]

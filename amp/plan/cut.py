@@ -46,9 +46,7 @@ class Placement:
             if name not in self._view.constants:
                 ends, fixed = self._ends(name)
                 fixed.update(key in pins.low for key in ends if key not in vertex)
-                cut.charge_unless_alike(
-                    (vertex[k] for k in ends if k in vertex), fixed, self._costs.cast(name)
-                )
+                cut.charge_unless_alike((vertex[k] for k in ends if k in vertex), fixed, self._costs.cast(name))
         low = cut.solve()
         pins.fp32.update({key: _CHEAPER for key in free if not low[vertex[key]]})
         self._drop_round_trips([key for key in free if low[vertex[key]]])
@@ -96,9 +94,7 @@ class Placement:
                 keys, fixed = self._ends(name)
                 nx.add_path(ties, keys)
                 for key in keys if fixed else ():
-                    pins.fp32.setdefault(
-                        key, Why("sequence", f"{name!r} cannot be cast, and has an fp32 end")
-                    )
+                    pins.fp32.setdefault(key, Why("sequence", f"{name!r} cannot be cast, and has an fp32 end"))
         groups = {}
         for component in nx.connected_components(ties):
             members = sorted(component)

@@ -33,9 +33,7 @@ def integer_carriers(sites: Sites) -> dict[str, Why]:
         node = site.node
         carried = [name for name in site.reads if name in whole]
         if node.op in ("Cast", "CastLike") and view.elem(node.inputs[0]) in _WIDE_INTEGERS:
-            pins[site.key] = Why(
-                "carries integers", f"{node.inputs[0]!r} is an integer that 16 bits may not hold"
-            )
+            pins[site.key] = Why("carries integers", f"{node.inputs[0]!r} is an integer that 16 bits may not hold")
             whole.update(dict.fromkeys(site.writes, True))
         elif node.op == "Range":
             whole.update(dict.fromkeys(site.writes, True))
@@ -45,9 +43,7 @@ def integer_carriers(sites: Sites) -> dict[str, Why]:
                 reason = f"reads {carried[0]!r}, which comes from integers such as lengths or positions"
                 pins[site.key] = Why("carries integers", reason)
             if pure and node.op not in BOUNDED:
-                whole.update(
-                    dict.fromkeys(site.writes, node.op in _KEEP_WHOLE and all(map(whole.get, carried)))
-                )
+                whole.update(dict.fromkeys(site.writes, node.op in _KEEP_WHOLE and all(map(whole.get, carried))))
     return pins | _loop_counters(sites, plain)
 
 
@@ -67,14 +63,8 @@ def _loop_counters(sites: Sites, plain: set[str]) -> dict[str, Why]:
     pins = {}
     for site in sites.all.values():
         step = sites.writer.get(site.reads[-1]) if site.ports and site.exits and site.reads else None
-        if (
-            step
-            and step.node.op in ("Add", "Sub")
-            and {n for n in step.reads if n not in plain} == {site.writes[-1]}
-        ):
-            pins[site.key] = pins[step.key] = Why(
-                "carries integers", f"{site.writes[-1]!r} counts a loop's steps"
-            )
+        if step and step.node.op in ("Add", "Sub") and {n for n in step.reads if n not in plain} == {site.writes[-1]}:
+            pins[site.key] = pins[step.key] = Why("carries integers", f"{site.writes[-1]!r} counts a loop's steps")
     return pins
 
 

@@ -20,9 +20,7 @@ def with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:
     model, dtype = view.model, policy.form.name
     newest = defs.onnx_opset_version()
     if model.opset > newest:
-        raise InputError(
-            f"{model.label}: opset {model.opset} is newer than the installed onnx knows ({newest})"
-        )
+        raise InputError(f"{model.label}: opset {model.opset} is newer than the installed onnx knows ({newest})")
     needs = _needs(view, policy)
     notes = []
     for opset in sorted(needs, reverse=True):
@@ -50,15 +48,11 @@ def _needs(view: View, policy: Policy) -> dict[int, set[str]]:
     ops = {node.op for node in view.nodes if _meant_low(view, node, policy)}
     for op in sorted(ops):
         if not takes(signature("", op, current), form):
-            usable = (
-                v for v in later if takes(signature("", op, v), form) and target.has_kernel(op, form.name, v)
-            )
+            usable = (v for v in later if takes(signature("", op, v), form) and target.has_kernel(op, form.name, v))
             if opset := next(usable, None):
                 needs.setdefault(opset, set()).add(op)
     first = form.first_opset
-    if first > current and (
-        ops or policy.stores_weights or policy.io or any("." in n.op for n in view.nodes)
-    ):
+    if first > current and (ops or policy.stores_weights or policy.io or any("." in n.op for n in view.nodes)):
         needs = {opset: names for opset, names in needs.items() if opset >= first}
         needs.setdefault(first, {"Cast"})
     return needs

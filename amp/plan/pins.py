@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from amp.errors import InputError, unknown
 from amp.graph.ops import MOVES, SHAPE_READERS
 from amp.graph.sites import Site, Sites
+from amp.graph.view import View
 from amp.model import walk
 from amp.plan.plan import Why
 from amp.policy.policy import Policy, matches_node
@@ -34,9 +35,7 @@ def pin(sites: Sites, policy: Policy, hazards: Mapping[str, Why]) -> Pins:
         kept = next((pattern for pattern in policy.keep_fp32 if matches_node(pattern, site.node)), None)
         forced = next((pattern for pattern in policy.force_low if matches_node(pattern, site.node)), None)
         if kept and forced:
-            raise InputError(
-                f"node {site.node.label!r} matches both --keep-fp32 {kept!r} and --force-low {forced!r}"
-            )
+            raise InputError(f"node {site.node.label!r} matches both --keep-fp32 {kept!r} and --force-low {forced!r}")
         choice: Why | bool | None
         if kept:
             choice = Why("--keep-fp32", f"matches {kept!r}")
@@ -54,8 +53,8 @@ def pin(sites: Sites, policy: Policy, hazards: Mapping[str, Why]) -> Pins:
     return pins
 
 
-def check_patterns(sites: Sites, policy: Policy) -> None:
-    nodes = sites.view.nodes
+def check_patterns(view: View, policy: Policy) -> None:
+    nodes = view.nodes
     for flag, patterns in (("--keep-fp32", policy.keep_fp32), ("--force-low", policy.force_low)):
         for pattern in patterns:
             if any(matches_node(pattern, node) for node in nodes):
@@ -64,9 +63,7 @@ def check_patterns(sites: Sites, policy: Policy) -> None:
                 other = "--deny" if flag == "--keep-fp32" else "--allow"
                 raise InputError(f"{flag} {pattern!r} matches no node's name; for an op type, use {other}")
             hint = str(unknown("name", pattern, (node.label for node in nodes[:5000]))).partition("; ")[2]
-            raise InputError(
-                f"{flag} {pattern!r} matches no node and no node's output" + f"; {hint}" * bool(hint)
-            )
+            raise InputError(f"{flag} {pattern!r} matches no node and no node's output" + f"; {hint}" * bool(hint))
 
 
 def _cannot_run(sites: Sites, site: Site, policy: Policy, opsets: Mapping[str, int]) -> Why | None:

@@ -96,9 +96,7 @@ def read_plan(path: Path) -> SavedPlan:
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise InputError(f"{path}: not a plan that amp saved")
     if stored.get("version") != VERSION:
-        raise InputError(
-            f"{path}: plan version {stored.get('version')!r} is unknown; this amp reads {VERSION}"
-        )
+        raise InputError(f"{path}: plan version {stored.get('version')!r} is unknown; this amp reads {VERSION}")
     try:
         return _from_json(stored)
     except KeyError as error:
@@ -114,9 +112,7 @@ def read_preparation(stored: Mapping[str, Any]) -> Preparation:
         preparation,
         opset=int(preparation.opset),
         fused_norms=tuple(preparation.fused_norms),
-        loss_scaling=LossScaling(**{**scaling, "gradients": tuple(scaling["gradients"])})
-        if scaling
-        else None,
+        loss_scaling=LossScaling(**{**scaling, "gradients": tuple(scaling["gradients"])}) if scaling else None,
     )
 
 
@@ -149,9 +145,7 @@ def _from_json(stored: Mapping[str, Any]) -> SavedPlan:
 
 
 def _structure(view: View) -> dict[str, tuple[str, str]]:
-    structure = {
-        value.name: ("input", _digest(view.types.get(value.name))) for value in view.root.graph.input
-    }
+    structure = {value.name: ("input", _digest(view.types.get(value.name))) for value in view.root.graph.input}
     for node in view.nodes:
         if node.op != "Constant":
             structure[next(filter(None, node.outputs), node.label)] = (node.op, _digest(_wiring(view, node)))

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 
-import networkx as nx
-
 from amp.errors import InputError
 from amp.graph.costs import Costs, Measures
 from amp.graph.norms import find_norms
@@ -48,8 +46,7 @@ class Planner:
         self.constants = Constants(sites)
         self._measures = measures
         self.units = [
-            [node.outputs[0] for node in norm.nodes if node.outputs[0] in sites.all]
-            for norm in find_norms(sites.view)
+            [node.outputs[0] for node in norm.nodes if node.outputs[0] in sites.all] for norm in find_norms(sites.view)
         ]
         """The spelled-out norms, each as its sites."""
         self._rescales: dict[str, Rescale] = {}
@@ -81,7 +78,7 @@ class Planner:
     def _find_hazards(self, tolerated: Callable[[str], bool]) -> dict[str, Why]:
         sites, view = self.sites, self.sites.view
         scaling = self.preparation.loss_scaling
-        backward = nx.descendants(view.flow, SCALED_SEED) | {SCALED_SEED} if scaling else set()
+        backward = view.descendants(SCALED_SEED) if scaling else set()
         ranges = Ranges(sites, self.constants, self._measures, backward)
         firm = integer_carriers(sites) | decision_feeders(sites, self._measures, tolerated)
         hazards = {}
@@ -90,12 +87,7 @@ class Planner:
             why = firm.get(key) or in_constants or ranges.hazard(site)
             if scaling and site.node.proto.name.startswith(PREFIX):
                 hazards[key] = Why("loss scaling", "scales or checks the gradients")
-            elif (
-                why
-                and key not in firm
-                and self._curable(key, in_constants)
-                and (cure := ranges.rescale(site, why))
-            ):
+            elif why and key not in firm and self._curable(key, in_constants) and (cure := ranges.rescale(site, why)):
                 self._rescales[key] = cure
             elif why:
                 hazards[key] = why

@@ -18,9 +18,7 @@ _LARGEST_SHIFT = 60
 
 
 class Ranges:
-    def __init__(
-        self, sites: Sites, constants: Constants, measures: Measures, scaled: Collection[str]
-    ) -> None:
+    def __init__(self, sites: Sites, constants: Constants, measures: Measures, scaled: Collection[str]) -> None:
         """Overflow in the `scaled` values, a backward pass, is left to the loss scaler."""
         self._sites, self._constants, self._measures, self._scaled = sites, constants, measures, scaled
         self._form = sites.form

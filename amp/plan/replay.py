@@ -27,9 +27,7 @@ def recheck(plan: Plan, sites: Sites, constants: Constants, where: str) -> tuple
         why = _unfit(plan, sites.all[key], constants) if key in plan.rescales else constants.hazards.get(key)
         if why:
             moved[key] = why
-    stored = frozenset(
-        name for name in plan.stored_weights if name in constants.extents and constants.fits(name)
-    )
+    stored = frozenset(name for name in plan.stored_weights if name in constants.extents and constants.fits(name))
     if not moved:
         return replace(plan, stored_weights=stored), []
     pins = Pins({**plan.fp32, **moved}, set(plan.low - moved.keys()))
@@ -37,9 +35,7 @@ def recheck(plan: Plan, sites: Sites, constants: Constants, where: str) -> tuple
     Placement(sites, Costs(sites.view, Measures()), pins, rescales, plan.low_io).run(())
     fp32 = {key: pins.fp32[key] for key in sites.all if key in pins.fp32}
     note = f"{len(moved)} nodes of the plan moved to fp32, as the weights changed: {moved[min(moved)].reason}"
-    return replace(plan, low=plan.low - fp32.keys(), fp32=fp32, rescales=rescales, stored_weights=stored), [
-        note
-    ]
+    return replace(plan, low=plan.low - fp32.keys(), fp32=fp32, rescales=rescales, stored_weights=stored), [note]
 
 
 def _unfit(plan: Plan, site: Site, constants: Constants) -> Why | None:

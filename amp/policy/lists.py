@@ -56,9 +56,7 @@ class Lists:
         lines = [f"format = {FORMAT}", "replace = true"]
         for kind in KINDS:
             entries = [e for op in sorted(self._entries) for e in self._entries[op] if e.kind == kind]
-            spelt = (
-                f'{{ op = "{e.op}", when = {{ {e.condition} }} }}' if e.when else f'"{e.op}"' for e in entries
-            )
+            spelt = (f'{{ op = "{e.op}", when = {{ {e.condition} }} }}' if e.when else f'"{e.op}"' for e in entries)
             lines += ["", f"{kind} = [", *(f"    {item}," for item in spelt), "]"]
         return "\n".join(lines) + "\n"
 
@@ -77,9 +75,7 @@ def load_lists(dtype: str, path: Path | None, flags: Mapping[str, Sequence[str]]
 def _built_in(dtype: str) -> list[list[Entry]]:
     tables = [_read(BUILT_IN / f"{kind}.toml") for kind in KINDS]
     sections = ([table.get(dtype, {}) for table in tables], tables)
-    return [
-        _section({k: part.get(k, []) for k, part in zip(KINDS, parts, strict=True)}, "") for parts in sections
-    ]
+    return [_section({k: part.get(k, []) for k, part in zip(KINDS, parts, strict=True)}, "") for parts in sections]
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -97,18 +93,14 @@ def _section(table: Mapping[str, Any], where: str, *, by_user: bool = False) -> 
             first = entries.setdefault((entry.op, entry.condition), entry)
             if first.kind != kind:
                 prefix = f"{where}: " if where else ""
-                raise InputError(
-                    f"{prefix}{entry.op} is in two lists, {first.kind} and {kind}; keep it in one"
-                )
+                raise InputError(f"{prefix}{entry.op} is in two lists, {first.kind} and {kind}; keep it in one")
     return list(entries.values())
 
 
 def _entry(item: object, kind: str, where: str, by_user: bool) -> Entry:
     fields = {"op": item} if isinstance(item, str) else item
     if not isinstance(fields, dict) or "op" not in fields:
-        raise InputError(
-            f'{where}: {item!r} is neither an op name nor like {{ op = "Resize", when = {{...}} }}'
-        )
+        raise InputError(f'{where}: {item!r} is neither an op name nor like {{ op = "Resize", when = {{...}} }}')
     check_keys(fields, {"op": str, "when": dict}, where)
     conditions = fields.get("when", {})
     op = check_op(fields["op"], where) if by_user else fields["op"]

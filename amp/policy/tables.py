@@ -41,7 +41,5 @@ def check_keys(table: Mapping[str, Any], keys: Mapping[str, type], where: str) -
 
 def choose(what: str, value: str, choices: tuple[str, ...], where: str = "") -> str:
     if value not in choices:
-        raise InputError(
-            f"{where}: " * bool(where) + f"unknown {what} {value!r}; choose from {', '.join(choices)}"
-        )
+        raise InputError(f"{where}: " * bool(where) + f"unknown {what} {value!r}; choose from {', '.join(choices)}")
     return value

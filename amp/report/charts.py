@@ -113,8 +113,7 @@ def _chart(points: Sequence[_Point], limits: dict[str, float], legend: dict[str,
     styles = {dot.style for dot in dots}
     return Chart(
         dots=dots,
-        ticks=scale.ticks()
-        + [row for row in (Level(_INF_ROW, "inf"), Level(_ZERO_ROW, "0")) if row.y in rows],
+        ticks=scale.ticks() + [row for row in (Level(_INF_ROW, "inf"), Level(_ZERO_ROW, "0")) if row.y in rows],
         limits=[Level(scale.place(limit), label) for label, limit in near.items()],
         legend={style: meaning for style, meaning in legend.items() if style in styles},
         tensors=len(points),

@@ -83,11 +83,7 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         return _decode_fields(kind, value, where)
     if kind is float and value in _NON_FINITE:
         return float(value)
-    if (
-        type(value) is kind
-        or (kind, type(value)) == (float, int)
-        or (origin is Literal and value in arguments)
-    ):
+    if type(value) is kind or (kind, type(value)) == (float, int) or (origin is Literal and value in arguments):
         return value
     raise _misfit(where, value)
 

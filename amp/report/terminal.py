@@ -82,8 +82,7 @@ def _announcer(file: TextIO) -> OnProgress:
 
 def _summary(report: Report) -> list[Line]:
     outputs = [
-        Line("output", f"{check.name}: {wording.output_result(check)}")
-        for check in wording.worst_outputs_first(report)
+        Line("output", f"{check.name}: {wording.output_result(check)}") for check in wording.worst_outputs_first(report)
     ]
     reasons = [
         Line("fp32", f"{nodes[0].rule}: {wording.count(len(nodes), 'node')}, {wording.example(nodes)}")
@@ -127,14 +126,11 @@ def _reasons(report: Report) -> Iterator[str]:
 def _aligned(table: Table, file: TextIO) -> list[str]:
     if not table.rows:
         return []
-    rows = [
-        [clipped(_safe(cell, file), 100) for cell in row] for row in (table.columns, *table.rows[:_MAX_ROWS])
-    ]
+    rows = [[clipped(_safe(cell, file), 100) for cell in row] for row in (table.columns, *table.rows[:_MAX_ROWS])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.rjust if kind == "figure" else str.ljust for kind in table.columns.values()]
     lines = [
-        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)).rstrip()
-        for row in rows
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)).rstrip() for row in rows
     ]
     hidden = len(table.rows) - _MAX_ROWS
     return [*lines, wording.more(hidden)] if hidden > 0 else lines

@@ -23,9 +23,7 @@ _RENDERERS: dict[str, Callable[[Sequence[Report]], str]] = {
 
 def check_report_path(path: Path) -> None:
     if path.suffix.lower() not in _RENDERERS:
-        raise InputError(
-            f"{path}: the extension picks a report's format; choose from {', '.join(_RENDERERS)}"
-        )
+        raise InputError(f"{path}: the extension picks a report's format; choose from {', '.join(_RENDERERS)}")
 
 
 def write_reports(reports: Sequence[Report], path: Path) -> None:

@@ -34,15 +34,11 @@ class _Rewriter:
         for key, site in sites.all.items():
             if key in plan.low:
                 self._low_sites.setdefault(site.node, []).append(site)
-            for name, shift in zip(
-                site.reads, plan.rescales[key].shifts if key in plan.rescales else (), strict=False
-            ):
+            for name, shift in zip(site.reads, plan.rescales[key].shifts if key in plan.rescales else (), strict=False):
                 if shift and name in self._view.constants:
                     self._shifts.setdefault(name, {})[shift] = None
         self._scaled: dict[tuple[str, int], str] = {}
-        self._guarded = {
-            norm.source for norm in find_norms(self._view) if norm.centred and norm.result not in plan.low
-        }
+        self._guarded = {norm.source for norm in find_norms(self._view) if norm.centred and norm.result not in plan.low}
 
     def run(self) -> Model:
         proto = self._model.proto
@@ -99,11 +95,7 @@ class _Rewriter:
 
     def _retype_attributes(self, node: Node, new: NodeProto) -> None:
         low_type = self._form.elem_type
-        if (
-            node.op == "Cast"
-            and self._view.elem(node.inputs[0]) == FLOAT
-            and attribute(new, "to") in (FLOAT, low_type)
-        ):
+        if node.op == "Cast" and self._view.elem(node.inputs[0]) == FLOAT and attribute(new, "to") in (FLOAT, low_type):
             new.op_type = "Identity"
             new.ClearField("attribute")
         elif node.outputs and node.outputs[0] in self._naming.made_low and node.signature:
@@ -167,11 +159,7 @@ class _Rewriter:
                 out.op("Mul", value, factor, to_name=self._names.fresh(f"{name}_scaled")),
                 shift - step,
             )
-        return (
-            value
-            if low
-            else out.cast(value, self._form.elem_type, self._names.fresh(f"{value}_{self._form.name}"))
-        )
+        return value if low else out.cast(value, self._form.elem_type, self._names.fresh(f"{value}_{self._form.name}"))
 
     def _constant(self, name: str, out: Builder, maker: NodeProto | None) -> None:
         """Put back a constant in each form that is read. `maker` is its Constant node, if it has one."""
@@ -193,9 +181,7 @@ class _Rewriter:
             self._scaled[name, shift] = self._names.fresh(f"{name}_scaled")
             self._narrowed(tensor, self._scaled[name, shift], shift, out, maker)
 
-    def _narrowed(
-        self, tensor: TensorProto, name: str, shift: int, out: Builder, maker: NodeProto | None
-    ) -> None:
+    def _narrowed(self, tensor: TensorProto, name: str, shift: int, out: Builder, maker: NodeProto | None) -> None:
         if maker is None:
             new = out.graph.initializer.add()
             new.CopyFrom(tensor)

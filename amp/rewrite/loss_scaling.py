@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import networkx as nx
 import numpy as np
 from onnx import GraphProto, TensorProto, helper
 
@@ -27,9 +26,7 @@ def add_loss_scaling(view: View, scaling: LossScaling) -> Model:
     out = Builder(model.proto, graph, Names(graph))
     scaled = {name: out.names.fresh(f"{name}_scaled") for name in gradients}
     for node in walk.nodes(graph):
-        node.input[:] = [
-            SCALED_SEED if name == scaling.seed else scaled.get(name, name) for name in node.input
-        ]
+        node.input[:] = [SCALED_SEED if name == scaling.seed else scaled.get(name, name) for name in node.input]
         node.output[:] = [scaled.get(name, name) for name in node.output]
 
     nodes = out.take_nodes()
@@ -56,14 +53,12 @@ def _checked_gradients(view: View, scaling: LossScaling) -> list[str]:
     if view.model.opset < FIRST_OPSET:
         raise InputError(f"{view.model.label}: loss scaling needs opset {FIRST_OPSET} or later")
     if taken := sorted(view.types.keys() & {*STATE, *NEXT_STATE, FOUND_INF}):
-        raise InputError(
-            f"{view.model.label}: it already has a tensor {taken[0]!r}, a name that loss scaling adds"
-        )
+        raise InputError(f"{view.model.label}: it already has a tensor {taken[0]!r}, a name that loss scaling adds")
     outputs = [value.name for value in graph.output]
     for pattern in scaling.gradients:
         if not any(matches(pattern, [name]) for name in outputs):
             raise unknown("output", pattern, outputs, where="--gradients")
-    backward = nx.descendants(view.flow, seed)
+    backward = view.descendants(seed) - {seed}
     gradients = [name for name in outputs if any(matches(pattern, [name]) for pattern in scaling.gradients)]
     for name in outputs:
         if name in gradients and (name not in backward or view.types.get(name) != FP32):

@@ -15,9 +15,7 @@ class Naming:
         self._sites, self._plan, self._names = sites, plan, names
         view = sites.view
         self._outputs = {value.name for value in view.root.graph.output}
-        self.made_low = {
-            name for name in plan.low_io if name not in view.producer and name not in view.constants
-        }
+        self.made_low = {name for name in plan.low_io if name not in view.producer and name not in view.constants}
         self.wanted: dict[bool, set[str]] = {True: set(), False: set(sites.fixed_reads)}
         """The values that are read in 16 bits (True), and in fp32 (False)."""
         for name in self._outputs:
@@ -64,9 +62,7 @@ class Naming:
             if key in self._plan.low and node.op == "Cast" and view.elem(key) == sites.form.elem_type:
                 source = node.inputs[0]
                 maker = view.producer.get(source)
-                same_scope = (maker.scope if maker else view.root) is node.scope and not (
-                    maker and maker.bodies
-                )
+                same_scope = (maker.scope if maker else view.root) is node.scope and not (maker and maker.bodies)
                 unnamed = (source, True) not in self._given and source not in self._plan.low_io
                 computed = source not in view.constants and (maker is not None or node.scope is view.root)
                 if same_scope and unnamed and computed and source not in sites.widened:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, helper, numpy_helper
@@ -77,13 +78,9 @@ def _fuse_in(view: View, scope: Scope, graph: GraphProto, norms: list[Norm], nam
         if norm := last.get(node):
             gamma = norm.gamma or names.fresh(f"{norm.result}_scale")
             if not norm.gamma:
-                graph.initializer.append(
-                    numpy_helper.from_array(np.ones(_width(view, norm) or 1, np.float32), gamma)
-                )
+                graph.initializer.append(numpy_helper.from_array(np.ones(_width(view, norm) or 1, np.float32), gamma))
             inputs = [norm.source, gamma, *filter(None, [norm.beta])]
-            fused = helper.make_node(
-                _fused_op(norm), inputs, [norm.result], proto.name, axis=-1, epsilon=norm.epsilon
-            )
+            fused = helper.make_node(_fused_op(norm), inputs, [norm.result], proto.name, axis=-1, epsilon=norm.epsilon)
             fused.metadata_props.extend(proto.metadata_props)
             graph.node.append(fused)
         elif node not in gone:
@@ -97,11 +94,10 @@ def _drop_unread(root: GraphProto, candidates: set[str]) -> None:
     used.update(value.name for graph in graphs for value in (*graph.input, *graph.output))
     unread = candidates - used
     for graph in graphs:
-        for group in (graph.initializer, graph.value_info):
+        groups: tuple[Any, ...] = (graph.initializer, graph.value_info)
+        for group in groups:
             for index in reversed([index for index, value in enumerate(group) if value.name in unread]):
                 del group[index]
-        dead = [
-            i for i, node in enumerate(graph.node) if node.op_type == "Constant" and node.output[0] in unread
-        ]
+        dead = [i for i, node in enumerate(graph.node) if node.op_type == "Constant" and node.output[0] in unread]
         for index in reversed(dead):
             del graph.node[index]

@@ -31,9 +31,7 @@ def stamp(model: Model, plan: Plan) -> None:
         **settings(plan),
         "low_nodes": len(plan.low),
         "stored_weights": len(plan.stored_weights),
-        "rescaled": {
-            key: [plan.rescales[key].left, plan.rescales[key].right] for key in sorted(plan.rescales)
-        },
+        "rescaled": {key: [plan.rescales[key].left, plan.rescales[key].right] for key in sorted(plan.rescales)},
         "fp32": [{**why._asdict(), "nodes": keys} for why, keys in by_reason.items()],
     }
     entries = model.proto.metadata_props
@@ -48,9 +46,9 @@ def read_stamp(model: Model) -> Stamp | None:
         return None
     try:
         record = json.loads(text)
-        fp32 = {
-            key: Why(group["rule"], group["reason"]) for group in record["fp32"] for key in group["nodes"]
-        }
+        fp32 = {key: Why(group["rule"], group["reason"]) for group in record["fp32"] for key in group["nodes"]}
+        undoing = Why("rescaled", "undoes the power of two that keeps a 16-bit product in range")
+        fp32.update(dict.fromkeys(record["rescaled"], undoing))
         return Stamp(record["dtype"], record["target"], read_preparation(record["preparation"]), fp32)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{model.label}: its metadata entry {_PLAN_KEY!r} is damaged: {error!r}") from error

@@ -130,11 +130,7 @@ def tabulate(support: Iterable[tuple[str, str, Span]]) -> Tables:
     spans: dict[str, dict[str, list[Span]]] = {dtype: defaultdict(list) for dtype in DTYPES}
     for dtype, op, span in support:
         spans[dtype][op].append(span)
-    return {
-        dtype: {op: format_spans(ops[op]) for op in sorted(ops)}
-        for dtype, ops in spans.items()
-        if "Cast" in ops
-    }
+    return {dtype: {op: format_spans(ops[op]) for op in sorted(ops)} for dtype, ops in spans.items() if "Cast" in ops}
 
 
 def resolve(kernels: Iterable[Kernel], history: Iterable[Version]) -> Tables:

@@ -1,0 +1,59 @@
+"""The entry point: parses the flags, and turns whatever happens into an exit code."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from amp.cli.flags import make_parsers
+from amp.errors import AmpError
+from amp.report.escaping import log_text
+
+DONE, FAILED, BAD_INPUT, INCONCLUSIVE, INTERNAL, INTERRUPTED = 0, 1, 2, 3, 70, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        parser, commands = make_parsers()
+        flags = vars(parser.parse_args(argv))
+        with _termination_as_interrupt():
+            from amp.cli.commands import run  # here, so that --help does not wait for onnx
+
+            return run(flags.pop("command"), flags, commands)
+    except AmpError as error:
+        say(f"error: {error}")
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        say("interrupted")
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `amp lists | head`
+        return INTERRUPTED
+    except Exception:
+        report_bug()
+        return INTERNAL
+
+
+def say(message: str) -> None:
+    print(log_text(f"amp: {message}", sys.stderr.encoding or "utf-8"), file=sys.stderr)
+
+
+def report_bug() -> None:
+    traceback.print_exc()
+    say("internal error: this is a bug in amp; please report it with the lines above")
+
+
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """CI runners cancel with SIGTERM, which would otherwise skip the removal of temporary files."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

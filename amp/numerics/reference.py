@@ -1,0 +1,146 @@
+"""The original's results, which everything is held against."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from amp.errors import AmpError, InputError, one_line
+from amp.graph.norms import find_norms
+from amp.graph.ops import NORMS
+from amp.graph.view import View
+from amp.numerics import made_up
+from amp.numerics.criteria import Criteria
+from amp.numerics.metrics import Tally, arrays_in, is_float
+from amp.numerics.runner import Progress, Runner, emulated, open_runner
+from amp.numerics.samples import Samples, fit_sample
+from amp.numerics.sessions import CPU, RunError, Runtime
+from amp.numerics.spool import Spool, Values
+from amp.policy.targets import Arithmetic, Target
+
+_SAMPLES_FROM_METRIC = 32
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where models run, and what they are held to."""
+
+    criteria: Criteria
+    target: Target
+    runtime: Runtime
+    on_provider: bool
+    """Whether `runtime.provider` gives the verdict, in place of the twin."""
+    progress: Progress
+
+    @property
+    def cpu(self) -> Runtime:
+        return replace(self.runtime, provider=CPU, provider_options={})
+
+
+class Reference:
+    def __init__(self, view: View, samples: Samples, bench: Bench) -> None:
+        """Runs the original, as its own twin, since it may have 16-bit parts already."""
+        self.view, self.samples, self.bench = view, samples, bench
+        self.outputs = Spool()
+        self.metric: float | None = None
+        with explained(view), open_runner(emulated(view, Arithmetic()), bench.cpu) as runner:
+            if bench.criteria.metric:
+                self.metric = self.evaluate(runner, {}, keep_inputs=not len(samples))
+                if not (len(samples) and math.isfinite(self.metric)):
+                    raise InputError("the metric must run the model, and give a finite score for the original")
+            for index in range(len(samples)):
+                bench.progress("running the original", index, len(samples))
+                with explained(view, samples.labels[index]):
+                    outputs = runner.run(samples[index])
+                self._refuse_nan(outputs, samples.labels[index])
+                self.outputs.append(outputs)
+
+    @classmethod
+    def on_made_up_inputs(cls, view: View, shapes: Mapping[str, Sequence[int]], bench: Bench) -> Reference:
+        failures = []
+        for samples in made_up.candidates(view, shapes):
+            try:
+                return cls(view, samples, bench)
+            except SampleError as error:
+                failures.append(error)
+        raise InputError(f"{failures[0]}; pass real inputs with --data, or other sizes with --shape")
+
+    def tallies(self, default_tolerance: float, *, ignoring_metric: bool = False) -> list[Tally]:
+        first, criteria = self.outputs[0], self.bench.criteria
+        if ignoring_metric:
+            criteria = replace(criteria, metric=None, max_drop=None)
+        floats = {name: is_float(value) for name, value in first.items()}
+        if "*" in criteria.tolerances and not any(floats.values()):  # it can only be meant for the integers
+            criteria = replace(
+                criteria, tolerances={**dict.fromkeys(first, criteria.tolerances["*"]), **criteria.tolerances}
+            )
+        return [
+            Tally(
+                name,
+                criteria.bound(name, floats[name], default_tolerance),
+                is_float=floats[name],
+                is_scores=name not in self._normed,
+            )
+            for name in first
+        ]
+
+    def evaluate(self, runner: Runner, extra_feeds: Values, *, keep_inputs: bool = False) -> float:
+        """The user's metric for the model in `runner`."""
+        metric, names = self.bench.criteria.metric, [value.name for value in self.view.root.graph.output]
+        assert metric is not None
+
+        def run(sample: Mapping[str, Any]) -> Values:
+            if keep_inputs and len(self.samples) < _SAMPLES_FROM_METRIC:
+                self.samples.add("an input from the metric", sample)
+            outputs = runner.run(fit_sample(self.view.model, "an input from the metric", sample) | extra_feeds)
+            return {name: outputs[name] for name in names}
+
+        try:
+            return float(metric(run))
+        except AmpError:
+            raise
+        except Exception as error:
+            raise InputError(f"the metric raised {type(error).__name__}: {one_line(error)}") from error
+
+    @cached_property
+    def _normed(self) -> set[str]:
+        """Hidden states, for which the place of the largest value means nothing."""
+        normed = {norm.result for norm in find_norms(self.view)}
+        for node in self.view.root.nodes:
+            if node.op in NORMS or (node.op in ("Identity", "Cast") and node.inputs[0] in normed):
+                normed.update(node.outputs)
+        return normed
+
+    def _refuse_nan(self, outputs: Values, label: str) -> None:
+        for name, value in outputs.items():
+            if any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays_in(value)):
+                raise SampleError(f"{self.view.model.label}: the original itself gives NaN in {name!r} on {label}")
+
+
+class SampleError(InputError):
+    """The original loads, but gives no usable result for a sample."""
+
+
+@contextmanager
+def explained(view: View, sample: str = "") -> Iterator[None]:
+    """Turn onnxruntime's refusal of the original into an error that says what to do."""
+    model = view.model
+    try:
+        yield
+    except RunError as error:
+        if sample:
+            raise SampleError(f"{model.label}: the original fails on {sample}: {error}") from error
+        custom = sorted({node.op for node in view.nodes if node.signature is None})
+        if custom and "--custom-ops" not in str(error):
+            cause = f"onnxruntime does not know the op {custom[0]}; name its library with --custom-ops LIB, or"
+        elif "under development" in str(error) or "Unsupported model IR version" in str(error):
+            cause = f"opset {model.opset} with IR version {model.proto.ir_version} is newer than onnxruntime runs; upgrade it, or"
+        else:
+            cause = f"onnxruntime cannot load the original ({error}); you can"
+        raise InputError(f"{model.label}: {cause} convert with --no-verify") from error

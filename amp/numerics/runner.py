@@ -1,0 +1,104 @@
+"""Running a model on samples that were made for the original."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from amp.errors import AmpError
+from amp.graph.types import tensor_type_of
+from amp.graph.view import View
+from amp.model.builder import Builder, Names
+from amp.model.formats import FLOAT
+from amp.model.model import Model
+from amp.model.structure import rename_everywhere
+from amp.numerics.noise import with_fixed_draws
+from amp.numerics.sessions import Runtime, Session, open_session
+from amp.numerics.spool import Values
+from amp.numerics.twin import make_twin
+from amp.policy.loss_scaling import FOUND_INF, STATE, LossScaling
+from amp.policy.targets import Arithmetic
+
+Progress = Callable[[str, int, int | None], None]
+"""Called with the stage, the steps done, and the steps in all."""
+
+
+def emulated(view: View, arithmetic: Arithmetic) -> Model:
+    """The twin, with fixed random draws: a new model, which the caller may edit."""
+    _check_rounding_is_kept()
+    fixed = with_fixed_draws(view)
+    return make_twin(view if fixed is view.model else View(fixed), arithmetic)
+
+
+class Runner:
+    def __init__(self, model: Model, session: Session, scaling: LossScaling | None) -> None:
+        self.session, self._scaling = session, scaling
+        self._scale = scaling.initial if scaling else 1.0
+        tensors = {value.name: tensor_type_of(value.type) for value in model.proto.graph.input}
+        self._dtypes = {
+            n: helper.tensor_dtype_to_np_dtype(t.elem_type) for n, t in tensors.items() if t and t.elem_type
+        }
+
+    def run(self, sample: Values) -> Values:
+        """With loss scaling, a step that overflows is repeated at a lower scale, as training would."""
+        feeds = {name: self._as_declared(name, value) for name, value in sample.items()}
+        if not self._scaling or STATE[0] in sample:
+            return self.session.run(feeds)
+        while True:
+            state = (np.array(self._scale, np.float32), np.array(0, np.int64), np.array(0, np.int64))
+            outputs = self.session.run(feeds | dict(zip(STATE, state, strict=True)))
+            if not outputs[FOUND_INF] or self._scale <= 1 or self._scaling.fixed:
+                return outputs
+            self._scale = max(self._scale * self._scaling.backoff, 1)
+
+    def _as_declared(self, name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._as_declared(name, member) for member in value]
+        if not isinstance(value, np.ndarray) or name not in self._dtypes:
+            return value
+        with np.errstate(over="ignore"):
+            return value.astype(self._dtypes[name], copy=False)
+
+
+@contextmanager
+def open_runner(
+    model: Model, runtime: Runtime, scaling: LossScaling | None = None, *, as_deployed: bool = False
+) -> Iterator[Runner]:
+    with open_session(_with_readable_outputs(model), runtime, as_deployed=as_deployed) as session:
+        yield Runner(model, session, scaling)
+
+
+def _with_readable_outputs(model: Model) -> Model:
+    """onnxruntime cannot hand bf16 or the narrower types to numpy, so such outputs are cast to fp32."""
+    exotic = {v.name for v in model.proto.graph.output if v.type.tensor_type.elem_type >= TensorProto.BFLOAT16}
+    if not exotic:
+        return model
+    model = model.copy()
+    graph = model.proto.graph
+    out = Builder(model.proto, graph, Names(graph))
+    inner = {name: out.names.fresh(name) for name in sorted(exotic)}
+    outputs = list(graph.output)
+    graph.ClearField("output")
+    rename_everywhere(graph, inner)
+    for value in outputs:
+        if value.name in exotic:
+            out.cast(inner[value.name], FLOAT, value.name)
+            value.type.tensor_type.elem_type = FLOAT
+        graph.output.append(value)
+    return model
+
+
+@cache
+def _check_rounding_is_kept() -> None:
+    """Every verdict rests on this behaviour of onnxruntime, so a release that lost it must not be trusted."""
+    text = "g (float[1] x) => (float[1] y) {a = Abs(x) b = Cast<to = 10>(a) c = Cast<to = 1>(b) y = Abs(c)}"
+    probe = Model(onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["": 13]> {text}'), {}, "probe")
+    with open_session(probe, Runtime()) as session:
+        if session.run({"x": np.array([1e5], np.float32)})["y"][0] != np.inf:
+            raise AmpError("the installed onnxruntime drops explicit Casts to fp16, so nothing can be verified")

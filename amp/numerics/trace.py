@@ -1,0 +1,118 @@
+"""Error along the depth of a network, and the first tensor at which two graphs part."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from amp.graph.view import View
+from amp.model.formats import LOW_TYPES, Array, Format
+from amp.model.model import Model
+from amp.numerics.findings import TensorError, Verification
+from amp.numerics.metrics import compare
+from amp.numerics.probes import Key, Probes, Recorder
+from amp.numerics.reference import Reference
+from amp.numerics.runner import emulated, open_runner
+from amp.numerics.sessions import RunError
+from amp.numerics.watchers import Watcher
+from amp.plan.plan import limit, number
+from amp.policy.loss_scaling import SCALED_SEED, LossScaling
+from amp.policy.targets import Arithmetic
+
+_SKETCH = 509
+"""How many elements of a tensor are compared, so that none has to be kept."""
+_MOST_SKETCHES = 4000
+
+
+def with_trace(
+    verification: Verification,
+    reference: Reference,
+    converted: View,
+    form: Format,
+    scaling: LossScaling | None,
+) -> Verification:
+    """Compare the inner tensors that both graphs have, on the worst sample."""
+    if not verification.outputs:
+        return verification
+    worst = max(verification.outputs, key=lambda check: (not check.passed, check.error))
+    original = reference.view
+    in_original, in_converted = Watcher(original, ranges=True), Watcher(converted, ranges=True)
+    scaled = converted.descendants(SCALED_SEED) - converted.outputs if scaling else set()
+    names = [
+        name
+        for node in converted.nodes
+        for name in node.outputs
+        if in_original.watches(name) and in_converted.watches(name) and name not in scaled
+    ]
+    sketched = set(names[:: len(names) // _MOST_SKETCHES + 1])
+    bench, sample = reference.bench, reference.samples[worst.worst_sample]
+
+    def readings(model: Model, watcher: Watcher, scaling: LossScaling | None) -> dict[Key, Array]:
+        def watch(recorder: Recorder, name: str, maker: NodeProto | None) -> None:
+            watcher(recorder, name, maker)
+            if name in sketched:
+                _sketch(recorder, name)
+
+        probes = Probes(model, watch)
+        with open_runner(model, bench.cpu, scaling) as runner:
+            found = probes.read(runner.run(sample)[probes.output])
+        watcher.absorb(found)
+        return found
+
+    try:
+        bench.progress("tracing", 0, 2)
+        expected = readings(emulated(original, Arithmetic()), in_original, None)
+        bench.progress("tracing", 1, 2)
+        actual = readings(emulated(converted, bench.target.arithmetic), in_converted, scaling)
+    except RunError:
+        return verification  # the verdict stands without the explanation
+    before, after = in_original.measures(), in_converted.measures()
+
+    depth, first = [], None
+    threshold = worst.tolerance or min(form.tolerance, worst.error / 2)
+    for name in names:
+        if name not in before.ranges or name not in after.ranges:
+            continue
+        node, then, now = converted.producer[name], before.ranges[name], after.ranges[name]
+        error = compare(expected["sketch", name], actual["sketch", name])[0].error if name in sketched else 0.0
+        what = None
+        if any(
+            math.isinf(new) and math.isfinite(old)
+            for new, old in ((now.lowest, then.lowest), (now.highest, then.highest))
+        ):
+            held_in = LOW_TYPES.get(converted.elem(name) or 0)
+            too_large = held_in is not None and then.largest > held_in.largest
+            what, error = (
+                (
+                    f"overflows: it reaches {number(then.largest)}, {limit(held_in)}"
+                    if held_in and too_large
+                    else "is the first to hold inf"
+                ),
+                math.inf,
+            )
+        elif before.sizes.get(name) != after.sizes.get(name):
+            what, error = "is the first to change its size", math.inf
+        elif error > threshold:
+            what = (
+                "is the first to hold NaN or inf"
+                if math.isinf(error)
+                else f"is the first to diverge, with an error of {error:.2g}"
+            )
+        if name in sketched:
+            depth.append(TensorError(name, node.op, error))
+        if what and first is None:
+            first = f"tensor {name!r} (from {node.op}{f' {node.proto.name!r}' if node.proto.name else ''}) {what}"
+    first = first or f"output {worst.name!r} is the first tensor of both graphs to be out of tolerance"
+    return replace(verification, depth=tuple(depth), first_bad_tensor=None if worst.passed else first)
+
+
+def _sketch(recorder: Recorder, name: str) -> None:
+    out = recorder.out
+    flat = out.reshape(name, [-1])
+    spots = out.constant(np.arange(_SKETCH) * 0.6180339887498949 % 1, np.float64)  # even, and never in step
+    places = out.cast(out.op("Mul", spots, out.cast(out.op("Shape", flat), TensorProto.DOUBLE)), TensorProto.INT64)
+    never_empty = out.op("Concat", flat, out.constant([0.0]), axis=0)
+    recorder.record(("sketch", name), out.op("Gather", never_empty, places), width=_SKETCH)

@@ -1,0 +1,75 @@
+"""The tuner's trials, all on one session."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from amp.graph.sites import Sites
+from amp.numerics.metrics import Tally
+from amp.numerics.reference import Reference
+from amp.numerics.runner import open_runner
+from amp.numerics.sessions import RunError
+from amp.numerics.spool import Values
+from amp.numerics.switches import make_switchable
+from amp.numerics.verify import Outcome, metric_score
+from amp.plan.plan import Plan
+
+_JUDGED_SAMPLES = 8
+_RANKING_WORK = 2e9  # multiply-adds for one ranking trial: small models are ranked on several samples
+
+
+class Trials:
+    def __init__(
+        self,
+        sites: Sites,
+        plan: Plan,
+        reference: Reference,
+        candidates: Sequence[tuple[str, ...]],
+        always_rounded: Sequence[str],
+        stack: ExitStack,
+    ) -> None:
+        self._reference, self._plan, self._count = reference, plan, len(candidates)
+        positions = {key: index for index, keys in enumerate([*candidates, always_rounded]) for key in keys}
+        switchable = make_switchable(sites, plan, positions, reference.bench.target.arithmetic)
+        self._input = switchable.input
+        self._runner = stack.enter_context(
+            open_runner(switchable.model, reference.bench.cpu, plan.preparation.loss_scaling)
+        )
+        self._judged: list[int] = []
+        self._ranked: list[int] = []
+
+    def focus_on(self, outcome: Outcome, work: int) -> None:
+        """Trials run on the samples that came out worst; the real result is confirmed on all."""
+        scores = outcome.sample_scores or (0.0,) * len(self._reference.samples)
+        worst = sorted(range(len(scores)), key=lambda index: -scores[index])[:_JUDGED_SAMPLES]
+        self._judged = list(dict.fromkeys([*worst, *self._judged]))
+        self._ranked = worst[: max(1, int(_RANKING_WORK / work))]
+
+    def quick(self, rounded: frozenset[int]) -> float:
+        """By output error even under the user's metric, which is too coarse to rank by."""
+        return self._score(rounded, self._ranked, ranking=True)
+
+    def full(self, rounded: frozenset[int]) -> float:
+        score = self._score(rounded, self._judged, ranking=False)
+        if self._reference.metric is None or score == math.inf:
+            return score
+        return max(score, metric_score(self._reference, self._reference.evaluate(self._runner, self._feeds(rounded))))
+
+    def _feeds(self, rounded: frozenset[int]) -> Values:
+        return {self._input: np.array([index in rounded for index in range(self._count)] + [True])}
+
+    def _score(self, rounded: frozenset[int], samples: list[int], *, ranking: bool) -> float:
+        reference, worst = self._reference, 0.0
+        tallies: list[Tally] = reference.tallies(self._plan.form.tolerance, ignoring_metric=ranking)
+        for index in samples:
+            try:
+                outputs = self._runner.run(reference.samples[index] | self._feeds(rounded))
+            except RunError:
+                return math.inf  # rounding changed a shape or an index
+            expected = reference.outputs[index]
+            worst = max(worst, *(tally.add(index, expected[tally.name], outputs[tally.name]) for tally in tallies))
+        return worst

@@ -1,0 +1,191 @@
+"""The tuner: moves the cheapest nodes to fp32 until the result is within tolerance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from amp.graph.ops import DOT_PRODUCTS, LOOKUPS, MOVES, SHAPE_READERS
+from amp.graph.sites import Site
+from amp.graph.view import View
+from amp.numerics.reference import Reference
+from amp.numerics.search import Budget, Group, Search
+from amp.numerics.trials import Trials
+from amp.numerics.verify import Outcome
+from amp.plan.plan import Plan, Why
+from amp.plan.planner import Planner
+
+MARGIN = 0.8
+"""The share of the tolerance that the samples may use up; the rest is for inputs that they did not show."""
+
+_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Attempt:
+    plan: Plan
+    view: View
+    """Of the converted model."""
+    outcome: Outcome
+
+
+class Tuner:
+    def __init__(
+        self, planner: Planner, reference: Reference, attempt: Callable[[Plan], Attempt], max_trials: int
+    ) -> None:
+        """`attempt` converts by a plan and verifies the real result."""
+        self._planner, self._sites, self._reference, self._attempt = (
+            planner,
+            planner.sites,
+            reference,
+            attempt,
+        )
+        self.budget = Budget(max_trials, lambda used, limit: reference.bench.progress("tuning", used, limit))
+        self._total_work = sum(planner.costs.work(node) for node in self._sites.view.nodes) or 1
+        self._total_traffic = sum(map(planner.costs.fp32_extra, self._sites.all.values())) or 1
+        self.tuned: dict[str, Why] = {}
+        self.problem: str | None = None
+        """Why tuning did not help, if the result is still out of tolerance."""
+
+    def tune_nodes(self, first: Attempt) -> Attempt:
+        units = {key: unit for unit in self._planner.units for key in unit}
+        free = [key for key in self._rounding(first.plan) if key not in first.plan.forced]
+        candidates = list(
+            dict.fromkeys(tuple(k for k in units.get(key, [key]) if k not in first.plan.forced) for key in free)
+        )
+
+        def plan_for(pins: Mapping[str, Why]) -> Plan:
+            return self._planner.plan(self._with_moves_between(first.plan, pins))
+
+        best = self._tune(first, candidates, plan_for)
+        self.tuned = {key: why for key, why in best.plan.fp32.items() if why.rule == "tuner"}
+        return best
+
+    def tune_weights(self, first: Attempt) -> Attempt:
+        """Give fp32 weights back to those fp32 nodes that 16-bit storage harms most."""
+        readers = {site.key for name in first.plan.stored_weights for site in self._sites.readers[name]}
+        candidates = [(key,) for key in self._sites.all if key in readers and key not in first.plan.low]
+        return self._tune(first, candidates, lambda pins: self._planner.plan(self.tuned, exact_weights=pins))
+
+    def _tune(
+        self,
+        first: Attempt,
+        candidates: Sequence[tuple[str, ...]],
+        plan_for: Callable[[Mapping[str, Why]], Plan],
+    ) -> Attempt:
+        if first.outcome.score <= MARGIN:
+            return first
+        best, goal = first, MARGIN
+        if not candidates or not self.budget.left:
+            self.problem = self._out_of_trials() if candidates else None
+            return first
+        with ExitStack() as stack:
+            switched = {key for keys in candidates for key in keys}
+            always = [key for key in self._rounding(first.plan) if key not in switched]
+            trials = Trials(self._sites, first.plan, self._reference, candidates, always, stack)
+            trials.focus_on(first.outcome, self._total_work)
+            search = Search([self._cost(keys) for keys in candidates], self.budget)
+            is_product = [any(self._sites.all[key].node.op in DOT_PRODUCTS for key in keys) for keys in candidates]
+            search.rank(
+                [[i for i, flag in enumerate(is_product) if flag == wanted] for wanted in (True, False)],
+                trials.quick,
+                goal,
+            )
+            for _ in range(_ROUNDS):
+                moved = search.select(trials.full, goal, additive=self._reference.metric is None)
+                plan = plan_for(_reasons(moved, search.groups, candidates))
+                emptied = self._nothing_left(first.plan, plan)
+                if emptied and goal < 1 and best.outcome.score > 1 and best is first and self.budget.left > 1:
+                    goal = 1.0  # without a margin is better than not at all
+                    continue
+                if emptied and best.outcome.score <= 1:
+                    break
+                if self.budget.left:
+                    self.budget.spend()
+                tried = self._attempt(plan)
+                if emptied:
+                    self.problem = self._why_empty(tried, len(moved) == len(search.groups))
+                    return best
+                best = min(best, tried, key=lambda attempt: attempt.outcome.score)
+                if tried.outcome.score <= max(goal, (1 + MARGIN) / 2) or not self.budget.left:
+                    break
+                trials.focus_on(tried.outcome, self._total_work)
+                goal *= max(MARGIN / tried.outcome.score, 0.25)
+        self.problem = None if best.outcome.score <= 1 else self._out_of_trials()
+        return best
+
+    def _out_of_trials(self) -> str:
+        more = "; --max-trials allows more" if self.budget.left <= 1 else ""
+        return f"the tuner did not meet the tolerance in {self.budget.used} trials{more}"
+
+    def _why_empty(self, tried: Attempt, everything: bool) -> str:
+        if self.budget.left <= 1 and everything:
+            return self._out_of_trials()
+        if tried.outcome.score <= 1:
+            return "the tolerance is met only with nothing left in 16 bits (no MatMul, Conv or the like)"
+        return "the tolerance cannot be met, even with every node that the tuner may move in fp32"
+
+    def _nothing_left(self, first: Plan, plan: Plan) -> bool:
+        def products(low: Iterable[str]) -> bool:
+            return any(self._sites.all[key].node.op in DOT_PRODUCTS for key in low)
+
+        if products(first.low):
+            return not products(plan.low)
+        return not (self._rounding(plan) or plan.stored_weights)
+
+    def _rounding(self, plan: Plan) -> list[str]:
+        """The low sites that round anything themselves, in graph order."""
+        return [key for key, site in self._sites.all.items() if key in plan.low and rounds(self._sites.view, site)]
+
+    def _cost(self, keys: Iterable[str]) -> float:
+        """Mostly the share of the multiply-adds; memory traffic and weight bytes break ties."""
+        costs = self._planner.costs
+        sites = [self._sites.all[key] for key in keys]
+        work, traffic = sum(costs.work(site.node) for site in sites), sum(map(costs.fp32_extra, sites))
+        return work / self._total_work + 0.15 * traffic / self._total_traffic + 1e-9
+
+    def _with_moves_between(self, plan: Plan, pins: Mapping[str, Why]) -> dict[str, Why]:
+        """A 16-bit Reshape between two fp32 nodes would round what the trial did not."""
+        sites, view = self._sites, self._sites.view
+        passing = {key for key in plan.low if not rounds(view, sites.all[key])}
+
+        def exact(name: str, reached: Collection[str]) -> bool:
+            writer = sites.writer.get(name)
+            return writer is None or writer.key not in plan.low or writer.key in pins or writer.key in reached
+
+        from_exact: set[str] = set()
+        for key, site in sites.all.items():
+            if key in passing and any(exact(name, from_exact) for name in site.reads if name not in view.constants):
+                from_exact.add(key)
+        result, waiting = dict(pins), list(pins)
+        while waiting:
+            for name in sites.all[waiting.pop()].reads:
+                writer = sites.writer.get(name)
+                if writer and writer.key in from_exact and writer.key not in result:
+                    result[writer.key] = Why("tuner", "passes a value between nodes that need fp32")
+                    waiting.append(writer.key)
+        return result
+
+
+def rounds(view: View, site: Site) -> bool:
+    """Whether the site computes, or narrows a table of weights, as opposed to moving 16-bit data."""
+    op = site.node.op
+    if op in LOOKUPS and site.node.inputs[0] in view.constants:
+        return True
+    return (
+        op not in MOVES
+        and op not in SHAPE_READERS
+        and not any(view.types[n].container for n in (*site.reads, *site.writes))
+    )
+
+
+def _reasons(moved: Sequence[Group], groups: Sequence[Group], candidates: Sequence[tuple[str, ...]]) -> dict[str, Why]:
+    total = sum(group.squared for group in groups) or 1.0
+    pins = {}
+    for group in moved:
+        keys = [key for member in group.members for key in candidates[member]]
+        share = f"{group.squared / total:.0%}" if group.squared >= 0.01 * total else "under 1%"
+        company = f"with {len(keys) - 1} nodes near it, " if len(keys) > 1 else ""
+        pins.update(dict.fromkeys(keys, Why("tuner", f"{company}adds {share} of the error")))
+    return pins

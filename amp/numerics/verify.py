@@ -1,0 +1,216 @@
+"""Judging a converted model, amp's or any other tool's, against the original."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from dataclasses import dataclass, replace
+
+from amp.errors import InputError
+from amp.graph.census import precision_of
+from amp.graph.costs import Measures
+from amp.graph.ops import DOT_PRODUCTS, NORMS, SCALABLE
+from amp.graph.view import View
+from amp.model.checker import new_fault
+from amp.model.formats import BF16, FLOAT_TYPES, LOW_TYPES, Format
+from amp.numerics.findings import MetricCheck, ProviderRun, Verification
+from amp.numerics.noise import with_fixed_draws
+from amp.numerics.probes import Probes
+from amp.numerics.reference import Reference
+from amp.numerics.runner import Runner, emulated, open_runner
+from amp.numerics.samples import required_inputs
+from amp.numerics.sessions import CPU, RunError, open_session
+from amp.numerics.trace import with_trace
+from amp.numerics.watchers import Watcher
+from amp.plan.plan import limit, number
+from amp.policy.loss_scaling import STATE, LossScaling
+
+_FUSED = (DOT_PRODUCTS - SCALABLE) | NORMS | {"Softmax", "Gelu", "BatchNormalization", "GlobalAveragePool"}
+_TIMED_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verification: Verification
+    score: float
+    """The worst result in units of what is allowed: up to 1 passes."""
+    sample_scores: tuple[float, ...] = ()
+    measures: Measures = Measures()  # noqa: RUF009
+
+
+class Verifier:
+    def __init__(self, reference: Reference, converted: View, form: Format, scaling: LossScaling | None) -> None:
+        self._reference, self._bench = reference, reference.bench
+        self._view, self._form, self._scaling = converted, form, scaling
+
+    def run(self) -> Outcome:
+        """Compare the results. `conclude` completes the verdict."""
+        bench, samples = self._bench, self._reference.samples
+        arithmetic = bench.target.arithmetic.describe(self._form.name)
+        blank = Verification(
+            f"{bench.runtime.provider}'s own kernels" if bench.on_provider else arithmetic,
+            len(samples),
+            samples.origin,
+            tuple(samples.shapes),
+            blind_spots=self._blind_spots(),
+        )
+        if faults := self._interface_faults():
+            return Outcome(replace(blank, faults=faults), math.inf)
+        try:
+            return self._compare(blank)
+        except RunError as error:
+            return Outcome(replace(blank, faults=(f"the converted model does not run: {error}",)), math.inf)
+
+    def conclude(self, verification: Verification, *, trace: bool) -> Verification:
+        """Check the file itself, which the twin cannot speak for, and trace a failure to its tensor."""
+        if trace or any(not check.passed for check in verification.outputs):
+            verification = with_trace(verification, self._reference, self._view, self._form, self._scaling)
+        faults = validity_faults(self._reference.view, self._view)
+        if not faults and not self._has(BF16) and not self._bench.on_provider:
+            self._bench.progress("loading the result", 0, None)
+            try:
+                with open_session(self._view.model, self._bench.cpu, as_deployed=True):
+                    pass
+            except RunError as error:
+                faults = (f"onnxruntime does not load the converted model with default optimisation: {error}",)
+        return replace(verification, faults=(*faults, *verification.faults))
+
+    def _compare(self, blank: Verification) -> Outcome:
+        bench, reference = self._bench, self._reference
+        twin, watcher = emulated(self._view, bench.target.arithmetic), Watcher(self._view, ranges=False)
+        probes = Probes(twin, watcher)
+        tallies = reference.tallies(self._form.tolerance)
+        scores, metric, provider = [], None, None
+
+        def judge(runner: Runner, *, counts: bool, probed: bool) -> MetricCheck | None:
+            for index in range(len(reference.samples)):
+                bench.progress("verifying", index, len(reference.samples))
+                outputs = runner.run(reference.samples[index])
+                if probed:
+                    watcher.absorb(probes.read(outputs[probes.output]))
+                if counts:
+                    expected = reference.outputs[index]
+                    scores.append(max(t.add(index, expected[t.name], outputs[t.name]) for t in tallies))
+            return self._metric(runner) if counts else None
+
+        # On a provider the twin still runs: only it can tell which branches the samples reach.
+        with open_runner(twin, bench.cpu, self._scaling) as runner:
+            metric = judge(runner, counts=not bench.on_provider, probed=True)
+        if bench.on_provider:
+            original_ms = self._original_latency()
+            with open_runner(with_fixed_draws(self._view), bench.runtime, self._scaling, as_deployed=True) as runner:
+                metric = judge(runner, counts=True, probed=False)
+                on_cpu = runner.session.cpu_nodes() if bench.runtime.provider != CPU else ()
+                provider = ProviderRun(bench.runtime.provider, original_ms, self._latency(runner), on_cpu)
+
+        measures = watcher.measures()
+        faults = () if bench.on_provider else self._inner_overflows(measures)
+        checks = tuple(tally.check() for tally in tallies)
+        doubts = self._doubts(watcher.graphs_run, provider)
+        found = replace(blank, outputs=checks, faults=faults, doubts=doubts, metric=metric, provider=provider)
+        worst = math.inf if faults else max(*scores, metric_score(reference, metric.converted) if metric else 0.0)
+        return Outcome(found, worst, tuple(scores), measures)
+
+    def _metric(self, runner: Runner) -> MetricCheck | None:
+        criteria, original = self._bench.criteria, self._reference.metric
+        if original is None or criteria.max_drop is None:
+            return None
+        value = self._reference.evaluate(runner, {})
+        name = getattr(criteria.metric, "__name__", "the metric")
+        passed = metric_score(self._reference, value) <= 1
+        return MetricCheck(name, original, value, criteria.max_drop, criteria.lower_is_better, passed)
+
+    def _original_latency(self) -> float:
+        view = self._reference.view
+        try:
+            with open_runner(with_fixed_draws(view), self._bench.runtime, as_deployed=True) as runner:
+                return self._latency(runner)
+        except RunError as error:
+            raise InputError(f"{view.model.label}: {self._bench.runtime.provider} cannot run it: {error}") from error
+
+    def _latency(self, runner: Runner) -> float:
+        sample, times = self._reference.samples[0], []
+        for step in range(1 + _TIMED_RUNS):
+            self._bench.progress("timing", step, 1 + _TIMED_RUNS)
+            start = time.perf_counter()
+            runner.run(sample)
+            times.append(time.perf_counter() - start)
+        return 1000 * statistics.median(times[1:])  # the first run warms up
+
+    def _has(self, form: Format) -> bool:
+        return any(kind.elem == form.elem_type for kind in self._view.types.values())
+
+    def _interface_faults(self) -> tuple[str, ...]:
+        before, after = self._reference.view, self._view
+        needed = {value.name for value in required_inputs(before.model)}
+        inputs, outputs = ({value.name for value in side} for side in (after.root.graph.input, after.root.graph.output))
+        wanted = [value.name for value in before.root.graph.output]
+        added = {value.name for value in required_inputs(after.model)} - needed - set(STATE if self._scaling else ())
+        faults = [f"the converted model lacks the input {name!r}" for name in sorted(needed - inputs)]
+        faults += [f"the converted model needs an input {name!r} that the original lacks" for name in sorted(added)]
+        faults += [f"the converted model lacks the output {name!r}" for name in wanted if name not in outputs]
+        for name in (*sorted(needed & inputs), *(name for name in wanted if name in outputs)):
+            types = {before.elem(name), after.elem(name)}
+            if len(types - {None}) > 1 and not types <= FLOAT_TYPES:
+                faults.append(f"{name!r} changed type from {before.types[name].spelt()} to {after.types[name].spelt()}")
+        return tuple(faults)
+
+    def _inner_overflows(self, measures: Measures) -> tuple[str, ...]:
+        forms = {name: LOW_TYPES.get(self._view.elem(name) or 0) for name in measures.inside}
+        return tuple(
+            f"a product inside {self._view.producer[name].label!r} reaches {number(measures.inside[name])}, {limit(form)}"
+            for name, form in forms.items()
+            if form and measures.inside[name] > form.largest
+        )
+
+    def _doubts(self, graphs_run: set[int], provider: ProviderRun | None) -> tuple[str, ...]:
+        view, doubts = self._view, []
+        if self._reference.samples.origin == "made up":
+            doubts.append("the inputs were made up; real ones may reach other ranges")
+        skipped = [
+            node for position, scope in enumerate(view.scopes) if position not in graphs_run for node in scope.nodes
+        ]
+        if untried := [
+            node for node in skipped if any(view.elem(name) in LOW_TYPES for name in (*node.inputs, *node.outputs))
+        ]:
+            doubts.append(f"no sample ran {len(untried)} 16-bit nodes, such as {untried[0].op} {untried[0].label!r}")
+        untyped = [name for node in view.nodes for name in node.outputs if name and name not in view.types]
+        if untyped and not provider:
+            doubts.append(f"the twin could not learn the type of {len(untyped)} tensors, such as {untyped[0]!r}")
+        low = [node for node in view.nodes if node.op != "Cast" and precision_of(view, node) in LOW_TYPES]
+        if provider and provider.name == CPU and low:
+            doubts.append("the CPU provider computes most 16-bit nodes in fp32, which hides their error")
+        elif provider:
+            on_cpu = set(provider.cpu_nodes)
+            if hidden := [n for n in low if n.op in DOT_PRODUCTS and f"{n.proto.name} ({n.op})".strip() in on_cpu]:
+                doubts.append(f"{len(hidden)} 16-bit products, such as {hidden[0].label!r}, ran on the CPU, in fp32")
+        return tuple(doubts)
+
+    def _blind_spots(self) -> tuple[str, ...]:
+        if self._bench.on_provider:
+            return ()
+        view = self._view
+        fused = {n.op for n in view.nodes if (n.op in _FUSED or "." in n.op) and precision_of(view, n) in LOW_TYPES}
+        such_as = f", such as those of the fused ops {', '.join(sorted(fused)[:4])}" if fused else ""
+        spots = [f"the twin cannot see the rounding inside kernels{such_as}"]
+        if self._has(BF16):
+            spots.append("the bf16 file itself was never loaded: onnxruntime's CPU provider lacks the kernels")
+        return tuple(spots)
+
+
+def validity_faults(original: View, converted: View) -> tuple[str, ...]:
+    if fault := new_fault(original.model, converted.model):
+        return (f"onnx's checker rejects the converted model: {fault}",)
+    if len(converted.conflicts) > len(original.conflicts):
+        return (f"the converted model is invalid: {converted.conflicts[0]}",)
+    return ()
+
+
+def metric_score(reference: Reference, value: float) -> float:
+    criteria = reference.bench.criteria
+    assert reference.metric is not None
+    drop = criteria.drop(reference.metric, value)
+    if drop <= 0:
+        return 0.0
+    return round(drop / criteria.max_drop, 9) if criteria.max_drop else 2 + drop

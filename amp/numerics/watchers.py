@@ -1,0 +1,85 @@
+"""What calibration and verification measure of inner tensors, and how the readings are summed up."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import NodeProto
+
+from amp.graph.costs import Measures, Range
+from amp.graph.ops import DOT_PRODUCTS, REORDERINGS
+from amp.graph.view import View
+from amp.model.formats import FLOAT, LOW_TYPES, Array
+from amp.numerics.insides import inner_products
+from amp.numerics.probes import RAN, Key, Recorder
+
+
+class Watcher:
+    """Records sizes around dot products and the products inside fused ops; with `ranges`, every tensor."""
+
+    def __init__(self, view: View, *, ranges: bool) -> None:
+        self._view, self._ranges = view, ranges
+        dots = [node for node in view.nodes if node.op in DOT_PRODUCTS]
+        self._operands = {name for node in dots for name in (*node.inputs[:2], *node.outputs[:1])}
+        self._same_as: dict[str, str] = {}
+        self._lowest: dict[str, float] = {}
+        self._highest: dict[str, float] = {}
+        self._counts: dict[Key, int] = {}
+        self.graphs_run: set[int] = set()
+
+    def watches(self, name: str) -> bool:
+        kind = self._view.types.get(name)
+        is_float = kind is not None and not kind.container and (kind.elem == FLOAT or kind.elem in LOW_TYPES)
+        return is_float and name not in self._view.constants
+
+    def __call__(self, recorder: Recorder, name: str, maker: NodeProto | None) -> None:
+        if not self.watches(name) or not (self._ranges or name in self._operands):
+            return
+        out, node = recorder.out, self._view.producer.get(name)
+        if name in self._operands and (self._view.shapes.get(name) or (None,))[-1] is None:
+            axes = out.op("Concat", out.ints([1]), out.op("Shape", name), axis=0)
+            recorder.record(("last axis", name), out.op("Gather", axes, out.ints([-1])), channel="integer")
+        if self._ranges and node and node.op in REORDERINGS and self.watches(node.inputs[0]):
+            self._same_as[name] = self._same_as.get(node.inputs[0], node.inputs[0])
+            return
+        flat = out.reshape(name, [-1])
+        recorder.record(("size", name), out.op("Shape", flat), channel="integer")
+        if self._ranges:
+            _record_extremes(recorder, name, flat)
+        if node and name == node.outputs[0]:
+            for product in inner_products(self._view, node, list(node.inputs), out):
+                _record_extremes(recorder, f"{_INSIDE}{name}", out.reshape(product, [-1]))
+
+    def absorb(self, readings: dict[Key, Array]) -> None:
+        """Take in one sample. An infinity, as in a mask, does not hide the finite extremes of other samples."""
+        for (what, name), reading in readings.items():
+            value = float(reading[0])
+            if value == -np.inf or value != value:
+                continue
+            if what == RAN:
+                self.graphs_run.add(int(name))
+            elif what in ("size", "last axis"):
+                self._counts[what, name] = max(self._counts.get((what, name), 0), int(value))
+            elif what in ("lowest", "highest"):
+                extremes = self._lowest if what == "lowest" else self._highest
+                known = extremes.get(name, np.inf)
+                extremes[name] = value if known == np.inf else known if value == np.inf else max(known, value)
+
+    def measures(self) -> Measures:
+        ranges = {name: Range(-self._lowest.get(name, 0.0), highest) for name, highest in self._highest.items()}
+        inside = {
+            name.removeprefix(_INSIDE): ranges.pop(name).largest for name in list(ranges) if name.startswith(_INSIDE)
+        }
+        sizes, axes = (
+            {name: n for (kind, name), n in self._counts.items() if kind == what} for what in ("size", "last axis")
+        )
+        ranges.update({name: ranges[source] for name, source in self._same_as.items() if source in ranges})
+        sizes.update({name: sizes[source] for name, source in self._same_as.items() if source in sizes})
+        return Measures(ranges, sizes, axes, inside)
+
+
+_INSIDE = "\0inside "
+
+
+def _record_extremes(recorder: Recorder, name: str, flat: str) -> None:
+    recorder.record(("lowest", name), recorder.out.op("ReduceMin", flat), channel="negated")
+    recorder.record(("highest", name), recorder.out.op("ReduceMax", flat))

@@ -1,0 +1,1 @@
+"""The steps of the pipeline that `amp.api` strings together."""
