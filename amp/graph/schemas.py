@@ -54,7 +54,9 @@ def runs_on_cpu(op_type: str, opset: int) -> bool:
     found = signature("", op_type, opset)
     if found is None or op_type == "Constant":
         return found is not None
-    if any(found.since == first or first < found.since <= last < 1000 for first, last in _kernels(op_type)):
+    # A kernel with an open range serves only the version of the op that it starts at.
+    spans = (kernel.version_range for kernel in _kernels(op_type))
+    if any(found.since == first or first < found.since <= last < 1000 for first, last in spans):
         return True
     if not defs.has(op_type, opset):
         return False
@@ -62,16 +64,25 @@ def runs_on_cpu(op_type: str, opset: int) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def _kernels(op_type: str) -> list[tuple[int, int]]:
-    return [kernel.version_range for kernel in _cpu_kernels() if kernel.op_name == op_type]
+@cache
+def makes_on_cpu(op: str, found: Signature | None, elem: str) -> bool:
+    """Whether some CPU kernel of the op gives its first output in this type. True if it has none at all."""
+    if found is None or op in ("Cast", "CastLike", "ConstantOfShape") or not (kernels := _kernels(op)):
+        return True
+    allowed = (spelt for kernel in kernels for spelt in kernel.type_constraints.get(found.outputs[0].variable, ()))
+    return any(f"tensor({elem})" in spelt for spelt in allowed)
+
+
+@cache
+def _kernels(op: str) -> list[Any]:
+    return [k for k in _cpu_kernels() if (f"{k.domain}.{k.op_name}" if k.domain else k.op_name) == op]
 
 
 @cache
 def _cpu_kernels() -> list[Any]:
     from onnxruntime.capi import _pybind_state
 
-    kernels = _pybind_state.get_all_opkernel_def()
-    return [kernel for kernel in kernels if kernel.provider == "CPUExecutionProvider" and not kernel.domain]
+    return [kernel for kernel in _pybind_state.get_all_opkernel_def() if kernel.provider == "CPUExecutionProvider"]
 
 
 @cache

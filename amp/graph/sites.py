@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from amp.graph.nodes import Node, Scope
-from amp.graph.schemas import Parameter, Signature
+from amp.graph.schemas import Parameter, Signature, makes_on_cpu
 from amp.graph.types import Type
 from amp.graph.view import View
 from amp.model.builder import attribute
-from amp.model.formats import FLOAT, Format
+from amp.model.formats import FLOAT, FP16, Format
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +63,13 @@ class Sites:
             return []
         ports, results = _following(node.signature, tuple(inputs), tuple(outputs), self.form)
         obstacle = self._obstacle(node, bool(ports or results))
+        if (
+            not (obstacle or ports)
+            and self.form is FP16
+            and not makes_on_cpu(node.op, node.signature, FP16.schema_name)
+        ):
+            # onnxruntime falls back to fp32 only for nodes that read fp16.
+            obstacle = f"onnxruntime would not load a {node.op} that makes fp16 from nothing in fp16"
         if obstacle:
             ports, results = tuple(inputs), tuple(outputs)
         self.fixed_reads.update(node.inputs[index] for index in inputs if index not in ports)
@@ -127,7 +134,8 @@ def _following(
     data = [side[0] for side in (reading, writing) if 0 in side]
     if not all(_allows(parameter, form.schema_name) for parameter in data):
         return (), ()
-    # Settings keep a type of their own, and so do extra outputs, such as a norm's statistics.
+    # Settings keep a type of their own, and so do the statistics that a norm gives out in its stash type.
+    data += writing.values() if "stash_type" not in found.attributes else ()
     written = {parameter.variable for parameter in writing.values()}
     data += [p for p in reading.values() if not p.setting or p.variable in written]
     variables = {parameter.variable for parameter in data if _allows(parameter, form.schema_name)}

@@ -140,7 +140,8 @@ def explained(view: View, sample: str = "") -> Iterator[None]:
         if custom and "--custom-ops" not in str(error):
             cause = f"onnxruntime does not know the op {custom[0]}; name its library with --custom-ops LIB, or"
         elif "under development" in str(error) or "Unsupported model IR version" in str(error):
-            cause = f"opset {model.opset} with IR version {model.proto.ir_version} is newer than onnxruntime runs; upgrade it, or"
+            versions = f"opset {model.opset} with IR version {model.proto.ir_version}"
+            cause = f"{versions} is newer than the installed onnxruntime runs; upgrade that, or"
         else:
             cause = f"onnxruntime cannot load the original ({error}); you can"
         raise InputError(f"{model.label}: {cause} convert with --no-verify") from error

@@ -70,27 +70,35 @@ class Runner:
 def open_runner(
     model: Model, runtime: Runtime, scaling: LossScaling | None = None, *, as_deployed: bool = False
 ) -> Iterator[Runner]:
-    with open_session(_with_readable_outputs(model), runtime, as_deployed=as_deployed) as session:
+    model = _with_numpy_interface(model)
+    with open_session(model, runtime, as_deployed=as_deployed) as session:
         yield Runner(model, session, scaling)
 
 
-def _with_readable_outputs(model: Model) -> Model:
-    """onnxruntime cannot hand bf16 or the narrower types to numpy, so such outputs are cast to fp32."""
-    exotic = {v.name for v in model.proto.graph.output if v.type.tensor_type.elem_type >= TensorProto.BFLOAT16}
+def _with_numpy_interface(model: Model) -> Model:
+    """onnxruntime cannot exchange bf16 or the narrower types with numpy, so those go in and out as fp32."""
+    graph = model.proto.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    values = (*(value for value in graph.input if value.name not in weights), *graph.output)
+    exotic = {v.name: elem for v in values if (elem := v.type.tensor_type.elem_type) >= TensorProto.BFLOAT16}
     if not exotic:
         return model
     model = model.copy()
     graph = model.proto.graph
     out = Builder(model.proto, graph, Names(graph))
-    inner = {name: out.names.fresh(name) for name in sorted(exotic)}
-    outputs = list(graph.output)
-    graph.ClearField("output")
+    inner = {name: out.names.fresh(name) for name in exotic}
     rename_everywhere(graph, inner)
-    for value in outputs:
-        if value.name in exotic:
-            out.cast(inner[value.name], FLOAT, value.name)
-            value.type.tensor_type.elem_type = FLOAT
-        graph.output.append(value)
+    outer = {new: name for name, new in inner.items()}
+    nodes = out.take_nodes()
+    for value in (*graph.input, *graph.output):
+        if value.name in outer:
+            value.name, value.type.tensor_type.elem_type = outer[value.name], FLOAT
+    inputs = [value.name for value in graph.input if value.name in exotic]
+    for name in inputs:
+        out.cast(name, exotic[name], inner[name])
+    graph.node.extend(nodes)
+    for name in (name for name in exotic if name not in inputs):
+        out.cast(inner[name], FLOAT, name)
     return model
 
 

@@ -16,6 +16,8 @@ Trial = Callable[[frozenset[int]], float]
 
 _BROKEN = 1e6  # stands for an infinite score, so that sums stay comparable
 _NEGLIGIBLE = 1e-3
+_CHEAP = 2e-3  # of the cost of moving everything, which is about 1
+_CONFIRMATIONS = 3  # trials that are kept for the real result
 
 
 class Budget:
@@ -63,10 +65,12 @@ class Search:
             return
         floor = squared(())
         fresh = [group(family, squared(family) - floor) for family in families]
+        total = sum(new.squared for new in fresh)
         waiting: list[tuple[float, tuple[int, ...], Group]] = []
         while True:
             for new in fresh:
-                if len(new.members) > 1 and new.squared > _NEGLIGIBLE * goal**2:
+                guilty = new.squared > (total / 10 if new.cost < _CHEAP else _NEGLIGIBLE * goal**2)
+                if guilty and len(new.members) > 1:
                     heapq.heappush(waiting, (-new.squared * math.sqrt(new.cost), new.members, new))
                 else:
                     self.groups.append(new)
@@ -84,28 +88,50 @@ class Search:
             ]
         self.groups += [entry[2] for entry in waiting]
 
-    def select(self, trial: Trial, goal: float, *, additive: bool) -> list[Group]:
-        """The groups to move. `additive` says that `trial` scores in the units that were ranked."""
-        order = sorted(self.groups, key=lambda group: (-group.squared / group.cost, group.cost, group.members))
-        budget = self._budget
+    def select(self, trial: Trial, goal: float, start: float) -> tuple[list[Group], float]:
+        """The groups to move so that the score falls from `start` to `goal`, and the score then."""
+        order, budget = self._order(), self._budget
 
         def score_without(moved: Sequence[Group]) -> float:
             budget.spend()
             return trial(self._all.difference(*(group.members for group in moved)))
 
         too_few, enough, reached = 0, len(order), 0.0
-        while enough - too_few > 1 and budget.left > 1:
+        while enough - too_few > 1:
+            if budget.left <= _CONFIRMATIONS:
+                if enough == len(order):
+                    return self.extend(order[:too_few], start, goal), goal
+                break
             middle = (too_few + enough) // 2
             if (score := score_without(order[:middle])) <= goal:
                 enough, reached = middle, score
             else:
-                too_few = middle
+                too_few, start = middle, score
         moved = order[:enough]
-        # The last group in may make earlier ones needless.
+        # The last group in may make earlier ones needless. Cheap ones that add error stay: among many
+        # trials, some would pass by the luck of the samples.
         for group in sorted(moved, key=lambda group: -group.cost):
-            fits = not additive or reached**2 + group.squared <= 1.1 * goal**2
-            if fits and budget.left > 1 and len(moved) > 1:
+            worthwhile = group.cost > _CHEAP or group.squared < _NEGLIGIBLE * goal**2
+            if worthwhile and reached**2 + group.squared <= 2 * goal**2 and budget.left > _CONFIRMATIONS:
                 others = [other for other in moved if other is not group]
-                if (score := score_without(others)) <= goal:
+                if others and (score := score_without(others)) <= goal:
                     moved, reached = others, score
+        return moved, reached
+
+    def extend(self, moved: list[Group], score: float, goal: float, allowance: float = math.inf) -> list[Group]:
+        """More groups, by prediction alone, until `score` should have fallen to `goal` or `allowance` is spent."""
+        rest = [group for group in self._order() if group not in moved]
+        remaining = sum(group.squared for group in rest)
+        if score <= goal:
+            return moved
+        if not remaining:  # the ranking samples did not show the fault
+            return moved if allowance < math.inf else moved + rest[: (len(rest) + 1) // 2]
+        wanted, moved = remaining * (goal / min(score, 10)) ** 2, list(moved)
+        for group in rest:
+            if remaining > wanted and group.squared and group.cost <= allowance:
+                moved.append(group)
+                remaining, allowance = remaining - group.squared, allowance - group.cost
         return moved
+
+    def _order(self) -> list[Group]:
+        return sorted(self.groups, key=lambda group: (-group.squared / group.cost, group.cost, group.members))

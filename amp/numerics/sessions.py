@@ -11,9 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from onnx import helper
-
 from amp.errors import InputError, one_line, unknown
 from amp.model.blobs import FileSpan
 from amp.model.model import Model
@@ -21,7 +18,10 @@ from amp.model.save import link_blobs, write_blobs
 from amp.numerics.spool import Values
 
 CPU = "CPUExecutionProvider"
-_PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ [^(]*\(.*?\)(?: const)? (?=[A-Z\[])")
+# Status codes, and places in onnxruntime's own source with their C++ signatures
+_PREAMBLE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\(.*?\)(?: const)? )?"
+)
 
 
 class RunError(InputError):
@@ -60,7 +60,6 @@ class Session:
 
     def run(self, feeds: Values) -> Values:
         with _translated():
-            feeds = {name: _feedable(value) for name, value in feeds.items()}
             return dict(zip(self._outputs, self._inner.run(None, feeds), strict=True))
 
     def cpu_nodes(self) -> tuple[str, ...]:
@@ -134,16 +133,6 @@ def _staged(model: Model, options: Any, stack: ExitStack) -> bytes:
     proto = model.copy().proto
     link_blobs(model, proto, places)
     return proto.SerializeToString()
-
-
-def _feedable(value: Any) -> Any:
-    """numpy itself lacks the 8-bit floats, so onnxruntime takes them as bytes with a type."""
-    import onnxruntime
-
-    if isinstance(value, np.ndarray) and value.dtype.name.startswith("float8"):
-        elem_type = helper.np_dtype_to_tensor_dtype(value.dtype)
-        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(value.view(np.uint8), elem_type)
-    return value
 
 
 @contextmanager

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
 from amp.graph.sites import Sites
+from amp.graph.view import View
 from amp.numerics.metrics import Tally
 from amp.numerics.reference import Reference
-from amp.numerics.runner import open_runner
+from amp.numerics.runner import Runner, open_runner
 from amp.numerics.sessions import RunError
 from amp.numerics.spool import Values
 from amp.numerics.switches import make_switchable
@@ -22,32 +24,40 @@ _JUDGED_SAMPLES = 8
 _RANKING_WORK = 2e9  # multiply-adds for one ranking trial: small models are ranked on several samples
 
 
-class Trials:
-    def __init__(
-        self,
-        sites: Sites,
-        plan: Plan,
-        reference: Reference,
-        candidates: Sequence[tuple[str, ...]],
-        always_rounded: Sequence[str],
-        stack: ExitStack,
-    ) -> None:
-        self._reference, self._plan, self._count = reference, plan, len(candidates)
-        positions = {key: index for index, keys in enumerate([*candidates, always_rounded]) for key in keys}
-        switchable = make_switchable(sites, plan, positions, reference.bench.target.arithmetic)
-        self._input = switchable.input
-        self._runner = stack.enter_context(
-            open_runner(switchable.model, reference.bench.cpu, plan.preparation.loss_scaling)
-        )
-        self._judged: list[int] = []
-        self._ranked: list[int] = []
+@dataclass(frozen=True)
+class Attempt:
+    plan: Plan
+    view: View
+    """Of the converted model."""
+    outcome: Outcome
 
-    def focus_on(self, outcome: Outcome, work: int) -> None:
-        """Trials run on the samples that came out worst; the real result is confirmed on all."""
-        scores = outcome.sample_scores or (0.0,) * len(self._reference.samples)
-        worst = sorted(range(len(scores)), key=lambda index: -scores[index])[:_JUDGED_SAMPLES]
-        self._judged = list(dict.fromkeys([*worst, *self._judged]))
-        self._ranked = worst[: max(1, int(_RANKING_WORK / work))]
+
+@contextmanager
+def open_trials(
+    sites: Sites,
+    first: Attempt,
+    reference: Reference,
+    candidates: Sequence[tuple[str, ...]],
+    always_rounded: Sequence[str],
+    work: int,
+) -> Iterator[Trials]:
+    positions = {key: index for index, keys in enumerate([*candidates, always_rounded]) for key in keys}
+    switchable = make_switchable(sites, first.plan, positions, reference.bench.target.arithmetic)
+    with open_runner(switchable.model, reference.bench.cpu, first.plan.preparation.loss_scaling) as runner:
+        yield Trials(runner, switchable.input, len(candidates), first, reference, work)
+
+
+class Trials:
+    """They run on the samples that came out worst; the real result is confirmed on all."""
+
+    def __init__(
+        self, runner: Runner, switches: str, count: int, first: Attempt, reference: Reference, work: int
+    ) -> None:
+        self._runner, self._input, self._count = runner, switches, count
+        self._reference, self._plan = reference, first.plan
+        scores = first.outcome.sample_scores or (0.0,) * len(reference.samples)
+        self._judged = sorted(range(len(scores)), key=lambda index: -scores[index])[:_JUDGED_SAMPLES]
+        self._ranked = self._judged[: max(1, int(_RANKING_WORK / work))]
 
     def quick(self, rounded: frozenset[int]) -> float:
         """By output error even under the user's metric, which is too coarse to rank by."""

@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
 
 from amp.graph.ops import DOT_PRODUCTS, LOOKUPS, MOVES, SHAPE_READERS
 from amp.graph.sites import Site
 from amp.graph.view import View
 from amp.numerics.reference import Reference
 from amp.numerics.search import Budget, Group, Search
-from amp.numerics.trials import Trials
-from amp.numerics.verify import Outcome
+from amp.numerics.trials import Attempt, open_trials
 from amp.plan.plan import Plan, Why
 from amp.plan.planner import Planner
 
 MARGIN = 0.8
 """The share of the tolerance that the samples may use up; the rest is for inputs that they did not show."""
 
-_ROUNDS = 4
-
-
-@dataclass(frozen=True)
-class Attempt:
-    plan: Plan
-    view: View
-    """Of the converted model."""
-    outcome: Outcome
+COMFORT, COMFORT_ALLOWANCE = 0.4, 0.1
+"""A few samples understate the worst case, so the tuner goes on to this share while that costs little."""
 
 
 class Tuner:
@@ -76,51 +66,50 @@ class Tuner:
     ) -> Attempt:
         if first.outcome.score <= MARGIN:
             return first
-        best, goal = first, MARGIN
         if not candidates or not self.budget.left:
             self.problem = self._out_of_trials() if candidates else None
             return first
-        with ExitStack() as stack:
-            switched = {key for keys in candidates for key in keys}
-            always = [key for key in self._rounding(first.plan) if key not in switched]
-            trials = Trials(self._sites, first.plan, self._reference, candidates, always, stack)
-            trials.focus_on(first.outcome, self._total_work)
-            search = Search([self._cost(keys) for keys in candidates], self.budget)
-            is_product = [any(self._sites.all[key].node.op in DOT_PRODUCTS for key in keys) for keys in candidates]
-            search.rank(
-                [[i for i, flag in enumerate(is_product) if flag == wanted] for wanted in (True, False)],
-                trials.quick,
-                goal,
-            )
-            for _ in range(_ROUNDS):
-                moved = search.select(trials.full, goal, additive=self._reference.metric is None)
-                plan = plan_for(_reasons(moved, search.groups, candidates))
-                emptied = self._nothing_left(first.plan, plan)
-                if emptied and goal < 1 and best.outcome.score > 1 and best is first and self.budget.left > 1:
-                    goal = 1.0  # without a margin is better than not at all
-                    continue
-                if emptied and best.outcome.score <= 1:
-                    break
-                if self.budget.left:
-                    self.budget.spend()
-                tried = self._attempt(plan)
-                if emptied:
-                    self.problem = self._why_empty(tried, len(moved) == len(search.groups))
-                    return best
-                best = min(best, tried, key=lambda attempt: attempt.outcome.score)
-                if tried.outcome.score <= max(goal, (1 + MARGIN) / 2) or not self.budget.left:
-                    break
-                trials.focus_on(tried.outcome, self._total_work)
-                goal *= max(MARGIN / tried.outcome.score, 0.25)
-        self.problem = None if best.outcome.score <= 1 else self._out_of_trials()
-        return best
+        search = Search([self._cost(keys) for keys in candidates], self.budget)
+
+        def plan_moving(groups: Sequence[Group]) -> Plan:
+            return plan_for(_reasons(groups, search.groups, candidates))
+
+        is_product = [any(self._sites.all[key].node.op in DOT_PRODUCTS for key in keys) for keys in candidates]
+        families = [[index for index, flag in enumerate(is_product) if flag == kind] for kind in (True, False)]
+        switched = {key for keys in candidates for key in keys}
+        always = [key for key in self._rounding(first.plan) if key not in switched]
+        with open_trials(self._sites, first, self._reference, candidates, always, self._total_work) as trials:
+            search.rank(families, trials.quick, MARGIN)
+            moved, reached = search.select(trials.full, MARGIN, first.outcome.score)
+            if self._nothing_left(first.plan, plan_moving(moved)):
+                if first.outcome.score <= 1:
+                    return first
+                moved, reached = search.select(trials.full, 1, first.outcome.score)  # no margin, then
+        safer = search.extend(moved, reached, COMFORT, COMFORT_ALLOWANCE)
+        moved = moved if self._nothing_left(first.plan, plan_moving(safer)) else safer
+
+        best = first
+        while True:
+            plan = plan_moving(moved)
+            if self.budget.left:
+                self.budget.spend()
+            tried = self._attempt(plan)
+            if self._nothing_left(first.plan, plan):
+                self.problem = self._why_empty(tried)
+                return best
+            best = min(best, tried, key=lambda attempt: attempt.outcome.score)
+            more = search.extend(moved, tried.outcome.score, MARGIN)
+            if tried.outcome.score <= (1 + MARGIN) / 2 or not self.budget.left or more == moved:
+                self.problem = self._out_of_trials()
+                return best
+            moved = more
 
     def _out_of_trials(self) -> str:
-        more = "; --max-trials allows more" if self.budget.left <= 1 else ""
+        more = "" if self.budget.left else "; --max-trials allows more"
         return f"the tuner did not meet the tolerance in {self.budget.used} trials{more}"
 
-    def _why_empty(self, tried: Attempt, everything: bool) -> str:
-        if self.budget.left <= 1 and everything:
+    def _why_empty(self, tried: Attempt) -> str:
+        if not self.budget.left:
             return self._out_of_trials()
         if tried.outcome.score <= 1:
             return "the tolerance is met only with nothing left in 16 bits (no MatMul, Conv or the like)"

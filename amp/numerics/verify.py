@@ -157,11 +157,11 @@ class Verifier:
         return tuple(faults)
 
     def _inner_overflows(self, measures: Measures) -> tuple[str, ...]:
-        forms = {name: LOW_TYPES.get(self._view.elem(name) or 0) for name in measures.inside}
+        view = self._view
         return tuple(
-            f"a product inside {self._view.producer[name].label!r} reaches {number(measures.inside[name])}, {limit(form)}"
-            for name, form in forms.items()
-            if form and measures.inside[name] > form.largest
+            f"a product inside {view.producer[name].label!r} reaches {number(largest)}, {limit(form)}"
+            for name, largest in measures.inside.items()
+            if (form := LOW_TYPES.get(view.elem(name) or 0)) and largest > form.largest
         )
 
     def _doubts(self, graphs_run: set[int], provider: ProviderRun | None) -> tuple[str, ...]:

@@ -13,7 +13,8 @@ from amp.graph.view import View
 from amp.numerics.calibrate import calibrate
 from amp.numerics.findings import Tuning, Verification
 from amp.numerics.reference import Reference
-from amp.numerics.tuner import Attempt, Tuner
+from amp.numerics.trials import Attempt
+from amp.numerics.tuner import Tuner
 from amp.numerics.verify import Outcome, Verifier
 from amp.pipeline.evidence import Evidence
 from amp.pipeline.options import Options, make_loss_scaling, wants_trace

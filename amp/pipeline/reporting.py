@@ -168,8 +168,9 @@ def _advice(report: Report, options: Options) -> Iterator[str]:
             yield "the --data samples passed and the held-out ones did not: give --data more, and more varied, samples"
         else:
             yield "allow more with --tolerance, judge by your own --metric, or store only weights: --level weights"
-    elif (
-        converting and report.census and report.original_size and report.census.size > 0.6 * report.original_size > 1e6
-    ):
-        if not options.get("low_weights") and report.level != "weights":
-            yield "--low-weights also stores the weights of fp32 nodes in 16 bits"
+    elif converting and report.level != "weights" and not options.get("low_weights") and _still_large(report):
+        yield "--low-weights also stores the weights of fp32 nodes in 16 bits"
+
+
+def _still_large(report: Report) -> bool:
+    return bool(report.census and report.original_size and report.census.size > 0.6 * report.original_size > 1e6)
