@@ -9,6 +9,7 @@ from onnx import ModelProto
 from amp.files import PathLike
 from amp.model.formats import FP16
 from amp.model.load import ModelSource
+from amp.numerics.adapters import with_captured_casts_shielded
 from amp.numerics.twin import make_twin
 from amp.numerics.verify import Verifier
 from amp.pipeline import options as keywords
@@ -84,4 +85,4 @@ def inspect(model: ModelSource, **given: Unpack[InspectOptions]) -> Report:
 
 def twin(model: ModelSource, *, target: PathLike = "onnx") -> ModelProto:
     """An fp32 model that computes what `model` does in 16 bits. Run it with optimisation off."""
-    return make_twin(open_model(model), load_target(target).arithmetic).to_proto()
+    return with_captured_casts_shielded(make_twin(open_model(model), load_target(target).arithmetic)).to_proto()

@@ -58,7 +58,7 @@ def _sort(graph: GraphProto, edges: list[tuple[int, int]], label: str) -> None:
 
 def make_names_unique(graph: GraphProto) -> dict[str, str]:
     """Rename values of subgraphs whose names other graphs use too. Returns new name to old."""
-    if not any(node.attribute and any(walk.subgraphs(node)) for node in graph.node):
+    if not walk.has_subgraphs(graph):
         return {}
     names, seen, renamed = Names(graph), set[str](), dict[str, str]()
 

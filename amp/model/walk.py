@@ -24,6 +24,10 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
                 yield from graphs(inner)
 
 
+def has_subgraphs(graph: GraphProto) -> bool:
+    return any(node.attribute and any(subgraphs(node)) for node in graph.node)
+
+
 def nodes(graph: GraphProto) -> Iterator[NodeProto]:
     for inner in graphs(graph):
         yield from inner.node

@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
 from amp.errors import AmpError
 from amp.graph.types import tensor_type_of
 from amp.graph.view import View
-from amp.model.builder import Builder, Names
-from amp.model.formats import FLOAT
 from amp.model.model import Model
-from amp.model.structure import rename_everywhere
+from amp.numerics.adapters import with_captured_casts_shielded, with_numpy_interface
 from amp.numerics.noise import with_fixed_draws
 from amp.numerics.sessions import Runtime, Session, open_session
 from amp.numerics.spool import Values
@@ -70,36 +68,9 @@ class Runner:
 def open_runner(
     model: Model, runtime: Runtime, scaling: LossScaling | None = None, *, as_deployed: bool = False
 ) -> Iterator[Runner]:
-    model = _with_numpy_interface(model)
+    model = with_numpy_interface(model if as_deployed else with_captured_casts_shielded(model))
     with open_session(model, runtime, as_deployed=as_deployed) as session:
         yield Runner(model, session, scaling)
-
-
-def _with_numpy_interface(model: Model) -> Model:
-    """onnxruntime cannot exchange bf16 or the narrower types with numpy, so those go in and out as fp32."""
-    graph = model.proto.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    values = (*(value for value in graph.input if value.name not in weights), *graph.output)
-    exotic = {v.name: elem for v in values if (elem := v.type.tensor_type.elem_type) >= TensorProto.BFLOAT16}
-    if not exotic:
-        return model
-    model = model.copy()
-    graph = model.proto.graph
-    out = Builder(model.proto, graph, Names(graph))
-    inner = {name: out.names.fresh(name) for name in exotic}
-    rename_everywhere(graph, inner)
-    outer = {new: name for name, new in inner.items()}
-    nodes = out.take_nodes()
-    for value in (*graph.input, *graph.output):
-        if value.name in outer:
-            value.name, value.type.tensor_type.elem_type = outer[value.name], FLOAT
-    inputs = [value.name for value in graph.input if value.name in exotic]
-    for name in inputs:
-        out.cast(name, exotic[name], inner[name])
-    graph.node.extend(nodes)
-    for name in (name for name in exotic if name not in inputs):
-        out.cast(inner[name], FLOAT, name)
-    return model
 
 
 @cache

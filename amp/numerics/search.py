@@ -46,6 +46,8 @@ class Search:
         self._costs, self._budget = costs, budget
         self._all = frozenset(range(len(costs)))
         self.groups: list[Group] = []
+        self.cut_short = True
+        """Whether the trials ran out before every guilty group was split."""
 
     def rank(self, families: Sequence[Sequence[int]], trial: Trial, goal: float) -> None:
         """Split the families into groups of known error, with about three quarters of the trials."""
@@ -86,6 +88,7 @@ class Search:
                 first,
                 group(rest, whole.squared - first.squared if by_subtraction else squared(rest) - floor),
             ]
+        self.cut_short = bool(waiting)
         self.groups += [entry[2] for entry in waiting]
 
     def select(self, trial: Trial, goal: float, start: float) -> tuple[list[Group], float]:

@@ -20,7 +20,8 @@ from amp.numerics.spool import Values
 CPU = "CPUExecutionProvider"
 # Status codes, and places in onnxruntime's own source with their C++ signatures
 _PREAMBLE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\(.*?\)(?: const)? )?"
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\(.*?\)(?: const)? (?:\[with .*?\] )?)?"
 )
 
 

@@ -77,7 +77,9 @@ def with_trace(
         if name not in before.ranges or name not in after.ranges:
             continue
         node, then, now = converted.producer[name], before.ranges[name], after.ranges[name]
-        error = compare(expected["sketch", name], actual["sketch", name])[0].error if name in sketched else 0.0
+        # As columns: scattered elements form no row whose mean could be taken off.
+        sketches = [found["sketch", name][:, None] for found in (expected, actual) if name in sketched]
+        error = compare(sketches[0], sketches[1])[0].error if sketches else 0.0
         what = None
         if any(
             math.isinf(new) and math.isfinite(old)

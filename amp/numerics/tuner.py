@@ -95,7 +95,7 @@ class Tuner:
                 self.budget.spend()
             tried = self._attempt(plan)
             if self._nothing_left(first.plan, plan):
-                self.problem = self._why_empty(tried)
+                self.problem = self._why_empty(tried, search.cut_short)
                 return best
             best = min(best, tried, key=lambda attempt: attempt.outcome.score)
             more = search.extend(moved, tried.outcome.score, MARGIN)
@@ -108,12 +108,11 @@ class Tuner:
         more = "" if self.budget.left else "; --max-trials allows more"
         return f"the tuner did not meet the tolerance in {self.budget.used} trials{more}"
 
-    def _why_empty(self, tried: Attempt) -> str:
-        if not self.budget.left:
-            return self._out_of_trials()
-        if tried.outcome.score <= 1:
-            return "the tolerance is met only with nothing left in 16 bits (no MatMul, Conv or the like)"
-        return "the tolerance cannot be met, even with every node that the tuner may move in fp32"
+    def _why_empty(self, tried: Attempt, cut_short: bool) -> str:
+        if tried.outcome.score > 1:
+            return "the tolerance cannot be met, even with every product that the tuner may move in fp32"
+        doubt = f", as far as {self.budget.used} trials show; --max-trials allows more" * cut_short
+        return f"the tolerance is met only with nothing left in 16 bits (no MatMul, Conv or the like){doubt}"
 
     def _nothing_left(self, first: Plan, plan: Plan) -> bool:
         def products(low: Iterable[str]) -> bool:

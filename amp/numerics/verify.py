@@ -20,7 +20,7 @@ from amp.numerics.probes import Probes
 from amp.numerics.reference import Reference
 from amp.numerics.runner import Runner, emulated, open_runner
 from amp.numerics.samples import required_inputs
-from amp.numerics.sessions import CPU, RunError, open_session
+from amp.numerics.sessions import CPU, RunError
 from amp.numerics.trace import with_trace
 from amp.numerics.watchers import Watcher
 from amp.plan.plan import limit, number
@@ -70,10 +70,11 @@ class Verifier:
         if not faults and not self._has(BF16) and not self._bench.on_provider:
             self._bench.progress("loading the result", 0, None)
             try:
-                with open_session(self._view.model, self._bench.cpu, as_deployed=True):
-                    pass
+                with open_runner(self._view.model, self._bench.cpu, self._scaling, as_deployed=True) as runner:
+                    if not verification.problems:
+                        runner.run(self._reference.samples[0])
             except RunError as error:
-                faults = (f"onnxruntime does not load the converted model with default optimisation: {error}",)
+                faults = (f"onnxruntime refuses the converted model with default optimisation: {error}",)
         return replace(verification, faults=(*faults, *verification.faults))
 
     def _compare(self, blank: Verification) -> Outcome:

@@ -9,7 +9,7 @@ from amp.graph.nodes import Node
 from amp.graph.schemas import runs_on_cpu, signature
 from amp.graph.sites import takes
 from amp.graph.view import View
-from amp.model.formats import FLOAT
+from amp.model.formats import FLOAT, FP16
 from amp.model.model import Model
 from amp.model.upgrade import UpgradeRefused, upgrade_opset
 from amp.policy.policy import Policy, matches_node
@@ -46,7 +46,8 @@ def _needs(view: View, policy: Policy) -> dict[int, set[str]]:
     later = range(current + 1, defs.onnx_opset_version() + 1)
     needs: dict[int, set[str]] = {}
     ops = {node.op for node in view.nodes if _meant_low(view, node, policy)}
-    for op in sorted(ops):
+    # Most ops have always taken fp16; the few that came to it late are not worth a changed opset.
+    for op in sorted(ops) if form is not FP16 else ():
         if not takes(signature("", op, current), form):
             usable = (v for v in later if takes(signature("", op, v), form) and target.has_kernel(op, form.name, v))
             if opset := next(usable, None):

@@ -62,9 +62,8 @@ class Naming:
             if key in self._plan.low and node.op == "Cast" and view.elem(key) == sites.form.elem_type:
                 source = node.inputs[0]
                 maker = view.producer.get(source)
-                same_scope = (maker.scope if maker else view.root) is node.scope and not (maker and maker.bodies)
+                local = maker.scope is node.scope if maker else any(v.name == source for v in node.scope.graph.input)
                 unnamed = (source, True) not in self._given and source not in self._plan.low_io
-                computed = source not in view.constants and (maker is not None or node.scope is view.root)
-                if same_scope and unnamed and computed and source not in sites.widened:
+                if local and unnamed and source not in view.constants and source not in sites.widened:
                     self._given[source, True] = key
                     self.casts_down[source] = node
