@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Unpack
 
 from onnx import ModelProto
@@ -13,7 +14,7 @@ from amp.numerics.adapters import with_captured_casts_shielded
 from amp.numerics.twin import make_twin
 from amp.numerics.verify import Verifier
 from amp.pipeline import options as keywords
-from amp.pipeline.conversion import judge, replay_plan, search_plan
+from amp.pipeline.conversion import judge, replay_plan, search_plan, with_plans_settings
 from amp.pipeline.evidence import Evidence
 from amp.pipeline.gates import Gates
 from amp.pipeline.inspection import inspection_report, low_format
@@ -21,6 +22,7 @@ from amp.pipeline.options import ConvertOptions, InspectOptions, VerifyOptions
 from amp.pipeline.prepare import open_model
 from amp.pipeline.reporting import conversion_report, verification_report
 from amp.pipeline.result import Result, VerificationError, check_destinations, write_requested_reports
+from amp.plan.planfile import read_plan
 from amp.policy.targets import load_target
 from amp.report.report import Report
 from amp.rewrite.stamp import read_stamp
@@ -32,14 +34,14 @@ def convert(model: ModelSource, **given: Unpack[ConvertOptions]) -> Result:
     Raises `VerificationError`, with the result attached, if the verdict is "failed".
     """
     options = keywords.given(given, ConvertOptions)
+    saved = read_plan(Path(options["plan"])) if "plan" in options else None
+    options = with_plans_settings(options, saved)
     policy, gates = keywords.make_policy(options), Gates.of(options)
     original = open_model(model)
     check_destinations(options, [original.model])
     evidence = Evidence(original, options)
 
-    conversion = (
-        replay_plan(original, options) if "plan" in options else search_plan(original, policy, evidence, options)
-    )
+    conversion = replay_plan(original, saved, options) if saved else search_plan(original, policy, evidence, options)
     judged = judge(conversion, evidence, options)
     result = Result(conversion, conversion_report(original, conversion, judged, policy.target, gates, options))
 

@@ -15,6 +15,11 @@ PathLike = str | os.PathLike[str]
 _Parsed = TypeVar("_Parsed")
 
 
+class WouldOverwriteInput(InputError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path}: cannot write: it is one of the inputs; choose another name")
+
+
 def parse(path: Path, parser: Callable[[str], _Parsed]) -> _Parsed:
     """Parse a UTF-8 text file, with or without a byte order mark."""
     try:
@@ -61,7 +66,7 @@ def check_writable(path: Path, protected: frozenset[Path] = frozenset()) -> None
     if path.is_dir():
         raise InputError(f"{path}: cannot write: it is a folder")
     if path.exists() and any(source.exists() and path.samefile(source) for source in protected):
-        raise InputError(f"{path}: cannot write: it is one of the inputs; choose another name")
+        raise WouldOverwriteInput(path)
     if path.exists() and not path.is_file():
         raise InputError(f"{path}: cannot write: it is not a regular file")
     with draft(path):

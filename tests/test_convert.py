@@ -144,9 +144,11 @@ def test_fp64_and_fp16_parts_stay_as_they_are():
     assert ops(result) == ["Cast", "MatMul", "Cast", "MatMul", "Relu", "MatMul", "Cast"]
 
 
-SCAN = """y, rows = Scan<num_scan_inputs = 1, scan_output_axes = [0], body = b (float[4] s, float[4] r) => (float[4] s2, float[4] o) {
+SCAN = """y, rows = Scan<num_scan_inputs = 1, scan_output_axes = [0],
+    body = b (float[4] s, float[4] r) => (float[4] s2, float[4] o) {
     m = MatMul(s, w) s2 = Add(m, r) o = MatMul(r, w) }>(start, x)"""
-MAP = """parts = SplitToSequence(x) mapped = SequenceMap<body = b (float[1,4] p) => (float[1,4] q) { q = MatMul(p, w) }>(parts)
+MAP = """parts = SplitToSequence(x)
+    mapped = SequenceMap<body = b (float[1,4] p) => (float[1,4] q) { q = MatMul(p, w) }>(parts)
     y = ConcatFromSequence<axis = 0>(mapped)"""
 
 

@@ -137,7 +137,8 @@ def test_a_loop_that_takes_no_step_is_inconclusive():
 
 
 def test_a_float_loop_counter_stays_fp32():
-    body = """count, y = Loop(n, , zero, x) <body = b (int64 i, bool c, float k, float[2,4] a) => (bool c2, float k2, float[2,4] a2) {
+    body = """count, y = Loop(n, , zero, x) <body = b (int64 i, bool c, float k, float[2,4] a)
+        => (bool c2, float k2, float[2,4] a2) {
         c2 = Identity(c) k2 = Add(k, one) a2 = MatMul(a, w) }>"""
     graph = model(body, "(float[2,4] x) => (float count, float[2,4] y)", n=3, zero=0.0, one=1.0)
     assert reasons(converted(graph, level="aggressive"))["k2"].startswith("carries integers")
@@ -148,7 +149,7 @@ def test_attention_that_overflows_inside_is_found_and_fails_verification_when_fo
     data = samples(graph, scale=900)
     assert "a product inside it reaches" in reasons(converted(graph, data=data))["y"]
     assert "Attention" in low_ops(converted(graph).model)
-    with pytest.raises(amp.VerificationError, match="a product inside 'y.*' reaches"):
+    with pytest.raises(amp.VerificationError, match=r"a product inside 'y.*' reaches"):
         amp.convert(graph, data=data, force_low="y")
 
 

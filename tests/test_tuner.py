@@ -54,7 +54,7 @@ def test_a_tighter_tolerance_is_met_with_a_margin_and_some_work_left():
     untuned = error(converted(graph, dtype="bf16").report)
     report = converted(graph, dtype="bf16", tolerance=0.7 * untuned).report
     assert error(report) <= 0.9 * 0.7 * untuned
-    assert 0 < report.census.work_share
+    assert report.census.work_share > 0
 
 
 def test_a_tolerance_that_leaves_nothing_in_16_bits_fails_and_says_so():

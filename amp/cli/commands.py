@@ -12,7 +12,8 @@ from amp.cli.config import Values, overlay, read_config
 from amp.cli.entry import BAD_INPUT, DONE, FAILED, INCONCLUSIVE, INTERNAL, report_bug, say
 from amp.cli.flags import Parser
 from amp.errors import AmpError, InputError, one_line
-from amp.pipeline.options import make_policy, wants_trace
+from amp.files import WouldOverwriteInput
+from amp.pipeline.options import make_policy
 from amp.pipeline.result import VerificationError, check_destinations
 from amp.plan.planfile import read_plan
 from amp.report import terminal
@@ -21,7 +22,7 @@ from amp.report.report import Report
 from amp.report.writers import write_reports
 
 _WORST_FIRST = (INTERNAL, BAD_INPUT, FAILED, INCONCLUSIVE, DONE)
-_OWN_FLAGS = ("model", "converted", "json", "report", "strict")
+_OWN_FLAGS = ("model", "converted", "json", "strict")
 
 
 def run(command: str, flags: Values, parsers: dict[str, Parser]) -> int:
@@ -50,10 +51,9 @@ def run(command: str, flags: Values, parsers: dict[str, Parser]) -> int:
         reports.append(report)
         codes.append(code)
     for path in dict.fromkeys(path for job in jobs for path in job.get("report", ())):
-        write_reports(
-            [report for report, job in zip(reports, jobs, strict=True) if path in job.get("report", ())],
-            Path(path),
-        )
+        shared = [report for report, job in zip(reports, jobs, strict=True) if path in job.get("report", ())]
+        if len(shared) > 1 or shared[0].census is None:  # otherwise the API has written it
+            write_reports(shared, Path(path))
     if as_json:
         sys.stdout.write(to_json(reports))
     return min(codes, key=_WORST_FIRST.index)
@@ -72,15 +72,13 @@ def _check_destinations(command: str, jobs: list[Values]) -> None:
     written += {Path(path).resolve() for job in jobs for path in job.get("report", ())}
     for path in written:
         if path in models:
-            raise InputError(f"{path}: cannot write: it is one of the inputs; choose another name")
+            raise WouldOverwriteInput(path)
         if written.count(path) > 1:
             raise InputError(f"{path}: it would be written twice; give each model its own output and plan")
 
 
 def _run_one(command: str, job: Values) -> tuple[Report, int]:
     options: Any = {key: value for key, value in job.items() if key not in _OWN_FLAGS}
-    if command != "inspect":
-        options["trace"] = wants_trace(job)
     if job.get("provider", "").lower().removesuffix("executionprovider") == "cpu":
         say("warning: the CPU provider computes most 16-bit nodes in fp32, which hides their error")
     try:
@@ -94,6 +92,8 @@ def _run_one(command: str, job: Values) -> tuple[Report, int]:
                 report = api.inspect(job["model"], **options)
     except VerificationError as error:
         report = error.result.report
+    except WouldOverwriteInput:
+        raise  # and write no report either, since that may be the file in question
     except AmpError as error:
         say(f"error: {error}")
         return _unusable(command, job, str(error)), BAD_INPUT

@@ -40,37 +40,32 @@ def save(model: Model, path: Path) -> int:
     """
     files.check_writable(path, model.files)
     model = with_first_names(model)
-    stale = _data_files_of(path)
-    data_path = None
-    if model.detached() and (model.external or model.size() > _PROTOBUF_LIMIT):
-        data_path = _save_with_data(model, path)
-    else:
-        files.write(path, model.to_proto().SerializeToString(deterministic=True))
-    for old in stale - {data_path}:
-        if old.resolve() not in model.files:
-            with suppress(OSError):  # the new model is whole; a leftover file does it no harm
-                old.unlink()
-    return path.stat().st_size + (data_path.stat().st_size if data_path else 0)
+    expendable = _data_files_of(path)
+    try:
+        if model.detached() and (model.external or model.size() > _PROTOBUF_LIMIT):
+            _save_with_data(model, path, expendable)
+        else:
+            files.write(path, model.to_proto().SerializeToString(deterministic=True))
+    finally:
+        used = _data_files_of(path)  # by the new model, or after a failure by the earlier one
+        for unused in expendable - used:
+            if unused.resolve() not in model.files:
+                with suppress(OSError):  # a leftover file does the model no harm
+                    unused.unlink()
+    return sum(file.stat().st_size for file in (path, *used))
 
 
-def _save_with_data(model: Model, path: Path) -> Path:
+def _save_with_data(model: Model, path: Path, expendable: set[Path]) -> None:
     proto = model.copy().proto
-    with files.draft(path) as (data_draft, data_file), files.draft(path) as (model_draft, model_file):
+    with files.draft(path) as (data_draft, data_file):
         digest = hashlib.sha256()
-        spans = write_blobs(model, data_file, digest)
+        offsets = write_blobs(model, data_file, digest)
         data_path = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
-        link_blobs(model, proto, {blob: (data_path.name, offset) for blob, offset in spans.items()})
-        content = proto.SerializeToString(deterministic=True)
-        model_file.write(content)
-        model_file.flush()
-        is_new = not data_path.exists()
-        try:
-            files.publish(data_draft, data_file, data_path)
-            files.publish(model_draft, model_file, path)
-        finally:
-            if is_new and model_draft.exists():
-                data_path.unlink(missing_ok=True)
-    return data_path
+        if not data_path.exists():
+            expendable.add(data_path)
+        files.publish(data_draft, data_file, data_path)
+    link_blobs(model, proto, {blob: (data_path.name, offset) for blob, offset in offsets.items()})
+    files.write(path, proto.SerializeToString(deterministic=True))
 
 
 def write_blobs(model: Model, file: BinaryIO, digest: hashlib._Hash | None = None) -> dict[Blob, int]:

@@ -14,6 +14,8 @@ from amp.numerics.noise import Draws
 from amp.policy.targets import Arithmetic
 
 _ROUNDING_RMS = 2.1e-4  # the relative error of one rounding to fp16, over a binade
+_LOST_BELOW = 8e-5  # a term this much smaller than the result is half lost; fitted to sums in numpy's float16
+_TINY = 1e-30
 
 
 class Emulation:
@@ -52,6 +54,7 @@ class Emulation:
 
         On the way to a result y, the partial sums of K terms whose squares add up to Q are a random
         bridge, with a mean square of y²/3 + Q/6. Each is rounded, and terms that are zero round nothing.
+        Terms far smaller than the sum, as most are after a Softmax, are lost outright.
         """
         left, right = node.input[:2]
 
@@ -78,7 +81,11 @@ class Emulation:
         )
         variance = out.op("Mul", bridge, out.op("Mul", terms, out.constant(_ROUNDING_RMS**2 / gain)))
         noise = self._draws.draw(out, out.op("Shape", result), node.name or node.output[0], normal=True)
-        return out.op("Mul", noise, out.op("Sqrt", variance))
+        sizes = [out.op("ReduceMean", square(name), keepdims=0) for name in (result, right)]
+        limit = out.op("Div", sizes[0], out.op("Add", sizes[1], out.constant(_TINY)))
+        limit = out.op("Add", out.op("Mul", limit, out.constant((_LOST_BELOW / gain) ** 2)), out.constant(_TINY))
+        lost = product(out.op("Mul", left, out.op("Div", limit, out.op("Add", limit, square(left)))), right)
+        return out.op("Sub", out.op("Mul", noise, out.op("Sqrt", variance)), lost)
 
 
 def _to_tf32(out: Builder, name: str) -> str:

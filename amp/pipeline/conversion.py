@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from amp.errors import InputError
 from amp.graph.census import take_census
@@ -21,10 +20,11 @@ from amp.pipeline.options import Options, make_loss_scaling, wants_trace
 from amp.pipeline.prepare import Prepared, prepare, prepare_again
 from amp.plan.constants import Constants
 from amp.plan.plan import Plan
-from amp.plan.planfile import read_plan
+from amp.plan.planfile import SavedPlan
 from amp.plan.planner import Planner
 from amp.plan.replay import recheck
 from amp.policy.policy import Policy
+from amp.policy.targets import shipped_targets
 from amp.rewrite.casts import apply_plan
 from amp.rewrite.stamp import stamp
 
@@ -77,12 +77,21 @@ def search_plan(original: View, policy: Policy, evidence: Evidence, options: Opt
     return Conversion(prepared, planner.constants, measures, best.plan, best.view, best.outcome, tuning, problem)
 
 
-def replay_plan(original: View, options: Options) -> Conversion:
-    path = Path(options["plan"])
-    saved = read_plan(path)
-    for key in ("dtype", "level"):
-        if options.get(key, getattr(saved.plan, key)) != getattr(saved.plan, key):
-            raise InputError(f"{path}: the plan is for --{key} {getattr(saved.plan, key)}, not {options[key]}")
+def with_plans_settings(options: Options, saved: SavedPlan | None) -> Options:
+    """A replay has the plan's dtype and level, and is verified for the plan's target unless told otherwise."""
+    if saved is None:
+        return options
+    plan, path = saved.plan, options["plan"]
+    for key, value in (("dtype", plan.dtype), ("level", plan.level)):
+        if options.get(key, value) != value:
+            raise InputError(f"{path}: the plan is for --{key} {value}, not {options[key]}")
+    if "target" not in options and plan.target not in shipped_targets():
+        raise InputError(f"{path}: the plan is for the target {plan.target!r}; pass its file to --target")
+    return {"target": plan.target, **options, "dtype": plan.dtype, "level": plan.level}
+
+
+def replay_plan(original: View, saved: SavedPlan, options: Options) -> Conversion:
+    path = options["plan"]
     prepared = prepare_again(original, saved.plan.preparation, saved.plan.form)
     saved.check_fits(prepared.sites.view, str(path))
     constants = Constants(prepared.sites)

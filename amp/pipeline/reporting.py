@@ -144,7 +144,10 @@ def _conversion_notes(conversion: Conversion, options: Options) -> Iterator[str]
 
 def _missing_kernels(converted: View, form: Format, target: Target) -> Iterator[str]:
     opsets = walk.opsets(converted.model.proto)
-    low = {node.op for node in converted.nodes if precision_of(converted, node) == form.elem_type}
+    low = {node.op for node in converted.nodes if precision_of(converted, node) == form.elem_type} - {
+        "Cast",
+        "Constant",
+    }
     missing = sorted(op for op in low if not target.has_kernel(op, form.name, opsets.get(op.rpartition(".")[0], 1)))
     if missing:
         yield f"{target.name} has no {form.name} kernel for {wording.first_few(missing, 6)}"

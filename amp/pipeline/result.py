@@ -71,6 +71,13 @@ def check_destinations(options: Options, models: Iterable[Model]) -> None:
     if len({path.resolve() for _, path in written}) < len(written):
         raise InputError("the model, the plan and each report need a file of their own")
     protected = frozenset(path for model in models for path in model.files)
+    protected |= {
+        sample
+        for key in ("data", "eval_data")
+        if key in read and read[key].is_dir()
+        for sample in read[key].rglob("*")
+        if sample.suffix in (".npz", ".npy", ".pb")
+    }
     for key, path in written:
         if key == "report":
             check_report_path(path)

@@ -28,14 +28,15 @@ def recheck(plan: Plan, sites: Sites, constants: Constants, where: str) -> tuple
         if why:
             moved[key] = why
     stored = frozenset(name for name in plan.stored_weights if name in constants.extents and constants.fits(name))
-    if not moved:
-        return replace(plan, stored_weights=stored), []
     pins = Pins({**plan.fp32, **moved}, set(plan.low - moved.keys()))
     rescales = {key: rescale for key, rescale in plan.rescales.items() if key not in moved}
+    # A sequence cannot be cast, so a move, or an edit by hand, takes all that share one along.
     Placement(sites, Costs(sites.view, Measures()), pins, rescales, plan.low_io).run(())
     fp32 = {key: pins.fp32[key] for key in sites.all if key in pins.fp32}
-    note = f"{len(moved)} nodes of the plan moved to fp32, as the weights changed: {moved[min(moved)].reason}"
-    return replace(plan, low=plan.low - fp32.keys(), fp32=fp32, rescales=rescales, stored_weights=stored), [note]
+    plan = replace(plan, low=plan.low - fp32.keys(), fp32=fp32, rescales=rescales, stored_weights=stored)
+    if not moved:
+        return plan, []
+    return plan, [f"nodes moved to fp32 as the weights changed: {len(moved)}; {moved[min(moved)].reason}"]
 
 
 def _unfit(plan: Plan, site: Site, constants: Constants) -> Why | None:

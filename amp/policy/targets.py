@@ -54,8 +54,12 @@ class Target:
         return self.kernels is None or any(opset in span for span in self.kernels.get(dtype, {}).get(op, ()))
 
 
+def shipped_targets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((BUILT_IN / "targets").glob("*.toml"))}
+
+
 def load_target(name_or_path: PathLike) -> Target:
-    shipped = {path.stem: path for path in sorted((BUILT_IN / "targets").glob("*.toml"))}
+    shipped = shipped_targets()
     path = shipped.get(str(name_or_path), Path(name_or_path))
     if not path.suffix and not path.is_file():
         raise unknown("target", str(name_or_path), shipped)

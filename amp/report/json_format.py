@@ -34,8 +34,8 @@ def to_json(reports: Sequence[Report]) -> str:
     return text.replace("##", "#\\u0023") + "\n"
 
 
-def load_reports(path: Path) -> list[Report]:
-    return files.parse(path, _from_json)
+def load_reports(path: files.PathLike) -> list[Report]:
+    return files.parse(Path(path), _from_json)
 
 
 def _encode(value: Any) -> Any:

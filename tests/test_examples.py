@@ -1,0 +1,59 @@
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from graphs import ROOT, mlp
+
+EXAMPLES = ROOT / "examples"
+ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def printed(name, capsys):
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def test_small(capsys):
+    out = printed("small.py", capsys)
+    assert "without samples: failed; tensor 'wide'" in out
+    assert "with samples: passed" in out
+    assert "work in 16 bits: 100%" in out
+
+
+def test_accuracy_from_python_and_from_the_command_line(folder, capsys):
+    assert printed("accuracy.py", capsys).startswith("passed: accuracy 9")
+    command = next(line for line in (EXAMPLES / "accuracy.py").read_text().splitlines() if "amp convert" in line)
+    command = command.replace("digits.onnx", str(folder / "digits.onnx"))
+    assert subprocess.run(command.split(), cwd=EXAMPLES, env=ENVIRONMENT, capture_output=True).returncode == 0
+
+
+def test_loss_scaling():
+    found = runpy.run_path(str(EXAMPLES / "loss_scaling.py"))["main"]()
+    assert (found["verdict"], found["work in 16 bits"]) == ("passed", 1)
+    assert found["accuracy in fp32"] > 0.9
+    assert abs(found["accuracy in scaled fp16"] - found["accuracy in fp32"]) <= 0.01
+    assert found["gradients lost without scaling"] > 0.1
+    assert found["gradients lost with scaling"] < 0.01
+    assert (found["overflow skips the step"], found["overflow multiplies the scale by"]) == (True, 0.5)
+
+
+@pytest.mark.skipif(not os.environ.get("AMP_TEST_NETWORK"), reason="fetches 90 MB; set AMP_TEST_NETWORK=1")
+def test_minilm(folder, capsys):
+    assert printed("minilm.py", capsys).startswith("passed")
+    assert Path("minilm.fp16.onnx").stat().st_size < 47e6
+
+
+@pytest.mark.parametrize(("replaced", "code"), [({}, 0), ({"w1": np.eye(64) * 1e30, "w2": np.eye(64) * 1e-30}, 1)])
+def test_the_pipeline_is_green_on_a_good_model_and_red_on_a_broken_one(folder, replaced, code):
+    onnx.save(mlp(**replaced), "model.onnx")
+    ran = subprocess.run(
+        ["bash", EXAMPLES / "pipeline.sh", "model.onnx", "data", "out"], env=ENVIRONMENT, capture_output=True
+    )
+    assert ran.returncode == code
+    assert Path("out/model.fp16.onnx").exists() == (code == 0)
+    assert ("<failure" in Path("out/junit.xml").read_text()) == (code == 1)

@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from graphs import CASES, ROOT, W, case, converted, low_ops, mlp, model, reasons, samples
+
+import amp
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("name", [path.stem for path in CASES])
+def test_a_replay_gives_the_same_bytes_without_calibration(name, dtype, tmp_path):
+    graph, stages = case(name), set()
+    first = converted(graph, dtype=dtype, save_plan=tmp_path / "plan.json")
+    again = converted(graph, plan=tmp_path / "plan.json", progress=lambda stage, *_: stages.add(stage))
+    assert again.model.SerializeToString() == first.model.SerializeToString()
+    assert again.report.verdict == first.report.verdict
+    assert not stages & {"calibrating", "tuning"}
+    again.save_plan(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == (tmp_path / "plan.json").read_text()
+
+
+@pytest.mark.parametrize(
+    "options", [{"level": "weights"}, {"io": "low"}, {"target": "cpu"}, {"force_low": "a0", "keep_fp32": "m1"}]
+)
+def test_a_replay_needs_none_of_the_first_options(options, tmp_path):
+    graph = mlp(b0=np.full(64, 1e-7))
+    first = converted(graph, save_plan=tmp_path / "plan.json", **options)
+    assert amp.convert(graph, plan=tmp_path / "plan.json", verify=False).model == first.model
+
+
+def test_a_replay_is_verified_for_the_plans_target(tmp_path):
+    converted(mlp(), target="webgpu", save_plan=tmp_path / "plan.json")
+    assert "fp16 accumulation" in converted(mlp(), plan=tmp_path / "plan.json").report.verification.arithmetic
+
+
+def test_a_plan_is_readable_and_holds_no_weights(tmp_path):
+    for seed in (0, 1):
+        converted(mlp(seed=seed), deny="Relu", save_plan=tmp_path / f"{seed}.json")
+    text = (tmp_path / "0.json").read_text()
+    assert text == (tmp_path / "1.json").read_text()
+    line = next(line for line in text.splitlines() if '"id": "r0"' in line)
+    assert json.loads(line.rstrip(","))["reason"] == "Relu is on your deny list"
+
+
+def test_retrained_weights_are_rechecked_and_verified(tmp_path):
+    converted(mlp(), save_plan=tmp_path / "plan.json")
+    assert converted(mlp(seed=5), plan=tmp_path / "plan.json").report.census.work_share == 1
+    result = converted(mlp(w2=np.eye(64) * 1e6), plan=tmp_path / "plan.json", force_low="a2", verify=False)
+    assert reasons(result)["m2"].startswith("constant too large")
+    assert any("as the weights changed" in note for note in result.report.notes)
+    with pytest.raises(amp.VerificationError, match="overflows"):
+        converted(mlp(w1=np.eye(64) * 6e4), plan=tmp_path / "plan.json")
+
+
+def test_a_rescaled_weight_that_no_longer_fits_goes_back_to_fp32(tmp_path):
+    converted(model("y = MatMul(x, w)", w=W * 1e6), save_plan=tmp_path / "plan.json")
+    assert low_ops(converted(model("y = MatMul(x, w)", w=W * 1e-4), plan=tmp_path / "plan.json").model) == []
+
+
+def test_a_changed_graph_says_what_changed(tmp_path):
+    converted(model("a = MatMul(x, w) b = Relu(a) c = Neg(b) y = MatMul(c, w)"), save_plan=tmp_path / "plan.json")
+    with pytest.raises(amp.InputError) as caught:
+        amp.convert(model("a = MatMul(x, w) b = Tanh(a) d = Abs(b) y = MatMul(d, w)"), plan=tmp_path / "plan.json")
+    assert "1 new (Abs 'd'); 1 gone (Neg 'c'); 2 changed (Relu 'b' (now Tanh), MatMul 'y')" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "version 2 is unknown"),
+        ('"amp-plan"', '"other"', "not a plan"),
+        ('"low_io"', '"io"', "lacks 'low_io'"),
+        ('"precision": "fp16"', '"precision": "fp8"', "must be fp16 or fp32"),
+        (', "precision": "fp16"', "", "gives no precision"),
+        ("}\n  ]", "", "plan.json"),
+    ],
+)
+def test_a_damaged_plan_is_refused(tmp_path, old, new, message):
+    path = tmp_path / "plan.json"
+    converted(mlp(), save_plan=path)
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(amp.InputError, match=message):
+        amp.convert(mlp(), plan=path)
+
+
+def test_a_plan_can_be_edited_by_hand(tmp_path):
+    path = tmp_path / "plan.json"
+    converted(case("sequence"), save_plan=path)
+    plan = json.loads(path.read_text())
+    next(node for node in plan["nodes"] if node["id"] == "rest")["precision"] = "fp32"
+    path.write_text(json.dumps(plan), encoding="utf-8-sig")
+    assert not any("Sequence" in op for op in low_ops(converted(case("sequence"), plan=path).model))
+
+
+def test_the_plans_dtype_names_the_output_and_cannot_be_contradicted(cli):
+    assert cli("convert", "model.onnx", "--dtype", "bf16", "--save-plan", "plan.json", "-o", "first.onnx").code == 0
+    assert cli("convert", "model.onnx", "--plan", "plan.json").code == 0
+    assert Path("model.bf16.onnx").read_bytes() == Path("first.onnx").read_bytes()
+    assert "the plan is for --dtype bf16" in cli("convert", "model.onnx", "--plan", "plan.json", "--dtype", "fp16").err
+
+
+def test_a_stored_version_1_plan_replays():
+    graph = case("matmul_overflows")
+    report = amp.convert(graph, plan=ROOT / "tests" / "stored" / "plan-v1.json", data=samples(graph)).report
+    assert (report.verdict, report.rescaled_nodes[0].name) == ("passed", "wide")
+
+
+def test_the_metadata_records_the_version_and_the_plan(tmp_path):
+    result = converted(case("cancellation"), output=tmp_path / "half.onnx")
+    metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / "half.onnx").metadata_props}
+    assert metadata["amp.version"] == amp.__version__
+    assert json.loads(metadata["amp.plan"])["fp32"][0]["nodes"] == ["down", "up"]
+    assert amp.inspect(tmp_path / "half.onnx").fp32_nodes == result.report.fp32_nodes
