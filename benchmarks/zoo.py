@@ -109,7 +109,7 @@ def export(model, feeds, path, output, *, dynamo, opset, dynamic=True, **extra):
             self.net = model
 
         def forward(self, a, b=None, c=None):
-            return getattr(self.net(**dict(zip(names, (a, b, c))), **extra), output)
+            return getattr(self.net(**dict(zip(names, (a, b, c), strict=False)), **extra), output)
 
     args = tuple(torch.from_numpy(feeds[0][name]) for name in names)
     options = {}

@@ -295,6 +295,19 @@ def test_fusing_norms_can_be_switched_off_and_onnxruntime_still_fuses_them(tmp_p
     assert "LayerNormalization" in ops(onnx.load(tmp_path / "optimised.onnx"))
 
 
+@pytest.mark.parametrize(
+    ("allow", "inside"), [((), []), (["Pow"], ["Mul", "Pow", "Mul", "Add", "Mul", "Tanh", "Add", "Mul"])]
+)
+def test_no_cast_divides_a_spelled_out_gelu(allow, inside):
+    graph = model(
+        "h = MatMul(x, w) a = Mul(h, half) p = Pow(h, three) q = Mul(p, c) r = Add(h, q) s = Mul(r, k) t = Tanh(s) "
+        "u = Add(t, one) g = Mul(a, u) y = MatMul(g, w)",
+        "(float[512,4] x) => (float[512,4] y)",
+        **{"half": 0.5, "three": 3.0, "c": 0.044715, "k": 0.7978846, "one": 1.0},
+    )
+    assert low_ops(converted(graph, allow=allow).model) == ["MatMul", *inside, "MatMul"]
+
+
 def test_a_long_chain_meets_no_recursion_limit():
     chain = " ".join(f"t{k + 1} = Relu(t{k})" for k in range(5000))
     result = amp.convert(model(f"t0 = MatMul(x, w) {chain} y = MatMul(t5000, w)"), verify=False)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 
 from amp.errors import InputError
+from amp.graph.activations import find_activations
 from amp.graph.costs import Costs, Measures
+from amp.graph.nodes import Node
 from amp.graph.norms import find_norms
 from amp.graph.ops import SCALABLE
 from amp.graph.sites import Sites
@@ -45,10 +47,9 @@ class Planner:
         self.costs = Costs(sites.view, measures)
         self.constants = Constants(sites)
         self._measures = measures
-        self.units = [
-            [node.outputs[0] for node in norm.nodes if node.outputs[0] in sites.all] for norm in find_norms(sites.view)
-        ]
-        """The spelled-out norms, each as its sites."""
+        self._norms = self._as_units(norm.nodes for norm in find_norms(sites.view))
+        self.units = self._norms + self._as_units(find_activations(sites.view))
+        """Spelled-out norms and activations, as their sites. A Cast inside one would break its fusion."""
         self._rescales: dict[str, Rescale] = {}
         self._hazards = self._find_hazards(tolerated)
 
@@ -75,6 +76,10 @@ class Planner:
             low & pins.forced,
         )
 
+    def _as_units(self, groups: Iterable[Iterable[Node]]) -> list[list[str]]:
+        units = ([node.outputs[0] for node in nodes if node.outputs[0] in self.sites.all] for nodes in groups)
+        return [unit for unit in units if unit]
+
     def _find_hazards(self, tolerated: Callable[[str], bool]) -> dict[str, Why]:
         sites, view = self.sites, self.sites.view
         scaling = self.preparation.loss_scaling
@@ -91,7 +96,7 @@ class Planner:
                 self._rescales[key] = cure
             elif why:
                 hazards[key] = why
-        for unit in self.units:
+        for unit in self._norms:
             listed = self.policy.level != "aggressive" or unit[0] not in self._measures.ranges
             if listed and not self._user_moved("ReduceMean", unit):
                 why = Why("spelled-out norm", "part of a norm whose squares and mean need fp32")
