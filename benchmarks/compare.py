@@ -45,7 +45,9 @@ def main():
             output = Path(scratch) / "out.onnx"
             for tool, command in commands(folder, output, arguments.autocast_python).items():
                 output.unlink(missing_ok=True)
-                run = runs[tool] = timed(command, arguments.limit)
+                run = timed(command, arguments.limit)
+                again = (timed(command, arguments.limit) for _ in range(4 if run.seconds < 15 else 0))
+                run = runs[tool] = sorted([run, *again])[2] if run.seconds < 15 else run
                 peer = runs.get({"amp --no-verify": "onnxruntime", "amp": "AutoCast"}.get(tool))
                 ratios = (
                     (run.seconds / peer.seconds, run.megabytes / peer.megabytes)

@@ -40,7 +40,7 @@ def test_an_embedding_table_is_stored_in_16_bits():
         ("bf16", [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, 20000], [1, 1 + 2**-6, 1 + 2**-7, 19968]),
     ],
 )
-@pytest.mark.parametrize("rows", [4, 400])
+@pytest.mark.parametrize("rows", [4, 400, 40_000])
 def test_weights_round_to_nearest_even_and_are_not_clamped(dtype, given, rounded, rows):
     graph = model("y = MatMul(x, w)", f"(float[2,{rows}] x) => (float[2,4] y)", w=np.tile(given, (rows, 1)))
     assert weights(converted(graph, dtype=dtype, verify=False).model)["w"][-1].astype(float).tolist() == rounded
@@ -296,16 +296,16 @@ def test_fusing_norms_can_be_switched_off_and_onnxruntime_still_fuses_them(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("allow", "inside"), [((), []), (["Pow"], ["Mul", "Pow", "Mul", "Add", "Mul", "Tanh", "Add", "Mul"])]
+    ("deny", "inside"), [(["Pow"], []), ([], ["Mul", "Pow", "Mul", "Add", "Mul", "Tanh", "Add", "Mul"])]
 )
-def test_no_cast_divides_a_spelled_out_gelu(allow, inside):
+def test_no_cast_divides_a_spelled_out_gelu(deny, inside):
     graph = model(
         "h = MatMul(x, w) a = Mul(h, half) p = Pow(h, three) q = Mul(p, c) r = Add(h, q) s = Mul(r, k) t = Tanh(s) "
         "u = Add(t, one) g = Mul(a, u) y = MatMul(g, w)",
         "(float[512,4] x) => (float[512,4] y)",
         **{"half": 0.5, "three": 3.0, "c": 0.044715, "k": 0.7978846, "one": 1.0},
     )
-    assert low_ops(converted(graph, allow=allow).model) == ["MatMul", *inside, "MatMul"]
+    assert low_ops(converted(graph, deny=deny).model) == ["MatMul", *inside, "MatMul"]
 
 
 def test_a_long_chain_meets_no_recursion_limit():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -44,6 +45,8 @@ def run(command: str, flags: Values, parsers: dict[str, Parser]) -> int:
     as_json = any(job.get("json") for job in jobs)
     reports, codes = list[Report](), list[int]()
     for job in jobs:
+        if reports:
+            gc.collect()  # the last model's weights
         report, code = _run_one(command, job)
         if report.census and not as_json:
             print(end="\n" if reports else "")

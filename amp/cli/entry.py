@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 import threading
@@ -20,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         parser, commands = make_parsers()
         flags = vars(parser.parse_args(argv))
-        with _termination_as_interrupt():
+        with _termination_as_interrupt(), _rare_collections():
             from amp.cli.commands import run  # here, so that --help does not wait for onnx
 
             return run(flags.pop("command"), flags, commands)
@@ -44,6 +45,17 @@ def say(message: str) -> None:
 def report_bug() -> None:
     traceback.print_exc()
     say("internal error: this is a bug in amp; please report it with the lines above")
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A graph is many small objects that all stay alive, and looking them over takes a fifth of the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextmanager

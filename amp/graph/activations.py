@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from amp.graph.nodes import Node
 from amp.graph.view import View
 
@@ -9,7 +11,12 @@ _CURVES = ("Erf", "Tanh", "Sigmoid")
 _ELEMENTWISE = (*_CURVES, "Add", "Mul", "Div", "Pow")
 
 
-def find_activations(view: View) -> list[list[Node]]:
+class Activation(NamedTuple):
+    source: str
+    nodes: list[Node]
+
+
+def find_activations(view: View) -> list[Activation]:
     """Groups that compute, from one tensor and scalars alone, a curve of it multiplied by it."""
     source_of: dict[str, str] = {}
     groups: dict[str, list[Node]] = {}
@@ -25,7 +32,7 @@ def find_activations(view: View) -> list[list[Node]]:
         group = groups.setdefault(source, [])
         group.append(node)
         if node.op == "Mul" and len(set(data)) == 2 and any(member.op in _CURVES for member in group[-4:]):
-            found.append(_behind(node, view, source))
+            found.append(Activation(source, _behind(node, view, source)))
             del source_of[node.outputs[0]]
     return found
 

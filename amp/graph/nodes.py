@@ -51,7 +51,7 @@ def read_scope(graph: GraphProto, opsets: dict[str, int], owner: Node | None = N
     for proto in graph.node:
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         found = signature(domain, proto.op_type, opsets.get(domain, 1))
-        node = Node(proto, walk.op_name(proto), tuple(proto.input), tuple(proto.output), found, scope)
+        node = Node(proto, walk.op_name(proto), tuple(proto.input[:]), tuple(proto.output[:]), found, scope)
         if proto.attribute:
             node.bodies = tuple(read_scope(body, opsets, node) for body in walk.subgraphs(proto))
             node.lanes = _lanes(node) if node.bodies else ()

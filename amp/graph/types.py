@@ -63,7 +63,7 @@ def read_type(proto: TypeProto) -> Type | None:
 
 def declared_output(node: NodeProto) -> int | None:
     """The element type that the node's attributes give its first output."""
-    for candidate in node.attribute:
+    for candidate in node.attribute[:]:
         if candidate.name in TYPE_ATTRIBUTES and candidate.type == AttributeProto.INT and candidate.i:
             return int(candidate.i)
     if node.op_type in ("Constant", "ConstantOfShape"):

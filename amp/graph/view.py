@@ -8,7 +8,7 @@ from functools import cached_property
 import networkx as nx
 import numpy as np
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
 from amp.graph.nodes import Node, Scope, read_scope
 from amp.graph.ops import SHAPE_READERS
@@ -74,15 +74,17 @@ class View:
         return None if tensor is None or self.model.blob(tensor) else numpy_helper.to_array(tensor)
 
     def _read_annotations(self, graph: GraphProto) -> None:
+        known: dict[bytes, tuple[Type | None, Shape | None]] = {}  # most values share a few types
         for inner in walk.graphs(graph):
             for value in (*inner.value_info, *inner.output, *inner.input):
-                if kind := read_type(value.type):
+                spelt = value.type.SerializeToString()
+                if spelt not in known:
+                    known[spelt] = read_type(value.type), _read_shape(value.type.tensor_type)
+                kind, shape = known[spelt]
+                if kind:
                     self.types[value.name] = kind
-                if value.type.tensor_type.HasField("shape"):
-                    dims = value.type.tensor_type.shape.dim
-                    self.shapes[value.name] = tuple(
-                        [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims]
-                    )
+                if shape is not None:
+                    self.shapes[value.name] = shape
 
     def _collect(self, scope: Scope) -> None:
         self.scopes.append(scope)
@@ -104,6 +106,14 @@ class View:
         registry[name] = tensor
         self.types[name] = Type(tensor.data_type)
         self.shapes[name] = tuple(tensor.dims)
+
+
+def _read_shape(tensor: TypeProto.Tensor) -> Shape | None:
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in tensor.shape.dim
+    )
 
 
 def _with_inferred_shapes(model: Model) -> GraphProto:

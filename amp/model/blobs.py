@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
 
 from amp.errors import InputError
-from amp.model.formats import Array, Format
+from amp.model.formats import FP16, Array, Format
 
-_CHUNK_BYTES = 1 << 22
+_CHUNK_BYTES = 1 << 20
+_VECTORISED_FROM = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -74,4 +78,18 @@ def narrow(values: Array, form: Format, shift: int = 0) -> Array:
             values = np.ldexp(values, -shift)
         if values.size and not (-form.largest <= values.min() and values.max() <= form.largest):
             values = np.where(np.isinf(values), values, np.clip(values, -form.largest, form.largest))
+    if form is FP16 and values.ndim == 1 and values.size >= _VECTORISED_FROM:
+        return np.asarray(_fp16_caster().run(None, {"x": values})[0])
     return form.round(np.asarray(values))
+
+
+@cache
+def _fp16_caster() -> Any:
+    """onnxruntime's Cast rounds as numpy does, ten times faster."""
+    import onnxruntime
+
+    text = '<ir_version: 7, opset_import: ["": 13]> g (float[n] x) => (float16[n] y) {y = Cast<to = 10>(x)}'
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    content = onnx.parser.parse_model(text).SerializeToString()
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])

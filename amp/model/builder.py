@@ -101,7 +101,7 @@ class Builder:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    for candidate in node.attribute:
+    for candidate in node.attribute[:]:
         if candidate.name == name:
             return helper.get_attribute_value(candidate)
     return default

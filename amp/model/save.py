@@ -42,7 +42,7 @@ def save(model: Model, path: Path) -> int:
     model = with_first_names(model)
     expendable = _data_files_of(path)
     try:
-        if model.detached() and (model.external or model.size() > _PROTOBUF_LIMIT):
+        if model.blobs and (model.external or model.size() > _PROTOBUF_LIMIT):
             _save_with_data(model, path, expendable)
         else:
             files.write(path, model.to_proto().SerializeToString(deterministic=True))

@@ -22,7 +22,7 @@ def check_and_sort(graph: GraphProto, label: str, outer: tuple[set[str], ...] = 
     local = set(walk.given_names(graph))
     writer: dict[str, int] = {}
     for index, node in enumerate(graph.node):
-        for name in filter(None, node.output):
+        for name in filter(None, node.output[:]):
             if name in local:
                 raise InputError(f"{label}: tensor {name!r} is written twice")
             local.add(name)

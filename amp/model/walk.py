@@ -6,12 +6,16 @@ from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
+# These loops run for every node. Slicing a repeated field is several times faster than iterating over it.
+_GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
+_TENSOR, _TENSORS = AttributeProto.TENSOR, AttributeProto.TENSORS
+
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        if attribute.type == AttributeProto.GRAPH:
+    for attribute in node.attribute[:]:
+        if attribute.type == _GRAPH:
             yield attribute.g
-        elif attribute.type == AttributeProto.GRAPHS:
+        elif attribute.type == _GRAPHS:
             yield from attribute.graphs
 
 
@@ -49,15 +53,16 @@ def _graph_tensors(graph: GraphProto) -> Iterator[TensorProto]:
 
 def _attribute_tensors(owners: Iterable[NodeProto]) -> Iterator[TensorProto]:
     for node in owners:
-        if not node.attribute:
-            continue
-        for attribute in node.attribute:
-            if attribute.type == AttributeProto.TENSOR:
+        for attribute in node.attribute[:]:
+            kind = attribute.type
+            if kind == _TENSOR:
                 yield attribute.t
-            elif attribute.type == AttributeProto.TENSORS:
+            elif kind == _GRAPH:
+                yield from _graph_tensors(attribute.g)
+            elif kind == _TENSORS:
                 yield from attribute.tensors
-        for inner in subgraphs(node):
-            yield from _graph_tensors(inner)
+            elif kind == _GRAPHS:
+                yield from (tensor for inner in attribute.graphs for tensor in _graph_tensors(inner))
 
 
 def given_names(graph: GraphProto) -> list[str]:
@@ -74,13 +79,13 @@ def value_names(graph: GraphProto) -> set[str]:
     for inner in graphs(graph):
         names.update(given_names(inner))
         for node in inner.node:
-            names.update(node.output)
+            names.update(node.output[:])
     return names
 
 
 def reads(node: NodeProto) -> list[str]:
     """A node's inputs, and the outer names that its subgraphs capture."""
-    names = [name for name in node.input if name]
+    names = [name for name in node.input[:] if name]
     if node.attribute:
         for graph in subgraphs(node):
             local = {*given_names(graph), *(name for inner in graph.node for name in inner.output)}

@@ -6,7 +6,7 @@ user's op lists; the level and the built-in lists.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from amp.errors import InputError, unknown
@@ -28,7 +28,7 @@ class Pins:
     """Those of `low` that the user named."""
 
 
-def pin(sites: Sites, policy: Policy, hazards: Mapping[str, Why]) -> Pins:
+def pin(sites: Sites, policy: Policy, hazards: Mapping[str, Why], in_activations: Collection[str]) -> Pins:
     pins = Pins()
     opsets = walk.opsets(sites.view.model.proto)
     for key, site in sites.all.items():
@@ -45,7 +45,7 @@ def pin(sites: Sites, policy: Policy, hazards: Mapping[str, Why]) -> Pins:
             choice = True
             pins.forced.add(key)
         else:
-            choice = hazards.get(key) or _by_lists(sites, site, policy)
+            choice = hazards.get(key) or _by_lists(sites, site, policy, key in in_activations)
         if isinstance(choice, Why):
             pins.fp32[key] = choice
         elif choice:
@@ -78,7 +78,7 @@ def _cannot_run(sites: Sites, site: Site, policy: Policy, opsets: Mapping[str, i
     return None
 
 
-def _by_lists(sites: Sites, site: Site, policy: Policy) -> Why | bool | None:
+def _by_lists(sites: Sites, site: Site, policy: Policy, in_activation: bool) -> Why | bool | None:
     """A reason for fp32, True for 16 bits, or None for the cut to decide."""
     node = site.node
     entry = policy.lists.find(node.op, node.proto)
@@ -91,6 +91,8 @@ def _by_lists(sites: Sites, site: Site, policy: Policy) -> Why | bool | None:
             return None if node.op in MOVES or node.op == "Cast" else True
         if policy.level == "conservative" and entry and entry.kind == "fallback":
             return Why("level", "--level conservative converts only the allow list")
+        if in_activation and entry and policy.level != "conservative":
+            return None  # GELU's Pow: where its cube overflows, the Tanh after it is 1 anyway
     if entry is None:
         return Why("unlisted", f"{node.op} is in no list")
     if entry.kind == "deny":

@@ -48,7 +48,9 @@ class Planner:
         self.constants = Constants(sites)
         self._measures = measures
         self._norms = self._as_units(norm.nodes for norm in find_norms(sites.view))
-        self.units = self._norms + self._as_units(find_activations(sites.view))
+        activations = self._as_units(activation.nodes for activation in find_activations(sites.view))
+        self._in_activations = {key for unit in activations for key in unit}
+        self.units = self._norms + activations
         """Spelled-out norms and activations, as their sites. A Cast inside one would break its fusion."""
         self._rescales: dict[str, Rescale] = {}
         self._hazards = self._find_hazards(tolerated)
@@ -56,7 +58,7 @@ class Planner:
     def plan(self, tuned: Mapping[str, Why], exact_weights: Collection[str] | None = None) -> Plan:
         """Weights of fp32 nodes are stored in 16 bits unless `exact_weights` names the node, or is None."""
         sites, policy = self.sites, self.policy
-        pins = pin(sites, policy, {**tuned, **self._hazards})
+        pins = pin(sites, policy, {**tuned, **self._hazards}, self._in_activations)
         rescales = {key: rescale for key, rescale in self._rescales.items() if key not in pins.fp32}
         Placement(sites, self.costs, pins, rescales, self._low_io).run(self.units)
         low = frozenset(key for key in sites.all if key not in pins.fp32)

@@ -6,12 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Column
-from rich.table import Table as Grid
-from rich.text import Text
-
 from amp.report import tables, wording
 from amp.report.escaping import clipped, log_text
 from amp.report.report import Report
@@ -23,15 +17,6 @@ OnProgress = Callable[[str, int, int | None], None]
 _MAX_LINES = 3
 _MAX_ROWS = 25
 _MAX_REASONS = 8
-_LABEL_STYLES = {
-    "passed": "bold green",
-    "failed": "bold red",
-    "inconclusive": "bold yellow",
-    "unverified": "bold yellow",
-    "problem": "red",
-    "first bad": "red",
-    "doubt": "yellow",
-}
 
 
 def print_summary(report: Report, file: TextIO) -> None:
@@ -47,25 +32,9 @@ def progress(file: TextIO) -> Iterator[OnProgress]:
     if not file.isatty():
         yield _announcer(file)
         return
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn("{task.completed}/{task.total}"),
-        TimeElapsedColumn(),
-    )
-    # Redirecting stdout would send results to the bar's stream.
-    with Progress(*columns, console=_console(file), transient=True, redirect_stdout=False) as bar:
+    from amp.report import styled
 
-        def show(stage: str, done: int, total: int | None) -> None:
-            description = _safe(stage, file)
-            # A task cannot go back to an unknown total, so each stage gets its own.
-            for task in bar.tasks:
-                if task.description == description:
-                    bar.update(task.id, completed=done, total=total)
-                    return
-                bar.remove_task(task.id)
-            bar.add_task(description, completed=done, total=total)
-
+    with styled.progress_bar(file) as show:
         yield show
 
 
@@ -146,15 +115,10 @@ def _print_labelled(lines: Sequence[Line], file: TextIO) -> None:
     if not file.isatty():
         print(*(f"{label:{width}}  {_safe(text, file)}" for label, text in lines), sep="\n", file=file)
         return
-    grid = Grid.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    for label, text in lines:
-        grid.add_row(Text(label, _LABEL_STYLES.get(label, "bold")), Text(_safe(text, file)))
-    _console(file).print(grid)
+    from amp.report import styled
+
+    styled.print_labelled([Line(label, _safe(text, file)) for label, text in lines], file)
 
 
 def _safe(text: str, file: TextIO) -> str:
     return log_text(clipped(text, 1000), file.encoding or "utf-8")
-
-
-def _console(file: TextIO) -> Console:
-    return Console(file=file, force_jupyter=False)

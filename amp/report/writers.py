@@ -7,17 +7,23 @@ from pathlib import Path
 
 from amp import files
 from amp.errors import InputError
-from amp.report.html_page import to_html
 from amp.report.json_format import to_json
 from amp.report.junit import to_junit
 from amp.report.markdown import to_markdown
 from amp.report.report import Report
 
+
+def _to_html(reports: Sequence[Report]) -> str:
+    from amp.report.html_page import to_html  # jinja2 is slow to import
+
+    return to_html(reports)
+
+
 _RENDERERS: dict[str, Callable[[Sequence[Report]], str]] = {
     ".json": to_json,
     ".md": to_markdown,
     ".xml": to_junit,
-    ".html": to_html,
+    ".html": _to_html,
 }
 
 

@@ -7,10 +7,12 @@ import math
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
 
+from amp.graph.activations import find_activations
 from amp.graph.nodes import Node, Scope
 from amp.graph.norms import find_norms
 from amp.graph.sites import Site, Sites
 from amp.graph.types import TYPE_ATTRIBUTES, tensor_type_of
+from amp.graph.view import View
 from amp.model import walk
 from amp.model.builder import Builder, Names, attribute, set_attribute
 from amp.model.formats import FLOAT
@@ -21,6 +23,13 @@ from amp.rewrite.naming import Naming
 
 def apply_plan(sites: Sites, plan: Plan) -> Model:
     return _Rewriter(sites, plan).run()
+
+
+def _fusion_inputs(view: View, plan: Plan) -> set[str]:
+    """The inputs of fp32 layer norms and GELUs that onnxruntime fuses only if no Cast makes them."""
+    norms = {norm.source for norm in find_norms(view) if norm.centred and norm.result not in plan.low}
+    cubed = ((source, node) for source, nodes in find_activations(view) for node in nodes if node.op == "Pow")
+    return norms | {source for source, node in cubed if node.outputs[0] not in plan.low}
 
 
 class _Rewriter:
@@ -38,7 +47,7 @@ class _Rewriter:
                 if shift and name in self._view.constants:
                     self._shifts.setdefault(name, {})[shift] = None
         self._scaled: dict[tuple[str, int], str] = {}
-        self._guarded = {norm.source for norm in find_norms(self._view) if norm.centred and norm.result not in plan.low}
+        self._guarded = _fusion_inputs(self._view, plan)
 
     def run(self) -> Model:
         proto = self._model.proto
@@ -117,7 +126,7 @@ class _Rewriter:
             return
         source, target = naming.of(name, low), naming.of(name, not low)
         if low and name in self._guarded:
-            # onnxruntime's optimiser would pull the Cast into the norm that it fuses, and then refuse the
+            # onnxruntime's optimiser would pull the Cast into what it fuses, and then refuse the
             # mixed types or give up the fusion. A Reshape to the same shape, which copies nothing, parts them.
             wide = out.cast(source, FLOAT, self._names.fresh(f"{name}_cast"))
             out.op("Reshape", wide, out.op("Shape", wide), to_name=target)
