@@ -1,5 +1,3 @@
-import sys
+from amp.cli import run_and_exit
 
-from amp.cli import main
-
-sys.exit(main())
+run_and_exit()

@@ -14,6 +14,7 @@ def commands(folder, output, autocast_python):
     model = folder / "model.onnx"
     found = {
         "onnxruntime": [sys.executable, PEERS, "onnxruntime", model, output],
+        "onnxruntime-bare": [sys.executable, PEERS, "onnxruntime-bare", model, output],
         "onnxconverter-common": [sys.executable, PEERS, "onnxconverter-common", model, output],
         "amp --no-verify": [*AMP, "convert", model, "-o", output, "--no-verify"],
     }

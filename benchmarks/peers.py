@@ -7,6 +7,13 @@ import onnx
 
 tool, source, output = sys.argv[1:4]
 if tool == "onnxruntime":
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    wrapped = OnnxModel(onnx.load(source))
+    wrapped.convert_float_to_float16(keep_io_types=True)
+    wrapped.topological_sort()
+    converted = wrapped.model
+elif tool == "onnxruntime-bare":  # no symbolic shape inference, and the nodes are left unsorted
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     converted = convert_float_to_float16(onnx.load(source), keep_io_types=True)

@@ -19,7 +19,7 @@ def runs(kind, nodes, width, samples, *ways):
         )
         model, found = folder / "model.onnx", []
         for way in ways:
-            if way == "onnxruntime":
+            if isinstance(way, str):
                 found.append(timed([sys.executable, HERE / "peers.py", way, model, folder / "out.onnx"]))
             else:
                 found.append(timed([*AMP, "convert", model, *(folder / w if w == "data" else w for w in way)]))
@@ -40,8 +40,9 @@ def compare(title, first, second):
 
 header("first, second", "seconds", "seconds", "ratio", "MB", "MB")
 small = runs("blocks", 2000, 16, 2, ["--no-verify"], FULL)
-large = runs("blocks", 20000, 16, 2, ["--no-verify"], FULL, "onnxruntime")
+large = runs("blocks", 20000, 16, 2, ["--no-verify"], FULL, "onnxruntime", "onnxruntime-bare")
 compare("20,000 nodes: onnxruntime's converter, amp --no-verify", large[2], large[0])
+compare("20,000 nodes: its bare function, amp --no-verify", large[3], large[0])
 compare("2,000 nodes, 20,000 nodes: --no-verify", small[0], large[0])
 compare("2,000 nodes, 20,000 nodes: full run", small[1], large[1])
 compare(

@@ -1,5 +1,5 @@
 """Flags in, exit code out."""
 
-from amp.cli.entry import main
+from amp.cli.entry import main, run_and_exit
 
-__all__ = ["main"]
+__all__ = ["main", "run_and_exit"]

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
 from amp.cli.flags import make_parsers
 from amp.errors import AmpError
@@ -36,6 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:
         report_bug()
         return INTERNAL
+
+
+def run_and_exit() -> NoReturn:
+    code = main()
+    gc.freeze()  # or Python would look over every object once more on its way out
+    sys.exit(code)
 
 
 def say(message: str) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +21,7 @@ from amp.model.model import Model, point_at
 from amp.model.structure import rename_everywhere
 
 _PROTOBUF_LIMIT = 2**31 - 2**20
+_THREADED_FROM = 1 << 16
 _PAGE = 4096
 _ALIGN_FROM = 1 << 20  # runtimes map large tensors into memory; padding small ones would waste space
 
@@ -71,17 +74,27 @@ def _save_with_data(model: Model, path: Path, expendable: set[Path]) -> None:
 def write_blobs(model: Model, file: BinaryIO, digest: hashlib._Hash | None = None) -> dict[Blob, int]:
     """Stream the weights into `file`. Returns where each one starts."""
     offsets: dict[Blob, int] = {}
-    for _, blob in model.detached():
-        if blob in offsets:
-            continue
-        file.write(bytes(-file.tell() % (_PAGE if len(blob) >= _ALIGN_FROM else 64)))
-        offsets[blob] = file.tell()
+    end = 0
+
+    def write(chunk: bytes | memoryview) -> None:
+        file.write(chunk)
         if digest:
-            digest.update(f"@{file.tell()}:".encode())
-        for chunk in blob.chunks():
-            file.write(chunk)
-            if digest:
-                digest.update(chunk)
+            digest.update(chunk)
+
+    # One chunk is written while the next is read and converted.
+    with ThreadPoolExecutor(1) as writer:
+        writing = writer.submit(write, b"")
+        for blob in dict.fromkeys(blob for _, blob in model.detached()):
+            padding = bytes(-end % (_PAGE if len(blob) >= _ALIGN_FROM else 64))
+            offsets[blob] = end + len(padding)
+            end = offsets[blob] + len(blob)
+            for chunk in chain(filter(None, [padding]), blob.chunks()):
+                writing.result()
+                if len(chunk) < _THREADED_FROM:
+                    write(chunk)
+                else:
+                    writing = writer.submit(write, chunk)
+        writing.result()
     return offsets
 
 
