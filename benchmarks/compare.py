@@ -8,19 +8,21 @@ from pathlib import Path
 from measure import AMP, header, report, row, timed, worst_error, zoo_models
 
 PEERS = Path(__file__).with_name("peers.py")
+RIVALS = {"amp --no-verify": "onnxruntime", "amp": "AutoCast"}
+ROUNDS, ENOUGH_SECONDS = 5, 20
 
 
-def commands(folder, output, autocast_python):
+def commands(folder, scratch, autocast_python):
     model = folder / "model.onnx"
+    pythons = dict.fromkeys(("onnxruntime", "onnxruntime-bare", "onnxconverter-common"), sys.executable)
+    pythons |= {"AutoCast": autocast_python} if autocast_python else {}
     found = {
-        "onnxruntime": [sys.executable, PEERS, "onnxruntime", model, output],
-        "onnxruntime-bare": [sys.executable, PEERS, "onnxruntime-bare", model, output],
-        "onnxconverter-common": [sys.executable, PEERS, "onnxconverter-common", model, output],
-        "amp --no-verify": [*AMP, "convert", model, "-o", output, "--no-verify"],
+        tool: [python, PEERS, tool, model, scratch / f"{tool}.onnx", folder / "calib"]
+        for tool, python in pythons.items()
     }
-    if autocast_python:
-        found["AutoCast"] = [autocast_python, PEERS, "autocast", model, output, folder / "calib"]
-    return found | {"amp": [*AMP, "convert", model, "-o", output, "--data", folder / "calib"]}
+    for tool, flags in {"amp --no-verify": ["--no-verify"], "amp": ["--data", folder / "calib"]}.items():
+        found[tool] = [*AMP, "convert", model, "-o", scratch / f"{tool}.onnx", *flags]
+    return found
 
 
 def judged(folder, output):
@@ -41,20 +43,18 @@ def main():
     arguments = parser.parse_args()
     header("model", "tool", "seconds", "MB", "time ratio", "memory ratio", "verdict", "error", "work", "size", "Casts")
     for folder in zoo_models(arguments.zoo, arguments.names):
-        runs = {}
         with tempfile.TemporaryDirectory() as scratch:
-            output = Path(scratch) / "out.onnx"
-            for tool, command in commands(folder, output, arguments.autocast_python).items():
-                output.unlink(missing_ok=True)
-                run = timed(command, arguments.limit)
-                again = (timed(command, arguments.limit) for _ in range(4 if run.seconds < 15 else 0))
-                run = runs[tool] = sorted([run, *again])[2] if run.seconds < 15 else run
-                peer = runs.get({"amp --no-verify": "onnxruntime", "amp": "AutoCast"}.get(tool))
-                ratios = (
-                    (run.seconds / peer.seconds, run.megabytes / peer.megabytes)
-                    if peer and not peer.code
-                    else (None, None)
-                )
+            tools = commands(folder, Path(scratch), arguments.autocast_python)
+            runs = {tool: [] for tool in tools}
+            # The tools take turns, so that a busy spell of the machine hits them alike.
+            for _ in range(ROUNDS):
+                for tool, command in tools.items():
+                    if sum(run.seconds for run in runs[tool]) < ENOUGH_SECONDS:
+                        runs[tool].append(timed(command, arguments.limit))
+            best = {tool: min(own) for tool, own in runs.items()}
+            for tool, run in best.items():
+                peer, output = best.get(RIVALS.get(tool)), Path(scratch) / f"{tool}.onnx"
+                ratios = (run.seconds / peer.seconds, run.megabytes / peer.megabytes) if peer else (None, None)
                 outcome = (
                     judged(folder, output) if output.exists() else ["out of time" if run.code == 124 else "no result"]
                 )

@@ -177,7 +177,10 @@ def test_every_listed_model_gets_its_turn(cli, broken):
 
 def test_flags_beat_the_configuration(cli):
     Path("pyproject.toml").write_text(CONFIG)
-    report = json.loads(cli("convert", "model.onnx", "--dtype", "fp16", "--allow", "Relu", "--json").out)
+    report = json.loads(
+        cli("convert", "model.onnx", "--dtype", "fp16", "--allow", "Relu", "--json", "--report=r.md").out
+    )
+    assert Path("r.md").exists() and Path("out/all.json").exists()
     assert (report["dtype"], report["fp32_nodes"], report["gates"][0]["name"]) == ("fp16", [], "min-work")
 
 

@@ -174,6 +174,7 @@ def test_branches_that_share_names_keep_them():
     bodies = [given.g for node in result.model.graph.node for given in node.attribute if given.g.node]
     assert [body.node[0].output[0] for body in bodies] == ["t", "t"]
     assert result.report.verdict == "passed"
+    assert "MatMul" not in low_ops(converted(graph, keep_fp32="t").model)
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])

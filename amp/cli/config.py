@@ -37,14 +37,13 @@ class Config:
 
 
 def overlay(weak: Values, strong: Values) -> Values:
-    """An op that `strong` puts on one list leaves the others."""
+    """Reports add up. So do the lists, but an op that `strong` puts on one leaves the others."""
     moved = {op for kind in KINDS for ops in strong.get(kind, ()) for op in ops.split(",")}
-    kept = {kind: [op for ops in weak.get(kind, ()) for op in ops.split(",") if op not in moved] for kind in KINDS}
-    return {
-        **weak,
-        **strong,
-        **{kind: ops for kind in KINDS if (ops := [*kept[kind], *strong.get(kind, ())]) or kind in weak},
+    kept = {
+        kind: [op for ops in weak[kind] for op in ops.split(",") if op not in moved] for kind in KINDS if kind in weak
     }
+    kept["report"] = [path for path in weak.get("report", ()) if path not in strong.get("report", ())]
+    return {**weak, **strong, **{key: [*items, *strong.get(key, ())] for key, items in kept.items()}}
 
 
 def read_config(given: str | None, parser: Parser) -> Config:

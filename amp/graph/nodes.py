@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from amp.model.builder import attribute
 class Scope:
     graph: GraphProto
     owner: Node | None
+    first_names: Mapping[str, str]
+    """What the model itself calls the values that were renamed to be unique."""
     nodes: list[Node] = field(default_factory=list)
 
 
@@ -43,17 +46,24 @@ class Node:
 
     @property
     def label(self) -> str:
-        return walk.label(self.proto)
+        return next(filter(None, self.names), self.op)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its name and its outputs', as the model has them."""
+        return (self.proto.name, *(self.scope.first_names.get(name, name) for name in self.outputs))
 
 
-def read_scope(graph: GraphProto, opsets: dict[str, int], owner: Node | None = None) -> Scope:
-    scope = Scope(graph, owner)
+def read_scope(
+    graph: GraphProto, opsets: dict[str, int], first_names: Mapping[str, str], owner: Node | None = None
+) -> Scope:
+    scope = Scope(graph, owner, first_names)
     for proto in graph.node:
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         found = signature(domain, proto.op_type, opsets.get(domain, 1))
         node = Node(proto, walk.op_name(proto), tuple(proto.input[:]), tuple(proto.output[:]), found, scope)
         if proto.attribute:
-            node.bodies = tuple(read_scope(body, opsets, node) for body in walk.subgraphs(proto))
+            node.bodies = tuple(read_scope(body, opsets, first_names, node) for body in walk.subgraphs(proto))
             node.lanes = _lanes(node) if node.bodies else ()
         scope.nodes.append(node)
     return scope

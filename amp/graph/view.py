@@ -23,7 +23,7 @@ Shape = tuple[int | None, ...]
 class View:
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.root = read_scope(model.proto.graph, walk.opsets(model.proto))
+        self.root = read_scope(model.proto.graph, walk.opsets(model.proto), model.renamed)
         self.scopes: list[Scope] = []
         self.nodes: list[Node] = []
         """Each node comes before the nodes of its bodies."""

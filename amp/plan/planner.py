@@ -102,7 +102,7 @@ class Planner:
             listed = self.policy.level != "aggressive" or unit[0] not in self._measures.ranges
             if listed and not self._user_moved("ReduceMean", unit):
                 why = Why("spelled-out norm", "part of a norm whose squares and mean need fp32")
-                hazards.update({key: why for key in unit if key not in hazards})
+                hazards.update({key: why for key in unit if hazards.get(key, why).rule != "overflow"})
         return hazards
 
     def _user_moved(self, op: str, unit: list[str]) -> bool:

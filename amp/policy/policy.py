@@ -78,7 +78,7 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
 
 
 def matches_node(pattern: str, node: Node) -> bool:
-    return matches(pattern, (node.proto.name, *node.outputs))
+    return matches(pattern, node.names)
 
 
 @cache

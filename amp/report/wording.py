@@ -105,7 +105,7 @@ def findings(report: Report, limit: int) -> list[Line]:
 
 
 def figures(report: Report) -> list[Line]:
-    lines = [Line("written to", report.output)] if report.output else []
+    lines = [Line("converted" if report.command == "verify" else "written to", report.output)] if report.output else []
     if census := report.census:
         lines += [
             Line("size", _size_change(census.size, report.original_size)),

@@ -1,0 +1,92 @@
+"""The manual's commands and snippets are run, and its links and flags exist."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from graphs import ROOT, model, samples
+
+import amp
+from amp.cli.flags import make_parsers
+
+PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
+ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    return [(language, code) for language, code in found if language in languages]
+
+
+def execute(language, code):
+    command = [sys.executable, "-c", code] if language == "python" else ["bash", "-ec", code]
+    ran = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+
+
+@pytest.fixture
+def exported(tmp_path, monkeypatch):
+    """What the quick start's first step leaves behind, made without torch."""
+    monkeypatch.chdir(tmp_path)
+    weight = np.random.default_rng(0).standard_normal((256, 10))
+    graph = model("logits = MatMul(x, v)", "(float[8,256] x) => (float[8,10] logits)", v=weight)
+    onnx.save(graph, "model.onnx")
+    Path("samples").mkdir()
+    for index, sample in enumerate(samples(graph)):
+        np.savez(f"samples/{index}.npz", **sample)
+
+
+@pytest.mark.parametrize("with_torch", [False, True])
+def test_the_quick_start(exported, with_torch):
+    if with_torch and not (importlib.util.find_spec("torch") and importlib.util.find_spec("onnxscript")):
+        pytest.skip("the export needs torch and onnxscript")
+    # .ci/run itself runs the test command, and test_examples the example, of those that make a venv.
+    steps = [block for block in blocks("README.md", "sh", "python") if "venv" not in block[1]]
+    for step in steps[0 if with_torch else 1 :]:
+        execute(*step)
+    for name in ("model.fp16.onnx", "model.bf16.onnx", "plan.json", "report.html", "junit.xml"):
+        assert Path(name).stat().st_size
+
+
+def test_the_api_page(exported, capsys):
+    for _, code in blocks("docs/api.md", "python"):
+        exec(code, {})
+    assert "passed=True" in capsys.readouterr().out
+
+
+def test_the_lists_and_the_target_shown(exported):
+    for name, (_, code) in zip(("lists", "target"), blocks("docs/lists-and-targets.md", "toml"), strict=True):
+        Path(f"{name}.toml").write_text(code)
+    report = amp.convert("model.onnx", data="samples", lists="lists.toml", target="target.toml").report
+    assert (report.verdict, report.target) == ("passed", "npu")
+
+
+def test_the_configuration_and_the_gitlab_job_shown(exported):
+    import yaml
+
+    execute("sh", yaml.safe_load(blocks("docs/ci.md", "yaml")[1][1])["convert"]["script"][1])
+    Path("pyproject.toml").write_text(blocks("docs/ci.md", "toml")[0][1])
+    for name in ("encoder", "decoder"):
+        shutil.copy("model.onnx", f"{name}.onnx")
+    execute("sh", "amp convert")
+    assert Path("build/junit.xml").read_text().count("<testsuite ") == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags_exist(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
+    others = {"autocast-python", "large"}  # of the benchmarks
+    assert (
+        set(re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", text)) <= make_parsers()[1]["convert"].flags().keys() | others
+    )
