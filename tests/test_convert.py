@@ -313,3 +313,30 @@ def test_a_long_chain_meets_no_recursion_limit():
     chain = " ".join(f"t{k + 1} = Relu(t{k})" for k in range(5000))
     result = amp.convert(model(f"t0 = MatMul(x, w) {chain} y = MatMul(t5000, w)"), verify=False)
     assert result.report.census.casts == 2
+
+
+@pytest.mark.parametrize(
+    ("op", "opset", "scale", "reached"),
+    [
+        ('Resize<mode = "nearest">', 10, 0.6, 10),
+        ('Resize<mode = "nearest">', 10, 1.7, 22),
+        ('Resize<mode = "linear">', 10, 0.6, 22),
+        ('Upsample<mode = "linear">', 9, 2, 22),
+    ],
+)
+def test_an_upgrade_keeps_what_an_old_resize_computes(op, opset, scale, reached):
+    io = "(float[1,1,13,13] x) => (float[1,1,?,?] y)"
+    graph = model(f"c = Conv(x, k) y = {op}(c, s)", io, opset, k=W.reshape(1, 1, 4, 4), s=[1.0, 1, scale, scale])
+    assert converted(graph, dtype="bf16", tune=False).model.opset_import[0].version == reached
+
+
+def test_a_function_of_an_older_opset_takes_a_weight():
+    graph = case("local_function")
+    graph.functions[0].opset_import[0].version = 17
+    assert converted(graph).report.census.work_share == 1
+
+
+def test_aggressive_leaves_quantisation_in_fp32():
+    graph = case("quantize_dequantize")
+    graph.opset_import[0].version, graph.ir_version = 23, 11
+    assert low_ops(converted(graph, level="aggressive").model) == ["MatMul", "MatMul"]

@@ -200,3 +200,39 @@ def test_an_integer_output_pins_its_feeders_unless_it_has_a_tolerance():
 def test_fine_quantisation_is_no_decision():
     graph = model("a = MatMul(x, w) b = Mul(a, k) c = Round(b) d = Div(c, k) y = MatMul(d, w)", k=200.0)
     assert converted(graph).report.census.work_share == 1
+
+
+@pytest.mark.parametrize(
+    ("guard", "opset"),
+    [
+        ("s = Clip<min = 1e-12>(a)", 10),
+        ("t = Add(a, eps) s = Mul(t, two)", 18),
+        ("e = Mul(root, root) s = Add(a, e)", 18),
+    ],
+)
+def test_other_spellings_of_an_epsilon(guard, opset):
+    body = f"h = MatMul(x, w) a = Abs(h) {guard} n = Div(h, s) y = MatMul(n, w)"
+    graph = model(body, opset=opset, eps=1e-12, two=2.0, root=1e-4)
+    assert converted(graph, eval_data={"x": np.zeros((2, 4))}).report.verdict == "passed"
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_a_bound_just_under_one_still_guards_a_logarithm(dtype):
+    body = "h = MatMul(x, w) p = Sigmoid(h) c = Clip(p, low, high) d = Sub(one, c) y = Log(d)"
+    graph = model(body, w=np.eye(4), low=1e-4, high=0.9999, one=1.0)
+    assert converted(graph, dtype=dtype, eval_data={"x": np.full((2, 4), 30.0)}).report.verdict == "passed"
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "k = Cast<to = 1>(drop) p = Mul(k, low) m = Gemm(x, w, p)",
+        "k = Cast<to = 7>(drop) q = Mul(k, whole) p = Cast<to = 1>(q) s = MatMul(x, w) m = Add(s, p)",
+        "k = Cast<to = 1>(drop) p = Div(k, tiny) s = MatMul(x, w) m = Sub(s, p)",
+    ],
+)
+def test_other_spellings_of_a_mask(masking):
+    body = f"drop = Not(keep) {masking} a = Softmax(m) y = MatMul(a, w)"
+    graph = model(body, MASKED, low=-1e9, whole=-(10**9), tiny=1e-9)
+    padded = masked_samples([[1, 1, 0, 0], [0, 0, 0, 0]])
+    assert converted(graph, data=masked_samples(np.ones((2, 4))), eval_data=padded).report.verdict == "passed"

@@ -220,6 +220,9 @@ RAMP = np.linspace(-1, 1, 32)
         ([-3.4e38, 3, 4], [-65504, 3, 4.5], 0.1),
         ([-3.4e38, 3, 4], [-3.39e38, 3, 4.5], 0.1),
         ([-1e9, 3, 4], [-1e9, 3, 4.5], 0.1),
+        ([-1e4, 3, 4], [-1e4, 0, 0], 1),
+        ([-1e4, 3, 4], [-9950, 3, 4], 0.005),
+        ([-3e8, -4e8], [-65504, -65504], 0.9998166),
         ([-3.4e38, 3, 4], [0, 3, 4], 1),
         ([-3.4e38, 3, 4], [-np.inf, 3, 4], math.inf),
         ([-np.inf, 1], [np.inf, 1], math.inf),
@@ -256,3 +259,28 @@ def test_gates():
         model("y = MatMul(x, w)"), model("y = MatMul(x, w)", w=-W), data=LARGE, tolerance=9, min_top1=0.5
     )
     assert flipped.problems == ("min-top1 missed: 0%, limit 50%",)
+
+
+def test_an_output_that_is_empty_on_every_sample_is_inconclusive():
+    report = amp.convert(mlp(), data={"x": np.zeros((0, 64))}).report
+    assert report.verification.doubts == ("output 'y' is empty on every sample",)
+
+
+def test_a_16_bit_sequence_input_is_rounded():
+    graph = model("y = SequenceAt(s, zero)", "(seq(float[2]) s) => (float[2] y)", zero=0)
+    half = model("y = SequenceAt(s, zero)", "(seq(float16[2]) s) => (float16[2] y)", zero=0)
+    assert amp.verify(graph, half, data={"s": [[1e6, 1.0]]}).verdict == "failed"
+
+
+@pytest.mark.parametrize(
+    ("io", "message"),
+    [
+        ("(float[N,4] x) => (float[N,4] z, float[N,4] y)", "the order of the outputs changed"),
+        ("(float[4,4] x) => (float[4,4] y, float[4,4] z)", "a dynamic axis of the input 'x' became fixed"),
+    ],
+)
+def test_a_changed_interface_fails(io, message):
+    graph = model("y = Neg(x) z = Abs(x)", "(float[N,4] x) => (float[N,4] y, float[N,4] z)")
+    report = amp.verify(graph, model("y = Neg(x) z = Abs(x)", io), data=samples(graph))
+    assert report.problems == (message,)
+    assert "holds no 16-bit tensor" in report.notes[0]

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import onnx
 import onnx.inliner
-from onnx import GraphProto, NodeProto, helper, version_converter
+from onnx import GraphProto, ModelProto, NodeProto, helper, version_converter
 
 from amp.errors import InputError, one_line
 from amp.model import walk
+from amp.model.builder import attribute, set_attribute
 from amp.model.checker import HIDDEN_DOMAIN, hide_unregistered_ops, new_fault
 from amp.model.model import Model
 from amp.model.structure import check_and_sort, make_names_unique
@@ -32,7 +33,7 @@ def flatten(model: Model) -> Model:
     """Inline local functions, since each call may need its own precision, and reach IR version 4."""
     if model.proto.functions:
         try:
-            proto = onnx.inliner.inline_local_functions(model.proto, convert_version=_opsets_differ(model))
+            proto = _inlined(model)
         except _ONNX_ERRORS as error:
             raise InputError(f"{model.label}: its functions cannot be inlined: {one_line(error)}") from error
         imported = walk.opsets(proto)
@@ -50,9 +51,17 @@ def flatten(model: Model) -> Model:
     return model
 
 
-def _opsets_differ(model: Model) -> bool:
+def _inlined(model: Model) -> ModelProto:
     imports = (entry for function in model.proto.functions for entry in function.opset_import)
-    return any(entry.domain == "" and entry.version != model.opset for entry in imports)
+    if all(entry.domain or entry.version == model.opset for entry in imports):
+        return onnx.inliner.inline_local_functions(model.proto)
+    # To convert a function's opset, the inliner has to be told the types of all that is passed to it.
+    proto = model.copy().proto
+    for graph in walk.graphs(proto.graph):
+        declared = {value.name for value in (*graph.input, *graph.output, *graph.value_info)}
+        weights = (tensor for tensor in graph.initializer if tensor.name not in declared)
+        graph.value_info.extend(helper.make_tensor_value_info(t.name, t.data_type, list(t.dims)) for t in weights)
+    return onnx.inliner.inline_local_functions(onnx.shape_inference.infer_shapes(proto), convert_version=True)
 
 
 def freeze_defaults(model: Model) -> Model:
@@ -90,6 +99,8 @@ def upgrade_opset(model: Model, opset: int) -> Model:
     known = {tensor.name for tensor in graph.initializer}
     graph.initializer.extend(tensor for tensor in converted.graph.initializer if tensor.name not in known)
     _restore_annotations(model.proto.graph, graph)
+    if model.opset < 11 <= opset:
+        _keep_old_resizing(result)
     for entry in result.proto.opset_import:
         if entry.domain in ("", "ai.onnx"):
             entry.version = opset
@@ -111,3 +122,18 @@ def _restore_annotations(before: GraphProto, after: GraphProto) -> None:
             node.name = original.name
             if not node.metadata_props:
                 node.metadata_props.extend(original.metadata_props)
+
+
+def _keep_old_resizing(model: Model) -> None:
+    """Opset 11 changed where Resize samples by default, and onnx's converter does not make up for it."""
+    graphs = list(walk.graphs(model.proto.graph))
+    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    nodes = [node for graph in graphs for node in graph.node]
+    stored |= {node.output[0]: attribute(node, "value") for node in nodes if node.op_type == "Constant"}
+    for node in (node for node in nodes if walk.op_name(node) == "Resize"):
+        set_attribute(node, "coordinate_transformation_mode", "asymmetric")
+        set_attribute(node, "nearest_mode", "floor")
+        scales = stored.get(node.input[2])
+        # Scales that are computed are nearly always those of an Upsample; verification has the last word.
+        if attribute(node, "mode", b"nearest") == b"nearest" and scales is not None and model.array(scales).min() < 1:
+            raise UpgradeRefused("no later Resize picks the same neighbours when it shrinks")

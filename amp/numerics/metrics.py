@@ -14,7 +14,7 @@ from amp.numerics.findings import OutputCheck
 
 _CENTRED_FROM = 16
 _SENTINEL = 1e38
-_MASK = -1e8
+_MASK = -5e3
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,20 @@ def _compare(expected: Array, actual: Array, elementwise: tuple[float, float] | 
 
     want, got = np.atleast_1d(expected.astype(np.float64)), np.atleast_1d(actual.astype(np.float64))
     counted: Array | None = None
+    mask_error = 0.0
     if not (np.abs(want).max() < -_MASK and np.isfinite(got).all()):
         same = (want == got) | (np.isnan(want) & np.isnan(got))
         if new := int(np.count_nonzero(~np.isfinite(got) & ~same)):
             return Difference(math.inf, math.inf, new_nonfinite=new, broken=f"has {new} new NaN or inf values")
         if lost := int(np.count_nonzero(~np.isfinite(want) & ~same)):
             return Difference(math.inf, math.inf, broken=f"is finite in {lost} places where the original is not")
-        counted = np.isfinite(want) & ~_matching_sentinels(want, got)
+        sentinels, mask_error = _matching_sentinels(want, got)
+        counted = np.isfinite(want) & ~sentinels
     rows, agreeing = _top1(want, got)
     if counted is not None:
         want, got = np.where(counted, want, 0), np.where(counted, got, 0)
     gaps = np.abs(got - want)
-    error = _relative(gaps, want)
+    error = max(_relative(gaps, want), mask_error)
     if want.shape[-1] >= _CENTRED_FROM:
         centred = _centred(want, counted)
         # Rows that are constant up to fp32's own noise hold no signal to compare with.
@@ -88,15 +90,19 @@ def _compare(expected: Array, actual: Array, elementwise: tuple[float, float] | 
     return Difference(error, float(gaps.max()), cosine, rows, agreeing, excess=excess)
 
 
-def _matching_sentinels(want: Array, got: Array) -> Array:
-    """Values that stand for "masked out". Left in, they would drown every other difference."""
+def _matching_sentinels(want: Array, got: Array) -> tuple[Array, float]:
+    """Values that stand for "masked out", which would drown every other difference, and their own error."""
     sentinels = np.abs(want) >= _SENTINEL
-    masked = want <= _MASK
-    if masked.any() and np.abs(want[~masked & ~sentinels]).max(initial=0) < -_MASK / 1e3:
-        sentinels |= masked  # such as -1e9, far from all the rest
-    saturated = (np.sign(got) == np.sign(want)) & (np.abs(np.abs(got) / FP16.largest - 1) < 0.01)
-    matching: Array = sentinels & (saturated | (np.abs(got - want) <= 0.01 * np.abs(want)))
-    return matching
+    lowest = want[~sentinels].min(initial=0)
+    masked = (want <= 0.99 * lowest) & ~sentinels
+    rest = np.abs(want[~masked & ~sentinels])
+    if not (lowest <= _MASK and rest.size and rest.max() < -lowest / 20):
+        masked[:] = False  # a mask, such as -1e4 or -1e9, is one value far from all the rest
+    saturated = (np.abs(want) > FP16.largest) & (np.abs(got * np.sign(want) / FP16.largest - 1) < 0.01)
+    close = np.abs(got - want) <= 0.01 * np.abs(want)
+    rounded = masked & close
+    own_error = _relative((got - want)[rounded], want[rounded]) if rounded.any() else 0.0
+    return (sentinels | masked) & (saturated | close), own_error
 
 
 def _norm(values: Array) -> float:
@@ -141,10 +147,12 @@ class Tally:
         self._error = self._max_abs = 0.0
         self._cosine: float | None = None
         self._rows = self._agreeing = self._nonfinite = 0
+        self.always_empty = True
 
     def add(self, index: int, reference: Any, converted: Any) -> float:
         """Returns this sample's score."""
         differences = compare(reference, converted, self._bound.elementwise)
+        self.always_empty &= not any(array.size for array in arrays_in(reference))
         for found in differences:
             if (score(found, self._bound), found.error) > (
                 score(self._worst, self._bound),

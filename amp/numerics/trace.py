@@ -107,7 +107,7 @@ def with_trace(
             depth.append(TensorError(name, node.op, error))
         if what and first is None:
             first = f"tensor {name!r} (from {node.op}{f' {node.proto.name!r}' if node.proto.name else ''}) {what}"
-    first = first or f"output {worst.name!r} is the first tensor of both graphs to be out of tolerance"
+    first = first or f"no inner tensor that both graphs share diverges before the output {worst.name!r}"
     return replace(verification, depth=tuple(depth), first_bad_tensor=None if worst.passed else first)
 
 

@@ -86,7 +86,8 @@ class _Twin:
                 _widen_type(given.tp)
         for body, graph in zip(node.bodies, walk.subgraphs(proto), strict=True):
             self._graph(body, out.inside(graph))
-        exact = node.op in MOVES and node.op != "Pad"
+        # Pad may bring a value of its own, and a sequence that was fed has not been rounded yet.
+        exact = node.op in MOVES and node.op not in ("Pad", "SequenceAt", "ConcatFromSequence", "OptionalGetElement")
         rounded = {name: form for name in node.outputs if not exact and (form := self._rounds(name))}
         raw = {name: out.names.fresh("amp_raw") for name in rounded}
         proto.output[:] = [raw.get(name, name) for name in node.outputs]

@@ -12,14 +12,13 @@ from amp.graph.census import precision_of
 from amp.graph.costs import Measures
 from amp.graph.ops import DOT_PRODUCTS, NORMS, SCALABLE
 from amp.graph.view import View
-from amp.model.checker import new_fault
-from amp.model.formats import BF16, FLOAT_TYPES, LOW_TYPES, Format
+from amp.model.formats import BF16, LOW_TYPES, Format
+from amp.numerics.faults import interface_faults, validity_faults
 from amp.numerics.findings import MetricCheck, ProviderRun, Verification
 from amp.numerics.noise import with_fixed_draws
 from amp.numerics.probes import Probes
 from amp.numerics.reference import Reference
 from amp.numerics.runner import Runner, emulated, open_runner
-from amp.numerics.samples import required_inputs
 from amp.numerics.sessions import CPU, RunError
 from amp.numerics.trace import with_trace
 from amp.numerics.watchers import Watcher
@@ -55,7 +54,7 @@ class Verifier:
             tuple(samples.shapes),
             blind_spots=self._blind_spots(),
         )
-        if faults := self._interface_faults():
+        if faults := interface_faults(self._reference.view, self._view, STATE if self._scaling else ()):
             return Outcome(replace(blank, faults=faults), math.inf)
         try:
             return self._compare(blank)
@@ -109,6 +108,7 @@ class Verifier:
         faults = () if bench.on_provider else self._inner_overflows(measures)
         checks = tuple(tally.check() for tally in tallies)
         doubts = self._doubts(watcher.graphs_run, provider)
+        doubts += tuple(f"output {tally.name!r} is empty on every sample" for tally in tallies if tally.always_empty)
         found = replace(blank, outputs=checks, faults=faults, doubts=doubts, metric=metric, provider=provider)
         worst = math.inf if faults else max(*scores, metric_score(reference, metric.converted) if metric else 0.0)
         return Outcome(found, worst, tuple(scores), measures)
@@ -142,21 +142,6 @@ class Verifier:
     def _has(self, form: Format) -> bool:
         return any(kind.elem == form.elem_type for kind in self._view.types.values())
 
-    def _interface_faults(self) -> tuple[str, ...]:
-        before, after = self._reference.view, self._view
-        needed = {value.name for value in required_inputs(before.model)}
-        inputs, outputs = ({value.name for value in side} for side in (after.root.graph.input, after.root.graph.output))
-        wanted = [value.name for value in before.root.graph.output]
-        added = {value.name for value in required_inputs(after.model)} - needed - set(STATE if self._scaling else ())
-        faults = [f"the converted model lacks the input {name!r}" for name in sorted(needed - inputs)]
-        faults += [f"the converted model needs an input {name!r} that the original lacks" for name in sorted(added)]
-        faults += [f"the converted model lacks the output {name!r}" for name in wanted if name not in outputs]
-        for name in (*sorted(needed & inputs), *(name for name in wanted if name in outputs)):
-            types = {before.elem(name), after.elem(name)}
-            if len(types - {None}) > 1 and not types <= FLOAT_TYPES:
-                faults.append(f"{name!r} changed type from {before.types[name].spelt()} to {after.types[name].spelt()}")
-        return tuple(faults)
-
     def _inner_overflows(self, measures: Measures) -> tuple[str, ...]:
         view = self._view
         return tuple(
@@ -175,7 +160,9 @@ class Verifier:
         if untried := [
             node for node in skipped if any(view.elem(name) in LOW_TYPES for name in (*node.inputs, *node.outputs))
         ]:
-            doubts.append(f"no sample ran {len(untried)} 16-bit nodes, such as {untried[0].op} {untried[0].label!r}")
+            doubts.append(
+                f"no sample was seen to run {len(untried)} 16-bit nodes, such as {untried[0].op} {untried[0].label!r}"
+            )
         untyped = [name for node in view.nodes for name in node.outputs if name and name not in view.types]
         if untyped and not provider:
             doubts.append(f"the twin could not learn the type of {len(untyped)} tensors, such as {untyped[0]!r}")
@@ -198,14 +185,6 @@ class Verifier:
         if self._has(BF16):
             spots.append("the bf16 file itself was never loaded: onnxruntime's CPU provider lacks the kernels")
         return tuple(spots)
-
-
-def validity_faults(original: View, converted: View) -> tuple[str, ...]:
-    if fault := new_fault(original.model, converted.model):
-        return (f"onnx's checker rejects the converted model: {fault}",)
-    if len(converted.conflicts) > len(original.conflicts):
-        return (f"the converted model is invalid: {converted.conflicts[0]}",)
-    return ()
 
 
 def metric_score(reference: Reference, value: float) -> float:

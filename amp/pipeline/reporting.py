@@ -12,8 +12,8 @@ from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model import walk
 from amp.model.formats import Format
+from amp.numerics.faults import validity_faults
 from amp.numerics.findings import Verification
-from amp.numerics.verify import validity_faults
 from amp.pipeline.conversion import Conversion
 from amp.pipeline.gates import Gates
 from amp.pipeline.options import Options
@@ -79,7 +79,7 @@ def verification_report(
         output=converted.model.label,
         census=take_census(converted, measures),
         verification=verification,
-        notes=tuple(_missing_kernels(converted, form, target)),
+        notes=tuple(_verification_notes(converted, form, target)),
     )
     report = _concluded(report, original, gates)
     return replace(report, advice=tuple(_advice(report, {})))
@@ -142,8 +142,10 @@ def _conversion_notes(conversion: Conversion, options: Options) -> Iterator[str]
         yield f"no MatMul, Conv or the like is in {form.name}"
 
 
-def _missing_kernels(converted: View, form: Format, target: Target) -> Iterator[str]:
+def _verification_notes(converted: View, form: Format, target: Target) -> Iterator[str]:
     opsets = walk.opsets(converted.model.proto)
+    if not any(kind.elem == form.elem_type for kind in converted.types.values()):
+        yield "the converted model holds no 16-bit tensor; are the two models in the right order?"
     low = {node.op for node in converted.nodes if precision_of(converted, node) == form.elem_type} - {
         "Cast",
         "Constant",
@@ -160,13 +162,15 @@ def _advice(report: Report, options: Options) -> Iterator[str]:
         return
     if found.data == "made up":
         yield "pass real inputs with --data for a conclusive verdict"
-    elif any(doubt.startswith("no sample ran") for doubt in found.doubts):
+    elif any(doubt.startswith("no sample") for doubt in found.doubts):
         yield "add samples that reach the other branches"
     if any(not check.passed for check in found.outputs):
         if not converting:
             yield f"`amp convert {report.model} --data ...` finds the nodes that need fp32"
         elif "plan" in options or not options.get("tune", True):
             yield f"drop {'--plan' if 'plan' in options else '--no-tune'}, so that amp finds the nodes that need fp32"
+        elif options.get("io"):
+            yield "16-bit inputs and outputs are rounded whatever the tuner does; try without --io"
         elif found.data == "held out":
             yield "the --data samples passed and the held-out ones did not: give --data more, and more varied, samples"
         else:

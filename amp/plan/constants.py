@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from onnx import TensorProto
 
-from amp.graph.ops import MOVES, POLES
+from amp.graph.ops import MOVES, POLES, SCALABLE, VIEWS
 from amp.graph.sites import Site, Sites
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT
@@ -17,7 +17,8 @@ from amp.plan.plan import Why, limit, number
 
 _PASS_HUGE = MOVES | {"Add", "Sub", "Mul", "Neg", "Abs", "Sum", "Mean", "Min", "Max", "Cast", "CastLike"}
 _PASS_HUGE |= {"ScatterND", "ScatterElements", "ReduceMin", "ReduceMax", "ReduceSum", "Dropout", "Relu"}
-_PASS_TINY = MOVES | {"Add", "Sum", "Max", "Clip", "Sqrt", "Cast", "CastLike"}
+_PASS_TINY = MOVES | {"Add", "Sub", "Mul", "Sum", "Min", "Max", "Clip", "Sqrt", "Cast", "CastLike"}
+_VALUE_ATTRIBUTES = {"ConstantOfShape": ("value",), "Pad": ("value",), "Clip": ("min", "max")}
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,35 @@ class Constants:
         for name, extent in self.extents.items():
             self._judge(f"constant {name!r}", extent, [(site, name) for site in self._sites.readers[name]], pins)
         for site in self._sites.all.values():
-            value = attribute(site.node.proto, "value") if site.node.op in ("ConstantOfShape", "Pad") else None
-            if value is not None:
+            for name in _VALUE_ATTRIBUTES.get(site.node.op, ()):
+                value = attribute(site.node.proto, name)
+                if value is None or (site.node.op == "Clip" and abs(value) > 1):
+                    continue
                 tensor = value if isinstance(value, TensorProto) else TensorProto(data_type=FLOAT, float_data=[value])
-                self._judge(f"the value of {site.node.label!r}", self._extent(tensor), [(site, "")], pins)
+                self._judge(f"the {name} of {site.node.label!r}", self._extent(tensor), [(site, "")], pins)
+            if site.node.op == "Cast" and (largest := self._largest_behind(site.node.inputs[0])) > self._form.largest:
+                self._judge(f"a constant before {site.node.label!r}", Extent(largest, 0), [(site, "")], pins)
         return pins
+
+    def guarded_by(self, name: str, why: Why) -> dict[str, Why]:
+        """The sites that divide by a value to which the tiny, computed `name` is added."""
+        pins: dict[str, Why] = {}
+        uses = [(site, name) for site in self._sites.readers.get(name, []) if site.node.op in ("Add", "Max", "Clip")]
+        self._spread(uses, why, False, pins)
+        return pins
+
+    def _largest_behind(self, name: str, steps: int = 4) -> float:
+        """The largest double or integer scalar that a few steps of arithmetic bring into this value."""
+        view = self._view
+        if view.elem(name) not in (TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64):
+            return 0.0
+        if (value := view.small_constant(name)) is not None:
+            return float(np.abs(value.astype(float)[np.isfinite(value)]).max(initial=0))
+        maker = view.producer.get(name)
+        if maker is None or not steps or maker.op not in (*VIEWS, "Add", "Sub", "Mul", "Neg", "Where", "Expand"):
+            return 0.0
+        data = maker.inputs[:1] if maker.op in (*VIEWS, "Expand") else maker.inputs
+        return max(self._largest_behind(read, steps - 1) for read in data)
 
     def _extent(self, tensor: TensorProto) -> Extent:
         largest, vanishing = 0.0, 0
@@ -74,6 +99,10 @@ class Constants:
             floor = f"{form.name} loses digits below {number(form.smallest_normal)}"
             why = Why("constant too small", f"{what} is at most {number(extent.largest)}, {floor}")
             self._spread(uses, why, False, pins)
+        elif 1 - form.epsilon <= extent.largest < 1:
+            why = Why("constant too small", f"{what} keeps a value from reaching 1 by less than {form.name} holds")
+            bounds = [(site, name) for site, name in uses if site.node.op in ("Clip", "Min")]
+            self._spread([(site, name) for site, name in bounds if self._meets_pole(site, name)], why, False, pins)
         elif extent.vanishing:
             why = Why("constant too small", f"{what} holds values that are 0 in {form.name}, and is divided by")
             self._spread([(site, name) for site, name in uses if self._meets_pole(site, name)], why, False, pins)
@@ -91,8 +120,14 @@ class Constants:
                 continue
             pins[site.key] = why
             op = site.node.op
-            passes = op in (_PASS_HUGE if huge else _PASS_TINY) or (huge and op == "Div" and name == site.reads[0])
-            mixed = not huge and (mixed or len(site.reads) > 1)
+            inputs = site.node.inputs
+            divides = op == "Div" and name == inputs[1]
+            if divides and not (huge or mixed):  # dividing by a tiny constant gives a huge result
+                results = [(reader, site.key) for reader in self._sites.readers.get(site.key, [])]
+                self._spread(results, why._replace(rule="constant too large"), True, pins)
+            adds_huge = huge and ((op == "Div" and not divides) or (op in SCALABLE and name in inputs[2:]))
+            passes = adds_huge or op in (_PASS_HUGE if huge else _PASS_TINY)
+            mixed = not huge and (mixed or len(site.reads) > 1 or op == "Clip")
             for result in site.writes if passes or not name else ():
                 waiting += [(reader, result, mixed) for reader in self._sites.readers.get(result, [])]
 

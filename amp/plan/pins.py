@@ -17,6 +17,9 @@ from amp.model import walk
 from amp.plan.plan import Why
 from amp.policy.policy import Policy, matches_node
 
+# onnxruntime's optimiser refuses 16-bit Q/DQ at some opsets, and SequenceMap's types are its body's.
+_NEVER_BY_LEVEL = ("QuantizeLinear", "DequantizeLinear", "SequenceMap")
+
 
 @dataclass
 class Pins:
@@ -87,7 +90,7 @@ def _by_lists(sites: Sites, site: Site, policy: Policy, in_activation: bool) -> 
             return True  # it is the Cast down that a 16-bit reader needs
         if node.op in SHAPE_READERS:
             return None
-        if policy.level == "aggressive" and node.op != "SequenceMap":
+        if policy.level == "aggressive" and not node.op.endswith(_NEVER_BY_LEVEL):
             return None if node.op in MOVES or node.op == "Cast" else True
         if policy.level == "conservative" and entry and entry.kind == "fallback":
             return Why("level", "--level conservative converts only the allow list")

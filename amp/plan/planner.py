@@ -88,7 +88,7 @@ class Planner:
         backward = view.descendants(SCALED_SEED) if scaling else set()
         ranges = Ranges(sites, self.constants, self._measures, backward)
         firm = integer_carriers(sites) | decision_feeders(sites, self._measures, tolerated)
-        hazards = {}
+        hazards: dict[str, Why] = {}
         for key, site in sites.all.items():
             in_constants = self.constants.hazards.get(key)
             why = firm.get(key) or in_constants or ranges.hazard(site)
@@ -98,6 +98,10 @@ class Planner:
                 self._rescales[key] = cure
             elif why:
                 hazards[key] = why
+        for key, why in list(hazards.items()):
+            if why.rule == "underflow" and why.reason.startswith("output is"):
+                for reader, inherited in self.constants.guarded_by(key, why).items():
+                    hazards.setdefault(reader, inherited)
         for unit in self._norms:
             listed = self.policy.level != "aggressive" or unit[0] not in self._measures.ranges
             if listed and not self._user_moved("ReduceMean", unit):

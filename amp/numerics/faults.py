@@ -1,0 +1,39 @@
+"""What can be wrong with a converted model before anything is run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from amp.graph.view import View
+from amp.model.checker import new_fault
+from amp.model.formats import FLOAT_TYPES
+from amp.numerics.samples import required_inputs
+
+
+def validity_faults(original: View, converted: View) -> tuple[str, ...]:
+    if fault := new_fault(original.model, converted.model):
+        return (f"onnx's checker rejects the converted model: {fault}",)
+    if len(converted.conflicts) > len(original.conflicts):
+        return (f"the converted model is invalid: {converted.conflicts[0]}",)
+    return ()
+
+
+def interface_faults(before: View, after: View, new_inputs: Collection[str]) -> tuple[str, ...]:
+    """Where a caller of the original could not use the converted model. Float widths may differ."""
+    inputs = [[value.name for value in required_inputs(view.model)] for view in (before, after)]
+    outputs = [[value.name for value in view.root.graph.output] for view in (before, after)]
+    added = [name for name in inputs[1] if name not in inputs[0] and name not in new_inputs]
+    faults = []
+    for what, (then, now) in (("input", inputs), ("output", outputs)):
+        shared = [name for name in then if name in now]
+        faults += [f"the converted model lacks the {what} {name!r}" for name in then if name not in now]
+        if shared != [name for name in now if name in then]:
+            faults.append(f"the order of the {what}s changed")
+        for name in shared:
+            types = {before.elem(name), after.elem(name)}
+            if len(types - {None}) > 1 and not types <= FLOAT_TYPES:
+                faults.append(f"{name!r} changed type from {before.types[name].spelt()} to {after.types[name].spelt()}")
+            axes = zip(before.shapes.get(name, ()), after.shapes.get(name, ()), strict=False)
+            if what == "input" and any(old is None and new is not None for old, new in axes):
+                faults.append(f"a dynamic axis of the input {name!r} became fixed")
+    return (*faults, *(f"the converted model needs an input {name!r} that the original lacks" for name in added))
