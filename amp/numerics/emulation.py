@@ -85,6 +85,9 @@ class Emulation:
         limit = out.op("Div", sizes[0], out.op("Add", sizes[1], out.constant(_TINY)))
         limit = out.op("Add", out.op("Mul", limit, out.constant((_LOST_BELOW / gain) ** 2)), out.constant(_TINY))
         lost = product(out.op("Mul", left, out.op("Div", limit, out.op("Add", limit, square(left)))), right)
+        # Lost terms of both signs cancel, and the noise already stands for them.
+        one_sign = out.op("Not", out.op("Less", out.reduce("ReduceMin", left), out.constant(0)))
+        lost = out.op("Mul", lost, out.cast(one_sign, FLOAT))
         return out.op("Sub", out.op("Mul", noise, out.op("Sqrt", variance)), lost)
 
 

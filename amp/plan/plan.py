@@ -71,4 +71,4 @@ def number(value: float) -> str:
 
 
 def limit(form: Format) -> str:
-    return f"{form.name} ends at {number(form.largest) if form.largest > 1e6 else int(form.largest)}"
+    return f"{form.name} ends at {form.largest:.5g}".replace("e+", "e")

@@ -114,7 +114,8 @@ def check_op(name: str, where: str) -> str:
     """The op's name as amp spells it. Ops of a domain that nobody defines are the user's own, and pass."""
     op = name.replace("::", ".").replace(":", ".")
     op = op.removeprefix("ai.onnx.") if op.count(".") == 2 else op
-    known = known_ops()
+    # The built-in lists also name ops that only a later onnx has.
+    known = known_ops() | {entry.op for layer in _built_in("fp16") for entry in layer}
     domain = op.rpartition(".")[0]
     if op in known or (domain and not any(other.startswith(f"{domain}.") for other in known)):
         return op
