@@ -72,6 +72,7 @@ def test_a_changed_graph_says_what_changed(tmp_path):
     [
         ('"version": 1', '"version": 2', "version 2 is unknown"),
         ('"amp-plan"', '"other"', "not a plan"),
+        ('"opset": 18', '"opset": Infinity', "damaged"),
         ('"low_io"', '"io"', "lacks 'low_io'"),
         ('"precision": "fp16"', '"precision": "fp8"', "must be fp16 or fp32"),
         (', "precision": "fp16"', "", "gives no precision"),

@@ -101,7 +101,7 @@ def read_plan(path: Path) -> SavedPlan:
         return _from_json(stored)
     except KeyError as error:
         raise InputError(f"{path}: the plan lacks {error}") from error
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{path}: the plan is damaged: {error}") from error
 
 

@@ -28,7 +28,7 @@ def read_table(path: Path, keys: Mapping[str, type]) -> dict[str, Any]:
 
 def check_format(table: Mapping[str, Any], where: str) -> None:
     if table.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{where}: format {table['format']!r} is unknown; this amp reads format {FORMAT}")
+        raise InputError(f"{where}: format {table['format']!r} is unknown; this amp reads the number {FORMAT}")
 
 
 def check_keys(table: Mapping[str, Any], keys: Mapping[str, type], where: str) -> None:

@@ -50,5 +50,5 @@ def read_stamp(model: Model) -> Stamp | None:
         undoing = Why("rescaled", "undoes the power of two that keeps a 16-bit product in range")
         fp32.update(dict.fromkeys(record["rescaled"], undoing))
         return Stamp(record["dtype"], record["target"], read_preparation(record["preparation"]), fp32)
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{model.label}: its metadata entry {_PLAN_KEY!r} is damaged: {error!r}") from error
