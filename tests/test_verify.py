@@ -284,3 +284,11 @@ def test_a_changed_interface_fails(io, message):
     report = amp.verify(graph, model("y = Neg(x) z = Abs(x)", io), data=samples(graph))
     assert report.problems == (message,)
     assert "holds no 16-bit tensor" in report.notes[0]
+
+
+def test_a_harmless_infinite_mask_is_not_blamed():
+    body = "m = Add(x, mask) p = Softmax(m) up = Add(p, k) y = Sub(up, k)"
+    graph = model(body, mask=[0, 0, 0, -3.4e38], k=4096.0)
+    half = converted(graph, force_low="*", verify=False).model
+    report = amp.verify(graph, half, data={"x": [[0, 1, 2, -100.0]] * 2})
+    assert "'m'" not in report.verification.first_bad_tensor

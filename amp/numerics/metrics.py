@@ -13,7 +13,7 @@ from amp.numerics.criteria import Bound
 from amp.numerics.findings import OutputCheck
 
 _CENTRED_FROM = 16
-_SENTINEL = 1e38
+SENTINEL = 1e38
 _MASK = -5e3
 
 
@@ -92,7 +92,7 @@ def _compare(expected: Array, actual: Array, elementwise: tuple[float, float] | 
 
 def _matching_sentinels(want: Array, got: Array) -> tuple[Array, float]:
     """Values that stand for "masked out", which would drown every other difference, and their own error."""
-    sentinels = np.abs(want) >= _SENTINEL
+    sentinels = np.abs(want) >= SENTINEL
     lowest = want[~sentinels].min(initial=0)
     masked = (want <= 0.99 * lowest) & ~sentinels
     rest = np.abs(want[~masked & ~sentinels])

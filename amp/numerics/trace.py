@@ -12,7 +12,7 @@ from amp.graph.view import View
 from amp.model.formats import LOW_TYPES, Array, Format
 from amp.model.model import Model
 from amp.numerics.findings import TensorError, Verification
-from amp.numerics.metrics import compare
+from amp.numerics.metrics import SENTINEL, compare
 from amp.numerics.probes import Key, Probes, Recorder
 from amp.numerics.reference import Reference
 from amp.numerics.runner import emulated, open_runner
@@ -105,7 +105,8 @@ def with_trace(
             )
         if name in sketched:
             depth.append(TensorError(name, node.op, error))
-        if what and first is None:
+        # A mask that turns into -inf mostly does no harm; where it does, the next tensor shows it.
+        if what and first is None and then.largest < SENTINEL:
             first = f"tensor {name!r} (from {node.op}{f' {node.proto.name!r}' if node.proto.name else ''}) {what}"
     first = first or f"no inner tensor that both graphs share diverges before the output {worst.name!r}"
     return replace(verification, depth=tuple(depth), first_bad_tensor=None if worst.passed else first)
