@@ -41,8 +41,6 @@ DOT_PRODUCTS = SCALABLE | _ops(
     com.microsoft.MultiHeadAttention com.microsoft.GroupQueryAttention"""
 )
 
-COMPARISONS = _ops("Equal Greater GreaterOrEqual Less LessOrEqual")
-
 NORMS = _ops(
     """LayerNormalization RMSNormalization SimplifiedLayerNormalization GroupNormalization
     InstanceNormalization LpNormalization MeanVarianceNormalization"""

@@ -47,7 +47,7 @@ def inspection_report(view: View, options: Options) -> Report:
         notes: tuple[str, ...] = ()
     else:
         reasons = dict(plan.fp32)
-        low = {name for key in plan.low - plan.rescales.keys() for name in sites.all[key].writes}
+        low = plan.made_low(sites)
         notes = (
             f"this model is all fp32; the nodes listed are those that a conversion to {plan.dtype} would leave so",
         )

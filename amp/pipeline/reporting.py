@@ -39,7 +39,6 @@ def conversion_report(
         key: Why("rescaled", f"by 2^{-rescale.shifts[2]}, as its {rescale.reason}")
         for key, rescale in plan.rescales.items()
     }
-    low_values = {name for key in plan.low - plan.rescales.keys() for name in sites.all[key].writes}
     report = Report(
         "convert",
         original.model.label,
@@ -53,7 +52,7 @@ def conversion_report(
         tuning=conversion.tuning,
         fp32_nodes=node_reasons(sites, plan.fp32),
         rescaled_nodes=node_reasons(sites, rescaled),
-        ranges=tensor_ranges(sites.view, conversion.measures, low_values),
+        ranges=tensor_ranges(sites.view, conversion.measures, plan.made_low(sites)),
         notes=(*conversion.prepared.notes, *_conversion_notes(conversion, options)),
     )
     report = _concluded(report, original, gates)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from amp.graph.sites import Sites
 from amp.model.formats import FORMATS, Format
 from amp.policy.loss_scaling import LossScaling
 
@@ -60,6 +61,11 @@ class Plan:
     @property
     def form(self) -> Format:
         return FORMATS[self.dtype]
+
+    def made_low(self, sites: Sites) -> set[str]:
+        """The values that nodes write in 16 bits. A rescaled node's result is fp32."""
+        low = (site for key, site in sites.all.items() if key in self.low and key not in self.rescales)
+        return {name for site in low for name in site.writes}
 
 
 def number(value: float) -> str:

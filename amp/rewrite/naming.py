@@ -20,9 +20,7 @@ class Naming:
         """The values that are read in 16 bits (True), and in fp32 (False)."""
         for name in self._outputs:
             self.wanted[name in plan.low_io].add(name)
-        for key, site in sites.all.items():
-            if key in plan.low and key not in plan.rescales:
-                self.made_low.update(site.writes)
+        self.made_low |= plan.made_low(sites)
         for key, site in sites.all.items():
             shifts = plan.rescales[key].shifts if key in plan.rescales else None
             for position, name in enumerate(site.reads):

@@ -16,8 +16,6 @@ _VERSION_KEY, _PLAN_KEY, _FORMAT = "amp.version", "amp.plan", 1
 
 @dataclass(frozen=True)
 class Stamp:
-    dtype: str
-    target: str
     preparation: Preparation
     fp32: dict[str, Why]
 
@@ -49,6 +47,6 @@ def read_stamp(model: Model) -> Stamp | None:
         fp32 = {key: Why(group["rule"], group["reason"]) for group in record["fp32"] for key in group["nodes"]}
         undoing = Why("rescaled", "undoes the power of two that keeps a 16-bit product in range")
         fp32.update(dict.fromkeys(record["rescaled"], undoing))
-        return Stamp(record["dtype"], record["target"], read_preparation(record["preparation"]), fp32)
+        return Stamp(read_preparation(record["preparation"]), fp32)
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{model.label}: its metadata entry {_PLAN_KEY!r} is damaged: {error!r}") from error
