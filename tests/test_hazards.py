@@ -236,3 +236,10 @@ def test_other_spellings_of_a_mask(masking):
     graph = model(body, MASKED, low=-1e9, whole=-(10**9), tiny=1e-9)
     padded = masked_samples([[1, 1, 0, 0], [0, 0, 0, 0]])
     assert converted(graph, data=masked_samples(np.ones((2, 4))), eval_data=padded).report.verdict == "passed"
+
+
+def test_a_norm_that_feeds_a_decision_keeps_its_exact_weights():
+    body = "sq = Mul(x, x) ms = ReduceMean(sq, last) r = Sqrt(ms) n = Div(x, r) s = Mul(n, gamma) y = Cast<to = 7>(s)"
+    graph = model(body, "(float[2,256] x) => (int64[2,256] y)", last=[-1], gamma=np.full(256, 10 / 3))
+    result = converted(graph, level="weights", verify=False)
+    assert {value.dtype.name for value in weights(result.model).values()} == {"float32", "int64"}

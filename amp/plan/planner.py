@@ -106,7 +106,9 @@ class Planner:
             listed = self.policy.level != "aggressive" or unit[0] not in self._measures.ranges
             if listed and not self._user_moved("ReduceMean", unit):
                 why = Why("spelled-out norm", "part of a norm whose squares and mean need fp32")
-                hazards.update({key: why for key in unit if hazards.get(key, why).rule != "overflow"})
+                # The epsilon is part of being a norm; any other hazard says more, and may guard a weight.
+                own = (key for key in unit if key not in hazards or hazards[key].rule == "constant too small")
+                hazards.update(dict.fromkeys(list(own), why))
         return hazards
 
     def _user_moved(self, op: str, unit: list[str]) -> bool:
