@@ -1,4 +1,4 @@
-"""The script that derives lists/targets/*.toml, on made-up registries and documents."""
+"""The script that derives lists/targets/*.toml, on made-up registries and documents, and its results."""
 
 import sys
 import tomllib
@@ -87,8 +87,87 @@ def test_tensorrt_doc_is_clipped_to_its_opsets_and_the_schemas():
     assert tables == {"fp32": {"Cast": "9-22", "Conv": "9-22"}, "bf16": {"Cast": "9-22", "Conv": "22"}}
 
 
+def test_tensorrt_doc_can_be_extended_to_a_later_opset():
+    doc = "TensorRT 1.2 supports everything from opset 9 to opset 21.\n| Cast | Y | BF16\n| Conv | Y | BF16\n"
+    tables, _ = regenerate.parse_tensorrt_doc(doc, HISTORY, last_opset=23)
+    assert tables == {"bf16": {"Cast": "9-23", "Conv": "22-23"}}
+
+
+def test_only_fp16_registrations_are_read_from_source():
+    source = """
+class TYPED_KERNEL_CLASS_NAME(cpu, kOnnxDomain, 1, MLFloat16, OnlyDeclared);
+Status RegisterFp16Kernels(Registry& registry) {
+  table = {
+    VERSIONED_TYPED_KERNEL_CLASS_NAME(cpu, kOnnxDomain, 11, 21,
+                                      MLFloat16, Conv),
+    // TYPED_KERNEL_CLASS_NAME(cpu, kOnnxDomain, 1, MLFloat16, CommentedOut),
+    TYPED_KERNEL_CLASS_NAME(cpu, kOtherDomain, 1, MLFloat16, Conv),
+    TYPED_KERNEL_CLASS_NAME(cpu, kOnnxDomain, 1, float, Conv),
+  };
+}
+Status RegisterOtherKernels(Registry& registry) {
+  TYPED_KERNEL_CLASS_NAME(cpu, kOnnxDomain, 1, MLFloat16, Other);
+}
+Status RegisterFp16MoreKernels(Registry& registry) {
+  TYPED_KERNEL_CLASS_NAME(cpu, kMSDomain, 1, MLFloat16, Bar);
+}
+"""
+    history = [*HISTORY, Version("com.microsoft.Bar", (1, OPEN), {"U": BF16})]
+    assert list(regenerate.parse_fp16_registrations(source, history)) == [
+        Kernel("Conv", (11, 21), {"T": {"float16"}}),
+        Kernel("com.microsoft.Bar", (1, OPEN), {"U": {"float16"}}),
+    ]
+
+
+def test_a_source_file_without_registrations_is_refused(tmp_path):
+    (tmp_path / "wrong.cc").write_text("int main() {}")
+    with pytest.raises(SystemExit, match="registers no fp16 kernels"):
+        list(regenerate.read_arm([tmp_path / "wrong.cc"], HISTORY))
+
+
 def test_a_rendered_table_reads_back():
     tables = {"fp16": {"Conv": "1-21", "com.microsoft.BiasGelu": "1+"}}
     target = tomllib.loads(regenerate.render("cuda", "a test", tables))
     assert target["kernels"] == tables
     assert target["arithmetic"] == {"accumulate": "fp32", "flush_subnormals": False, "tf32": True}
+
+
+def shipped(name):
+    return tomllib.loads(Path(regenerate.__file__).with_name(f"{name}.toml").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "op", "opsets"),
+    [
+        ("tensorrt", "fp16", "MatMul", "9-25"),
+        ("tensorrt", "fp16", "Attention", "23-25"),
+        ("tensorrt", "fp16", "Swish", "24-25"),
+        ("tensorrt", "fp16", "STFT", None),
+        ("tensorrt", "bf16", "Conv", "22-25"),
+        ("tensorrt", "bf16", "GridSample", None),
+        ("arm", "fp16", "MatMul", "1+"),
+        ("arm", "fp16", "Conv", "11+"),
+        ("arm", "fp16", "Add", "14+"),
+        ("arm", "fp16", "Gelu", "20+"),
+        ("arm", "fp16", "com.microsoft.FusedConv", "1+"),
+        ("arm", "fp16", "Softmax", None),
+        ("arm", "fp16", "ConvTranspose", None),
+        ("cpu", "fp16", "MatMul", None),
+        ("cpu", "fp16", "Conv", None),
+    ],
+)
+def test_shipped_tables_hold_known_kernels(name, dtype, op, opsets):
+    assert shipped(name)["kernels"][dtype].get(op) == opsets
+
+
+def test_arm_adds_only_fp16_kernels_to_cpu():
+    arm, cpu = shipped("arm")["kernels"], shipped("cpu")["kernels"]
+    assert arm["fp16"].keys() > cpu["fp16"].keys()
+    assert (arm["fp32"], arm["bf16"]) == (cpu["fp32"], cpu["bf16"])
+
+
+def test_arm_sums_in_fp16_and_admits_that_it_was_not_run():
+    arm = shipped("arm")
+    assert arm["arithmetic"]["accumulate"] == "16-bit"
+    assert arm["store_weights"]
+    assert "not run" in arm["source"]

@@ -1,4 +1,4 @@
-"""Rebuild a target table from its runtime's kernel registry or documentation.
+"""Rebuild a target table from its runtime's kernel registry, source or documentation.
 
 Every source is read into a list of `Kernel`s. Those are matched against each version of each
 operator's schema, as onnxruntime matches them, which gives ranges of the model's opset.
@@ -18,6 +18,7 @@ from probe import PROVIDER, Schema, has_webgpu_kernel, signature
 
 DTYPES = {"fp32": "float", "fp16": "float16", "bf16": "bfloat16"}
 DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "com.microsoft."}  # domain -> prefix of its ops
+SOURCE_DOMAINS = {"kOnnxDomain": "", "kMSDomain": "com.microsoft."}  # the same, as the C++ spells them
 OPEN = 2**31 - 1  # how onnxruntime spells the end of "11+"
 
 Span = tuple[int, int]  # first and last opset
@@ -54,6 +55,13 @@ TARGETS = {
     "cpu": Target(
         "onnxruntime's CPU provider on x86-64",
         "Nodes without a 16-bit kernel are computed in fp32.",
+        store_weights=True,
+    ),
+    "arm": Target(
+        "onnxruntime's CPU provider on ARM64 with fp16 arithmetic, except on Apple's systems",
+        "From MLAS's source: its NEON GEMM and depthwise Conv keep their running sums in fp16 registers.",
+        accumulate="16-bit",
+        # LSTM, ConvTranspose and, in bf16, MatMul and Conv have no kernel, but their weights can shrink.
         store_weights=True,
     ),
     "cuda": Target(
@@ -153,6 +161,30 @@ def read_registry(provider: str) -> Iterator[Kernel]:
             yield Kernel(DOMAINS[kernel.domain] + kernel.op_name, kernel.version_range, types)
 
 
+def parse_fp16_registrations(text: str, history: list[Version]) -> Iterator[Kernel]:
+    """Read the kernels that the RegisterFp16...Kernels functions of a C++ source file add on ARM64."""
+    code = re.sub(r"//.*", "", text)
+    for body in re.findall(r"^Status RegisterFp16\w*Kernels\([^)]*\) \{(.*?)^\}", code, re.MULTILINE | re.DOTALL):
+        for arguments in re.findall(r"TYPED_KERNEL_CLASS_NAME\(([^)]*)\)", body):
+            _provider, domain, *versions, element, name = (word.strip() for word in arguments.split(","))
+            if domain in SOURCE_DOMAINS and element == "MLFloat16":
+                op = SOURCE_DOMAINS[domain] + name
+                last = int(versions[1]) if len(versions) == 2 else OPEN
+                # A registration does not name its type variables, so take them from the schema.
+                variables = [variable for version in history if version.op == op for variable in version.floats]
+                yield Kernel(op, (int(versions[0]), last), dict.fromkeys(variables, frozenset({"float16"})))
+
+
+def read_arm(sources: Iterable[Path], history: list[Version]) -> Iterator[Kernel]:
+    """The kernels that every CPU has, and those that the source files add on ARM64."""
+    yield from read_registry("CPUExecutionProvider")
+    for path in sources:
+        added = list(parse_fp16_registrations(path.read_text(encoding="utf-8"), history))
+        if not added:
+            raise SystemExit(f"{path} registers no fp16 kernels.")
+        yield from added
+
+
 def probe_webgpu() -> Iterator[Kernel]:
     for version, schema in schema_history():
         first, last = version.opsets
@@ -176,12 +208,15 @@ def parse_kernel_doc(text: str, provider: str) -> Iterator[Kernel]:
             yield Kernel(DOMAINS[domain] + op, (numbers[0], OPEN if "+" in row[2] else numbers[-1]), types)
 
 
-def parse_tensorrt_doc(text: str, history: Iterable[Version]) -> tuple[Tables, str]:
-    """Read onnx-tensorrt's docs/operators.md into tables and the TensorRT release."""
+def parse_tensorrt_doc(text: str, history: Iterable[Version], last_opset: int | None = None) -> tuple[Tables, str]:
+    """Read onnx-tensorrt's docs/operators.md into tables and the TensorRT release.
+
+    `last_opset` replaces the end of the range of opsets that the document names.
+    """
     header = re.search(r"TensorRT ([\d.]+) supports .*? opset (\d+) to opset (\d+)", text)
     if not header:
         raise SystemExit("The document names no TensorRT release and opset range.")
-    oldest, newest = int(header[2]), int(header[3])
+    oldest, newest = int(header[2]), last_opset or int(header[3])
     rows = dict(re.findall(r"^\| *(\w+) *\| *Y[^|]*\|([^|\n]*)", text, re.MULTILINE))
     tables = tabulate(
         (dtype, version.op, (max(version.opsets[0], oldest), min(version.opsets[1], newest)))
@@ -223,14 +258,19 @@ def derive(args: argparse.Namespace) -> tuple[Tables, str]:
         case "cpu" | "cuda":
             kernels = read_registry(f"{args.target.upper()}ExecutionProvider")
             return resolve(kernels, history), f"the kernel registry of {runtime}"
+        case "arm":
+            kernels = read_arm([args.provider_source, args.contrib_source], history)
+            added = f"the fp16 registrations in the source of {args.revision}"
+            return resolve(kernels, history), f"the registry of {runtime} and {added}; not run on ARM hardware"
         case "webgpu":
             return resolve(probe_webgpu(), history), f"one-node models placed on {PROVIDER} by {runtime}"
         case "directml":
             kernels = parse_kernel_doc(args.doc.read_text(encoding="utf-8"), "DmlExecutionProvider")
             return resolve(kernels, history), f"docs/OperatorKernels.md of onnxruntime {args.revision}"
         case "tensorrt":
-            tables, release = parse_tensorrt_doc(args.doc.read_text(encoding="utf-8"), history)
-            return tables, f"docs/operators.md of onnx-tensorrt for TensorRT {release}"
+            tables, release = parse_tensorrt_doc(args.doc.read_text(encoding="utf-8"), history, args.last_opset)
+            extended = f", extended to opset {args.last_opset}" if args.last_opset else ""
+            return tables, f"docs/operators.md of onnx-tensorrt for TensorRT {release}{extended}"
         case _:
             return {}, "the operator schemas of the installed onnx"
 
@@ -240,6 +280,10 @@ def main() -> None:
     commands = parser.add_subparsers(dest="target", required=True)
     commands.add_parser("onnx", help="no kernel tables")
     commands.add_parser("cpu", help="from the installed onnxruntime, on x86-64")
+    arm = commands.add_parser("arm", help="from the installed onnxruntime and two of its source files")
+    arm.add_argument("provider_source", type=Path, help="cpu_execution_provider.cc")
+    arm.add_argument("contrib_source", type=Path, help="cpu_contrib_kernels.cc")
+    arm.add_argument("revision", help="the release or commit that the files are from")
     commands.add_parser("cuda", help="from onnxruntime-gpu, whose CUDA and TensorRT providers must start")
     commands.add_parser("webgpu", help="by probing onnxruntime-webgpu, on an adapter with fp16")
     directml = commands.add_parser("directml", help="from onnxruntime's docs/OperatorKernels.md")
@@ -247,6 +291,7 @@ def main() -> None:
     directml.add_argument("revision", help="the release or commit that the document is from")
     tensorrt = commands.add_parser("tensorrt", help="from onnx-tensorrt's docs/operators.md")
     tensorrt.add_argument("doc", type=Path)
+    tensorrt.add_argument("--last-opset", type=int, help="if a later release takes newer opsets than the document's")
     args = parser.parse_args()
 
     tables, source = derive(args)
