@@ -10,9 +10,6 @@ from onnx import ModelProto
 from amp.files import PathLike
 from amp.model.formats import FP16
 from amp.model.load import ModelSource
-from amp.numerics.adapters import with_captured_casts_shielded
-from amp.numerics.twin import make_twin
-from amp.numerics.verify import Verifier
 from amp.pipeline import options as keywords
 from amp.pipeline.conversion import judge, replay_plan, search_plan, with_plans_settings
 from amp.pipeline.evidence import Evidence
@@ -26,6 +23,9 @@ from amp.plan.planfile import read_plan
 from amp.policy.targets import load_target
 from amp.report.report import Report
 from amp.rewrite.stamp import read_stamp
+from amp.runtime.adapters import with_captured_casts_shielded
+from amp.runtime.twin import make_twin
+from amp.verification.verifier import Verifier
 
 
 def convert(model: ModelSource, **given: Unpack[ConvertOptions]) -> Result:

@@ -5,8 +5,8 @@ import random
 from dataclasses import replace
 
 from amp.graph.census import Census, OpCount
-from amp.numerics.findings import MetricCheck, OutputCheck, ProviderRun, TensorError, Tuning, Verification
 from amp.report.report import Gate, NodeReason, Report, TensorRange
+from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, TensorError, Tuning, Verification
 
 HOSTILE_NAMES = [
     "</script><script>document.title='owned'</script><img src=x onerror=\"document.title='owned'\"><!--",

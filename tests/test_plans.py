@@ -105,7 +105,9 @@ def test_the_plans_dtype_names_the_output_and_cannot_be_contradicted(cli):
 
 def test_a_stored_version_1_plan_replays():
     graph = case("matmul_overflows")
-    report = amp.convert(graph, plan=ROOT / "tests" / "stored" / "plans-v1" / "matmul_overflows.json", data=samples(graph)).report
+    report = amp.convert(
+        graph, plan=ROOT / "tests" / "stored" / "plans-v1" / "matmul_overflows.json", data=samples(graph)
+    ).report
     assert (report.verdict, report.rescaled_nodes[0].name) == ("passed", "wide")
 
 

@@ -15,8 +15,8 @@ from amp.graph.types import tensor_type_of
 from amp.graph.view import View
 from amp.model import walk
 from amp.model.load import load
-from amp.numerics.adapters import with_captured_casts_shielded
 from amp.plan.mincut import Cut
+from amp.runtime.adapters import with_captured_casts_shielded
 
 SEEDS = range(150)
 

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 import amp
 from amp.model.load import load
-from amp.numerics.samples import load_samples
+from amp.samples.samples import load_samples
 
 ONE = model("y = MatMul(x, w)")
 TWO = model(

@@ -3,7 +3,7 @@ import pytest
 from graphs import case, converted, error, low_ops, mlp, model, reasons, samples, weights
 
 import amp
-from amp.numerics import sessions
+from amp.runtime import sessions
 
 
 def with_cancellation(depth=12, guilty=7):

@@ -9,7 +9,7 @@ from graphs import W, case, converted, error, mlp, model, relative_error, run, s
 from onnx.reference import ReferenceEvaluator
 
 import amp
-from amp.numerics.metrics import compare
+from amp.verification.error import compare
 
 SQUARE = model("a = Mul(x, x) y = Sqrt(a)")
 LARGE = {"x": np.full((2, 4), 300, np.float32)}
@@ -181,7 +181,7 @@ def test_both_graphs_see_the_same_random_draws(noise, level):
 def test_fixed_draws_have_the_ops_own_distribution():
     from amp.graph.view import View
     from amp.model.load import load
-    from amp.numerics.noise import with_fixed_draws
+    from amp.runtime.noise import with_fixed_draws
 
     io = "(float[100,100] x) => (float[100,100] a, float[100,100] b, float[100,100] c)"
     graph = model(

@@ -9,12 +9,7 @@ from amp.errors import InputError
 from amp.graph.census import take_census
 from amp.graph.costs import Measures
 from amp.graph.view import View
-from amp.numerics.calibrate import calibrate
-from amp.numerics.findings import Tuning, Verification
-from amp.numerics.reference import Reference
-from amp.numerics.trials import Attempt
-from amp.numerics.tuner import Tuner
-from amp.numerics.verify import Outcome, Verifier
+from amp.measure.calibrate import calibrate
 from amp.pipeline.evidence import Evidence
 from amp.pipeline.options import Options, make_loss_scaling, wants_trace
 from amp.pipeline.prepare import Prepared, prepare, prepare_again
@@ -27,6 +22,11 @@ from amp.policy.policy import Policy
 from amp.policy.targets import shipped_targets
 from amp.rewrite.casts import apply_plan
 from amp.rewrite.stamp import stamp
+from amp.tune.trials import Attempt
+from amp.tune.tuner import Tuner
+from amp.verification.findings import Tuning, Verification
+from amp.verification.reference import Reference
+from amp.verification.verifier import Outcome, Verifier
 
 MAX_TRIALS = 200
 
@@ -50,7 +50,7 @@ def search_plan(original: View, policy: Policy, evidence: Evidence, options: Opt
     prepared = prepare(original, policy, make_loss_scaling(options))
     scaling, bench = prepared.preparation.loss_scaling, evidence.bench
     samples = evidence.samples if policy.level != "weights" else None
-    measures = calibrate(prepared.sites.view, samples, bench, scaling) if samples else Measures()
+    measures = calibrate(prepared.sites.view, samples, bench.cpu, bench.progress, scaling) if samples else Measures()
     bench.progress("planning", 0, None)
     planner = Planner(prepared.sites, policy, prepared.preparation, measures, bench.criteria.forgives)
     reference = evidence.for_tuning if options.get("tune", True) else None

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from amp.errors import InputError
 from amp.graph.view import View
-from amp.numerics.reference import Reference
-from amp.numerics.samples import Samples, load_samples
 from amp.pipeline.options import Options, input_shapes, make_bench
+from amp.samples.samples import Samples, load_samples
+from amp.verification.reference import Reference
 
 _NEED_VERIFYING = ("eval_data", "strict", "provider", "metric")
 

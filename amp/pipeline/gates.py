@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from amp.errors import InputError
 from amp.graph.census import Census
-from amp.numerics.findings import Verification
 from amp.pipeline.options import Options
 from amp.report.report import Gate
+from amp.verification.findings import Verification
 
 _UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _AMOUNT = re.compile(r"\s*(\d*\.?\d+(?:e[+-]?\d+)?)\s*(%|[a-z]*)\s*")

@@ -8,9 +8,8 @@ from amp.graph.census import take_census
 from amp.graph.costs import Measures
 from amp.graph.sites import Sites
 from amp.graph.view import View
+from amp.measure.calibrate import calibrate
 from amp.model.formats import FP16, LOW_TYPES, Format
-from amp.numerics.calibrate import calibrate
-from amp.numerics.samples import load_samples
 from amp.pipeline.options import Options, make_bench, make_policy
 from amp.pipeline.prepare import Prepared, prepare
 from amp.pipeline.reporting import node_reasons, tensor_ranges
@@ -18,6 +17,7 @@ from amp.plan.plan import Preparation, Why
 from amp.plan.planner import Planner
 from amp.report.report import Report
 from amp.rewrite.stamp import read_stamp
+from amp.samples.samples import load_samples
 
 _UNEXPLAINED = Why("as found", "no list, hazard or recorded plan keeps it in fp32")
 
@@ -37,7 +37,8 @@ def inspection_report(view: View, options: Options) -> Report:
     )
     sites, measures = prepared.sites, Measures()
     if "data" in options:
-        measures = calibrate(sites.view, load_samples(view.model, options["data"]), make_bench(options))
+        bench = make_bench(options)
+        measures = calibrate(sites.view, load_samples(view.model, options["data"]), bench.cpu, bench.progress)
     plan = Planner(sites, policy, prepared.preparation, measures).plan({})
     if used:
         keys = [key for key, site in sites.all.items() if site.node.op != "Cast"]

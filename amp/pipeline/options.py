@@ -12,16 +12,16 @@ from typing import Any, TypedDict, cast
 from amp.errors import InputError, one_line, unknown
 from amp.files import PathLike
 from amp.model.formats import FORMATS
-from amp.numerics.criteria import Criteria, Metric
-from amp.numerics.reference import Bench
-from amp.numerics.runner import Progress
-from amp.numerics.samples import Data
-from amp.numerics.sessions import CPU, Runtime, find_provider
 from amp.policy.lists import load_lists
 from amp.policy.loss_scaling import LossScaling
 from amp.policy.policy import Policy, as_tuple, io_rules
 from amp.policy.tables import choose
 from amp.policy.targets import load_target
+from amp.runtime.runner import Progress
+from amp.runtime.sessions import CPU, Runtime, find_provider
+from amp.samples.samples import Data
+from amp.verification.criteria import Criteria, Metric
+from amp.verification.reference import Bench
 
 Names = str | Iterable[str]
 

@@ -12,8 +12,6 @@ from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model import walk
 from amp.model.formats import Format
-from amp.numerics.faults import validity_faults
-from amp.numerics.findings import Verification
 from amp.pipeline.conversion import Conversion
 from amp.pipeline.gates import Gates
 from amp.pipeline.options import Options
@@ -22,6 +20,8 @@ from amp.policy.policy import as_tuple, matches_node
 from amp.policy.targets import Target
 from amp.report import wording
 from amp.report.report import NodeReason, Report, TensorRange
+from amp.verification.faults import validity_faults
+from amp.verification.findings import Verification
 
 
 def conversion_report(

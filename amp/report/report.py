@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from amp.graph.census import Census
-from amp.numerics.findings import Tuning, Verdict, Verification
+from amp.verification.findings import Tuning, Verdict, Verification
 from amp.version import __version__
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from amp.graph.census import Census
 from amp.model.formats import FORMATS
-from amp.numerics.findings import MetricCheck, OutputCheck, ProviderRun, Tuning, Verdict, Verification
 from amp.report.report import Gate, NodeReason, Report, TensorRange
+from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, Tuning, Verdict, Verification
 
 WORST_FIRST: tuple[Verdict, ...] = ("failed", "inconclusive", "unverified", "passed")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from amp.graph.ops import DOT_PRODUCTS, LOOKUPS, MOVES, SHAPE_READERS
 from amp.graph.sites import Site
 from amp.graph.view import View
-from amp.numerics.reference import Reference
-from amp.numerics.search import Budget, Group, Search
-from amp.numerics.trials import Attempt, open_trials
 from amp.plan.plan import Plan, Why
 from amp.plan.planner import Planner
+from amp.tune.search import Budget, Group, Search
+from amp.tune.trials import Attempt, open_trials
+from amp.verification.reference import Reference
 
 MARGIN = 0.8
 """The share of the tolerance that the samples may use up; the rest is for inputs that they did not show."""

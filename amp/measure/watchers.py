@@ -8,9 +8,9 @@ from onnx import NodeProto
 from amp.graph.costs import Measures, Range
 from amp.graph.ops import DOT_PRODUCTS, REORDERINGS
 from amp.graph.view import View
+from amp.measure.probes import RAN, Key, Recorder
 from amp.model.formats import FLOAT, LOW_TYPES, Array
-from amp.numerics.insides import inner_products
-from amp.numerics.probes import RAN, Key, Recorder
+from amp.runtime.insides import inner_products
 
 
 class Watcher:

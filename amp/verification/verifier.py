@@ -12,18 +12,18 @@ from amp.graph.census import precision_of
 from amp.graph.costs import Measures
 from amp.graph.ops import DOT_PRODUCTS, NORMS, SCALABLE
 from amp.graph.view import View
+from amp.measure.probes import Probes
+from amp.measure.watchers import Watcher
 from amp.model.formats import BF16, LOW_TYPES, Format
-from amp.numerics.faults import interface_faults, validity_faults
-from amp.numerics.findings import MetricCheck, ProviderRun, Verification
-from amp.numerics.noise import with_fixed_draws
-from amp.numerics.probes import Probes
-from amp.numerics.reference import Reference
-from amp.numerics.runner import Runner, emulated, open_runner
-from amp.numerics.sessions import CPU, RunError
-from amp.numerics.trace import with_trace
-from amp.numerics.watchers import Watcher
 from amp.plan.plan import limit, number
 from amp.policy.loss_scaling import STATE, LossScaling
+from amp.runtime.noise import with_fixed_draws
+from amp.runtime.runner import Runner, emulated, open_runner
+from amp.runtime.sessions import CPU, RunError
+from amp.verification.faults import interface_faults, validity_faults
+from amp.verification.findings import MetricCheck, ProviderRun, Verification
+from amp.verification.reference import Reference
+from amp.verification.trace import with_trace
 
 _FUSED = (DOT_PRODUCTS - SCALABLE) | NORMS | {"Softmax", "Gelu", "BatchNormalization", "GlobalAveragePool"}
 _TIMED_RUNS = 5

@@ -12,10 +12,10 @@ from amp.graph.sites import Site, Sites
 from amp.model import walk
 from amp.model.builder import Builder, Names
 from amp.model.model import Model
-from amp.numerics.emulation import Emulation
-from amp.numerics.runner import emulated
 from amp.plan.plan import Plan
 from amp.policy.targets import Arithmetic
+from amp.runtime.emulation import Emulation
+from amp.runtime.runner import emulated
 
 
 @dataclass(frozen=True)

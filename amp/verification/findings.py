@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from amp.samples.samples import Origin
+
 Verdict = Literal["passed", "failed", "inconclusive", "unverified"]
-Origin = Literal["given", "held out", "made up"]
 
 
 @dataclass(frozen=True)

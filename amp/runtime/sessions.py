@@ -15,7 +15,7 @@ from amp.errors import InputError, one_line, unknown
 from amp.model.blobs import FileSpan
 from amp.model.model import Model
 from amp.model.save import link_blobs, write_blobs
-from amp.numerics.spool import Values
+from amp.samples.spool import Values
 
 CPU = "CPUExecutionProvider"
 # Status codes, and places in onnxruntime's own source with their C++ signatures

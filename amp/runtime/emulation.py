@@ -10,8 +10,8 @@ from amp.graph.ops import SCALABLE
 from amp.model import walk
 from amp.model.builder import Builder, attribute
 from amp.model.formats import FLOAT, FP16, Format
-from amp.numerics.noise import Draws
 from amp.policy.targets import Arithmetic
+from amp.runtime.noise import Draws
 
 _ROUNDING_RMS = 2.1e-4  # the relative error of one rounding to fp16, over a binade
 _LOST_BELOW = 8e-5  # a term this much smaller than the result is half lost; fitted to sums in numpy's float16

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from amp.graph.view import View
 from amp.model.checker import new_fault
 from amp.model.formats import FLOAT_TYPES
-from amp.numerics.samples import required_inputs
+from amp.samples.samples import required_inputs
 
 
 def validity_faults(original: View, converted: View) -> tuple[str, ...]:

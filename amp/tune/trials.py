@@ -11,14 +11,14 @@ import numpy as np
 
 from amp.graph.sites import Sites
 from amp.graph.view import View
-from amp.numerics.metrics import Tally
-from amp.numerics.reference import Reference
-from amp.numerics.runner import Runner, open_runner
-from amp.numerics.sessions import RunError
-from amp.numerics.spool import Values
-from amp.numerics.switches import make_switchable
-from amp.numerics.verify import Outcome, metric_score
 from amp.plan.plan import Plan
+from amp.runtime.runner import Runner, open_runner
+from amp.runtime.sessions import RunError
+from amp.samples.spool import Values
+from amp.tune.switches import make_switchable
+from amp.verification.error import Tally
+from amp.verification.reference import Reference
+from amp.verification.verifier import Outcome, metric_score
 
 _JUDGED_SAMPLES = 8
 _RANKING_WORK = 2e9  # multiply-adds for one ranking trial: small models are ranked on several samples

@@ -17,8 +17,8 @@ from amp.model.blobs import Blob
 from amp.model.builder import Builder, Names
 from amp.model.formats import FLOAT, LOW_TYPES, Format
 from amp.model.model import Model, embed
-from amp.numerics.emulation import Emulation
 from amp.policy.targets import Arithmetic
+from amp.runtime.emulation import Emulation
 
 _TYPE_ATTRIBUTES = (*TYPE_ATTRIBUTES, "stash_type", "precision", "softmax_precision")
 

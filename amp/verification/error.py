@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from amp.model.formats import FP16, Array
-from amp.numerics.criteria import Bound
-from amp.numerics.findings import OutputCheck
+from amp.verification.criteria import Bound
+from amp.verification.findings import OutputCheck
 
 _CENTRED_FROM = 16
 SENTINEL = 1e38

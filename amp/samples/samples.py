@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from onnx import TensorProto, TypeProto, ValueInfoProto, helper
@@ -14,11 +14,11 @@ from amp.errors import InputError, one_line
 from amp.files import PathLike
 from amp.model.formats import FLOAT_TYPES, Array
 from amp.model.model import Model
-from amp.numerics.findings import Origin
-from amp.numerics.sample_files import UNNAMED, read_samples
-from amp.numerics.spool import Spool, Values
+from amp.samples.files import UNNAMED, read_samples
+from amp.samples.spool import Spool, Values
 
 Data = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+Origin = Literal["given", "held out", "made up"]
 _SHAPES_REPORTED = 16
 
 

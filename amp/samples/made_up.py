@@ -13,7 +13,7 @@ from amp.errors import InputError, unknown
 from amp.graph.ops import MOVES
 from amp.graph.view import View
 from amp.model.formats import FLOAT_TYPES, Array
-from amp.numerics.samples import Samples, describe, required_inputs
+from amp.samples.samples import Samples, describe, required_inputs
 
 MAX_ELEMENTS = 1 << 28
 _COUNT = 3

@@ -15,13 +15,13 @@ from amp.errors import AmpError
 from amp.graph.types import tensor_type_of
 from amp.graph.view import View
 from amp.model.model import Model
-from amp.numerics.adapters import with_captured_casts_shielded, with_numpy_interface
-from amp.numerics.noise import with_fixed_draws
-from amp.numerics.sessions import Runtime, Session, open_session
-from amp.numerics.spool import Values
-from amp.numerics.twin import make_twin
 from amp.policy.loss_scaling import FOUND_INF, STATE, LossScaling
 from amp.policy.targets import Arithmetic
+from amp.runtime.adapters import with_captured_casts_shielded, with_numpy_interface
+from amp.runtime.noise import with_fixed_draws
+from amp.runtime.sessions import Runtime, Session, open_session
+from amp.runtime.twin import make_twin
+from amp.samples.spool import Values
 
 Progress = Callable[[str, int, int | None], None]
 """Called with the stage, the steps done, and the steps in all."""

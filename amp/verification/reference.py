@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,14 +14,15 @@ from amp.errors import AmpError, InputError, one_line
 from amp.graph.norms import find_norms
 from amp.graph.ops import NORMS
 from amp.graph.view import View
-from amp.numerics import made_up
-from amp.numerics.criteria import Criteria
-from amp.numerics.metrics import Tally, arrays_in, is_float
-from amp.numerics.runner import Progress, Runner, emulated, open_runner
-from amp.numerics.samples import Samples, fit_sample
-from amp.numerics.sessions import CPU, RunError, Runtime
-from amp.numerics.spool import Spool, Values
 from amp.policy.targets import Arithmetic, Target
+from amp.runtime.explaining import SampleError, explained
+from amp.runtime.runner import Progress, Runner, emulated, open_runner
+from amp.runtime.sessions import CPU, Runtime
+from amp.samples import made_up
+from amp.samples.samples import Samples, fit_sample
+from amp.samples.spool import Spool, Values
+from amp.verification.criteria import Criteria
+from amp.verification.error import Tally, arrays_in, is_float
 
 _SAMPLES_FROM_METRIC = 32
 
@@ -121,27 +121,3 @@ class Reference:
         for name, value in outputs.items():
             if any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays_in(value)):
                 raise SampleError(f"{self.view.model.label}: the original itself gives NaN in {name!r} on {label}")
-
-
-class SampleError(InputError):
-    """The original loads, but gives no usable result for a sample."""
-
-
-@contextmanager
-def explained(view: View, sample: str = "") -> Iterator[None]:
-    """Turn onnxruntime's refusal of the original into an error that says what to do."""
-    model = view.model
-    try:
-        yield
-    except RunError as error:
-        if sample:
-            raise SampleError(f"{model.label}: the original fails on {sample}: {error}") from error
-        custom = sorted({node.op for node in view.nodes if node.signature is None})
-        if custom and "--custom-ops" not in str(error):
-            cause = f"onnxruntime does not know the op {custom[0]}; name its library with --custom-ops LIB, or"
-        elif "under development" in str(error) or "Unsupported model IR version" in str(error):
-            versions = f"opset {model.opset} with IR version {model.proto.ir_version}"
-            cause = f"{versions} is newer than the installed onnxruntime runs; upgrade that, or"
-        else:
-            cause = f"onnxruntime cannot load the original ({error}); you can"
-        raise InputError(f"{model.label}: {cause} convert with --no-verify") from error

@@ -9,18 +9,18 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from amp.graph.view import View
+from amp.measure.probes import Key, Probes, Recorder
+from amp.measure.watchers import Watcher
 from amp.model.formats import LOW_TYPES, Array, Format
 from amp.model.model import Model
-from amp.numerics.findings import TensorError, Verification
-from amp.numerics.metrics import SENTINEL, compare
-from amp.numerics.probes import Key, Probes, Recorder
-from amp.numerics.reference import Reference
-from amp.numerics.runner import emulated, open_runner
-from amp.numerics.sessions import RunError
-from amp.numerics.watchers import Watcher
 from amp.plan.plan import limit, number
 from amp.policy.loss_scaling import SCALED_SEED, LossScaling
 from amp.policy.targets import Arithmetic
+from amp.runtime.runner import emulated, open_runner
+from amp.runtime.sessions import RunError
+from amp.verification.error import SENTINEL, compare
+from amp.verification.findings import TensorError, Verification
+from amp.verification.reference import Reference
 
 _SKETCH = 509
 """How many elements of a tensor are compared, so that none has to be kept."""

@@ -1,0 +1,1 @@
+"""Measuring the ranges and sizes of inner tensors."""

@@ -1,1 +1,0 @@
-"""Everything that runs a model: calibration, the twin, verification, the tuner."""

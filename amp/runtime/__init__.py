@@ -1,0 +1,1 @@
+"""Running models in onnxruntime, as they are or as their twins."""

@@ -1,0 +1,1 @@
+"""Moving nodes to fp32 until the result is right."""

@@ -1,0 +1,1 @@
+"""Judging a converted model against the original."""
