@@ -15,15 +15,20 @@ class InputError(AmpError):
 
 
 def unknown(what: str, name: str, choices: Iterable[str], *, where: str = "") -> InputError:
-    """The error for a misspelt name: it suggests the nearest choice, or lists them when they are few."""
+    """The error for a misspelt name."""
+    prefix = f"{where}: " if where else ""
+    return InputError(f"{prefix}unknown {what} {name!r}{suggestion(name, choices)}")
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """The end of a message: the nearest choice, or all of them when they are few."""
     by_case = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(name.lower(), by_case, n=1)
-    message = f"{where}: " * bool(where) + f"unknown {what} {name!r}"
     if near:
-        message += f"; did you mean {by_case[near[0]]!r}?"
-    elif 0 < len(by_case) <= 16:
-        message += f"; choose from {', '.join(by_case.values())}"
-    return InputError(message)
+        return f"; did you mean {by_case[near[0]]!r}?"
+    if 0 < len(by_case) <= 16:
+        return f"; choose from {', '.join(by_case.values())}"
+    return ""
 
 
 def one_line(error: BaseException | str, limit: int = 400) -> str:

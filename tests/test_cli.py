@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,6 @@ import pytest
 from graphs import case, low_ops, mlp
 
 import amp
-from amp.cli.flags import make_parsers
-from amp.pipeline.options import ConvertOptions, InspectOptions, VerifyOptions
 
 
 @pytest.fixture
@@ -105,25 +104,27 @@ def test_bad_usage_exits_2_with_one_line(cli, arguments):
 
 
 def test_a_bug_exits_70(cli, monkeypatch):
-    monkeypatch.setattr("amp.api.open_model", lambda source: 1 / 0)
+    monkeypatch.setattr("amp.pipeline.convert.open_model", lambda source: 1 / 0)
     ran = cli("convert", "model.onnx")
     assert ran.code == 70
     assert "this is a bug in amp" in ran.err
+
+
+def test_debug_logs_each_decision(cli):
+    assert "fp32: 'r0': deny list" in cli("convert", "model.onnx", "--deny", "Relu", "--debug").err
+    assert "fp32: 'r0'" not in cli("convert", "model.onnx", "--deny", "Relu").err
+
+
+def test_a_shell_can_complete_flags():
+    words = {"_AMP_COMPLETE": "bash_complete", "COMP_WORDS": "amp convert --keep-f", "COMP_CWORD": "2"}
+    ran = subprocess.run([sys.executable, "-m", "amp"], env=os.environ | words, capture_output=True, text=True)
+    assert ran.stdout.split() == ["plain,--keep-fp32", "plain,--keep-failed"]
 
 
 def test_help_does_not_import_onnx():
     ran = subprocess.run([sys.executable, "-X", "importtime", "-m", "amp", "--help"], capture_output=True, text=True)
     assert (ran.returncode, "convert" in ran.stdout) == (0, True)
     assert not {"onnx", "numpy", "networkx"} & {line.split()[-1] for line in ran.stderr.splitlines()}
-
-
-@pytest.mark.parametrize(
-    ("command", "keywords"), [("convert", ConvertOptions), ("verify", VerifyOptions), ("inspect", InspectOptions)]
-)
-def test_keywords_mirror_the_flags(command, keywords):
-    flags = {action.dest for action in make_parsers()[1][command].flags().values()} - {"help", "config", "json"}
-    exit_code_only = {"strict"} if command == "verify" else set()
-    assert flags - exit_code_only == keywords.__optional_keys__ - {"progress"}
 
 
 def test_the_public_names_and_a_silent_library(capfd):

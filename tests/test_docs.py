@@ -14,7 +14,7 @@ import pytest
 from graphs import ROOT, model, samples
 
 import amp
-from amp.cli.flags import make_parsers
+from amp.settings import OPTIONS
 
 PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -86,7 +86,6 @@ def test_links_and_flags_exist(page):
         target = page.parent / path if path else page
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
-    others = {"autocast-python", "large"}  # of the benchmarks
-    assert (
-        set(re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", text)) <= make_parsers()[1]["convert"].flags().keys() | others
-    )
+    others = {"autocast-python", "large", "config", "help"}  # the first two are the benchmarks'
+    flags = {name.replace("_", "-") for name in OPTIONS} | others
+    assert {flag.removeprefix("no-") for flag in re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", text)} <= flags

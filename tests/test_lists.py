@@ -8,6 +8,7 @@ import amp
 from amp.graph.schemas import known_ops
 from amp.policy.lists import KINDS, load_lists
 from amp.policy.tables import BUILT_IN
+from amp.settings import OpLists
 
 CHAIN = model("a = MatMul(x, w) b = Tanh(a) c = MatMul(b, w) y = Exp(c)")
 COMMON = """Attention MultiHeadAttention GroupQueryAttention SkipLayerNormalization EmbedLayerNormalization
@@ -15,7 +16,7 @@ BiasGelu FastGelu Gelu QuickGelu FusedMatMul FusedConv MatMulNBits RotaryEmbeddi
 
 
 def listed(dtype):
-    table = tomllib.loads(load_lists(dtype, None, {}).to_toml())
+    table = tomllib.loads(load_lists(dtype, OpLists()).to_toml())
     return {op: kind for kind in KINDS for op in table[kind] if isinstance(op, str)}
 
 

@@ -22,7 +22,7 @@ X = np.arange(8, dtype=np.float32).reshape(2, 4)
 
 
 def read(graph, data):
-    found = load_samples(load(graph), data)
+    found = load_samples(load(graph), [data])
     return [found[index] for index in range(len(found))]
 
 

@@ -6,33 +6,31 @@ import gc
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from amp.cli.flags import make_parsers
-from amp.errors import AmpError
-from amp.report.escaping import log_text
+import click
 
-DONE, FAILED, BAD_INPUT, INCONCLUSIVE, INTERNAL, INTERRUPTED = 0, 1, 2, 3, 70, 130
+from amp.cli.exits import BAD_INPUT, INTERNAL, INTERRUPTED, report_bug, say
+from amp.cli.grammar import amp, with_long_output_flag
+from amp.errors import AmpError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    arguments = with_long_output_flag(sys.argv[1:] if argv is None else list(argv))
     try:
-        parser, commands = make_parsers()
-        flags = vars(parser.parse_args(argv))
         with _termination_as_interrupt(), _rare_collections():
-            from amp.cli.commands import run  # here, so that --help does not wait for onnx
-
-            return run(flags.pop("command"), flags, commands)
+            return int(amp.main(arguments, prog_name="amp", standalone_mode=False))
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "amp"
+        say(f"error: {error.format_message().rstrip('.')}; see `{command} --help`")
+        return BAD_INPUT
     except AmpError as error:
         say(f"error: {error}")
         return BAD_INPUT
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, click.Abort):
         say("interrupted")
-        return INTERRUPTED
-    except BrokenPipeError:  # as in `amp lists | head`
         return INTERRUPTED
     except Exception:
         report_bug()
@@ -43,15 +41,6 @@ def run_and_exit() -> NoReturn:
     code = main()
     gc.freeze()  # or Python would look over every object once more on its way out
     sys.exit(code)
-
-
-def say(message: str) -> None:
-    print(log_text(f"amp: {message}", sys.stderr.encoding or "utf-8"), file=sys.stderr)
-
-
-def report_bug() -> None:
-    traceback.print_exc()
-    say("internal error: this is a bug in amp; please report it with the lines above")
 
 
 @contextmanager

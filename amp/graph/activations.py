@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from amp.graph.nodes import Node
+from amp.graph.patterns import readers_of
 from amp.graph.view import View
 
 _CURVES = ("Erf", "Tanh", "Sigmoid")
@@ -18,6 +19,10 @@ class Activation(NamedTuple):
 
 def find_activations(view: View) -> list[Activation]:
     """Groups that compute, from one tensor and scalars alone, a curve of it multiplied by it."""
+    return view.once(_search)
+
+
+def _search(view: View) -> list[Activation]:
     source_of: dict[str, str] = {}
     groups: dict[str, list[Node]] = {}
     found = []
@@ -39,16 +44,12 @@ def find_activations(view: View) -> list[Activation]:
 
 def _behind(last: Node, view: View, source: str) -> list[Node]:
     """The nodes between `source` and `last`, and a factor that follows it."""
-    members, waiting = {last: None}, [last]
-    while waiting:
-        for name in waiting.pop().inputs:
-            if name != source and not _is_scalar(view, name) and view.producer[name] not in members:
-                members[view.producer[name]] = None
-                waiting.append(view.producer[name])
-    readers = view.readers.get(last.outputs[0], [])
+    inner = view.upstream([last.outputs[0]], lambda step: step.source != source and not _is_scalar(view, step.source))
+    members = [last, *(view.producer[name] for name in sorted(inner - {last.outputs[0]}))]
+    readers = readers_of(view, last.outputs[0])
     if len(readers) == 1 and readers[0].op == "Mul" and any(_is_scalar(view, name) for name in readers[0].inputs):
-        members[readers[0]] = None
-    return list(members)
+        members.append(readers[0])
+    return members
 
 
 def _is_scalar(view: View, name: str) -> bool:

@@ -9,7 +9,7 @@ from amp.graph.costs import Costs, Measures
 from amp.graph.nodes import Node
 from amp.graph.ops import SHAPE_READERS
 from amp.graph.view import View
-from amp.model.formats import FLOAT, FLOAT_TYPES, LOW_TYPES
+from amp.model.formats import FLOAT, FLOAT_TYPES, LOW_TYPES, Format
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,13 @@ def take_census(view: View, measures: Measures) -> Census:
         casts,
         tuple(OpCount(op, counts[True][op], counts[False][op]) for op, _ in ops),
     )
+
+
+def low_format(view: View, original: View | None = None) -> Format | None:
+    """The 16-bit format that the model uses most, beyond what `original` had."""
+    counts = Counter(kind.elem for kind in view.types.values() if kind.elem in LOW_TYPES)
+    new = counts - Counter(kind.elem for kind in original.types.values()) if original else counts
+    return LOW_TYPES[(new or counts).most_common(1)[0][0]] if counts else None
 
 
 def precision_of(view: View, node: Node) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from amp.graph.nodes import Node
+from amp.graph.patterns import made_by, only_reader, other_input, scalar
 from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.model.builder import attribute
@@ -29,6 +30,10 @@ class Norm:
 
 
 def find_norms(view: View) -> list[Norm]:
+    return view.once(_search)
+
+
+def _search(view: View) -> list[Norm]:
     found = (_match(view, node) for node in view.nodes if node.op == "ReduceMean")
     return [norm for norm in found if norm]
 
@@ -38,70 +43,75 @@ def _match(view: View, variance: Node) -> Norm | None:
     square = view.producer.get(variance.inputs[0])
     if square is None or not _squares(view, square) or view.types.get(square.inputs[0]) != FP32:
         return None
-    centred = source = square.inputs[0]
-    nodes, means = [square, variance], [variance]
-    if (subtract := view.producer.get(centred)) and subtract.op == "Sub":
-        mean = view.producer.get(subtract.inputs[1])
-        if mean and mean.op == "ReduceMean" and mean.inputs[0] == subtract.inputs[0]:
-            source, nodes, means = mean.inputs[0], [mean, subtract, *nodes], [mean, variance]
+    numerator = square.inputs[0]
+    centring = _centring(view, numerator)
+    source = centring[0].inputs[0] if centring else numerator
+    nodes = [*centring, square, variance]
 
     epsilon: float | None = 0.0
-    if add := _next(view, variance, "Add"):
-        epsilon = _scalar(view, _other_input(add, variance))
+    add = only_reader(view, variance, "Add")
+    if add:
+        epsilon = scalar(view, other_input(add, variance.outputs[0]))
         nodes.append(add)
-    division = _division(view, nodes[-1], centred)
+    division = _division(view, nodes[-1], numerator)
     if not division:
         return None
     nodes += division
-    affine: list[str | None] = [None, None]
-    for position, op in enumerate(("Mul", "Add") if source != centred else ("Mul",)):
-        passing = _next(view, nodes[-1], "Cast") or _next(view, nodes[-1], "Identity")
-        if passing and view.types.get(passing.outputs[0]) != FP32:
-            break
-        node = _next(view, passing or nodes[-1], op)
-        if node is None or not _is_vector_weight(view, weight := _other_input(node, passing or nodes[-1])):
-            break
-        nodes += filter(None, (passing, node))
-        affine[position] = weight
-    last_axis_only = all(_over_last_axis(view, mean, source) for mean in means)
-    return Norm(source, tuple(nodes), source != centred, epsilon, last_axis_only, *affine)
+
+    scaling, gamma = _with_weight(view, nodes[-1], "Mul")
+    nodes += scaling
+    shifting, beta = _with_weight(view, nodes[-1], "Add") if gamma and centring else ([], None)
+    nodes += shifting
+    last_axis_only = all(_over_last_axis(view, node, source) for node in nodes if node.op == "ReduceMean")
+    return Norm(source, tuple(nodes), bool(centring), epsilon, last_axis_only, gamma, beta)
+
+
+def _centring(view: View, name: str) -> list[Node]:
+    """The mean and the subtraction, if the value is a tensor less its own mean."""
+    subtract = made_by(view, name, "Sub")
+    if subtract is None:
+        return []
+    mean = made_by(view, subtract.inputs[1], "ReduceMean")
+    return [mean, subtract] if mean and mean.inputs[0] == subtract.inputs[0] else []
 
 
 def _division(view: View, before: Node, numerator: str) -> list[Node]:
     """The nodes that divide `numerator` by the square root of what `before` gives."""
-    if root := _next(view, before, "Sqrt"):
-        divide = _next(view, root, "Div")
-        if divide and divide.inputs == (numerator, root.outputs[0]):
-            return [root, divide]
-        is_inverse = divide and divide.inputs[1] == root.outputs[0] and _scalar(view, divide.inputs[0]) == 1
-        inverse = divide if is_inverse else _next(view, root, "Reciprocal")
-        steps = [root, inverse] if inverse else []
-    else:
-        power = _next(view, before, "Pow")
-        steps = [power] if power and _scalar(view, power.inputs[1]) == -0.5 else []
-    multiply = _next(view, steps[-1], "Mul") if steps else None
-    return [*steps, multiply] if multiply and _other_input(multiply, steps[-1]) == numerator else []
+    root = only_reader(view, before, "Sqrt", "Pow")
+    if root is None or (root.op == "Pow" and scalar(view, root.inputs[1]) != -0.5):
+        return []
+    steps = [root]
+    if root.op == "Sqrt":
+        inverse = only_reader(view, root, "Div", "Reciprocal")
+        if inverse is None:
+            return []
+        if inverse.inputs == (numerator, root.outputs[0]):
+            return [root, inverse]
+        if inverse.op == "Div" and scalar(view, inverse.inputs[0]) != 1:
+            return []
+        steps.append(inverse)
+    multiply = only_reader(view, steps[-1], "Mul")
+    return [*steps, multiply] if multiply and other_input(multiply, steps[-1].outputs[0]) == numerator else []
 
 
-def _next(view: View, node: Node, op: str) -> Node | None:
-    """The only reader of the node's output, if it is such an op."""
-    readers = view.readers.get(node.outputs[0], [])
-    alone = len(readers) == 1 and node.outputs[0] not in view.outputs
-    return readers[0] if alone and readers[0].op == op and readers[0].scope is node.scope else None
-
-
-def _other_input(node: Node, known: Node) -> str:
-    return node.inputs[1] if node.inputs[0] == known.outputs[0] else node.inputs[0]
-
-
-def _scalar(view: View, name: str) -> float | None:
-    value = view.small_constant(name)
-    return float(value.item()) if value is not None and value.size == 1 and value.ndim <= 1 else None
+def _with_weight(view: View, before: Node, op: str) -> tuple[list[Node], str | None]:
+    """The nodes that apply a vector of weights next, perhaps after a Cast that changes nothing, and that vector."""
+    passing = only_reader(view, before, "Cast", "Identity")
+    if passing and view.types.get(passing.outputs[0]) != FP32:
+        return [], None
+    last = passing or before
+    node = only_reader(view, last, op)
+    if node is None:
+        return [], None
+    weight = other_input(node, last.outputs[0])
+    if not _is_vector_weight(view, weight):
+        return [], None
+    return [passing, node] if passing else [node], weight
 
 
 def _squares(view: View, node: Node) -> bool:
     if node.op == "Pow":
-        return _scalar(view, node.inputs[1]) == 2
+        return scalar(view, node.inputs[1]) == 2
     return node.op == "Mul" and node.inputs[0] == node.inputs[1]
 
 

@@ -55,3 +55,10 @@ RANDOM = _ops("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Ber
 
 # The input positions at which a tiny value has a large effect.
 POLES = {"Div": (1,), "Reciprocal": (0,), "Log": (0,), "Sqrt": (0,), "BatchNormalization": (4,)}
+
+KEEP_WHOLE = (
+    MOVES
+    | ROUNDINGS
+    | _ops("Add Sub Mul Neg Abs Min Max Clip Cast CumSum ReduceSum ReduceMax ReduceMin ReduceProd Range Mod")
+)
+"""Given whole numbers, they give whole numbers."""

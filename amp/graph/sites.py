@@ -29,6 +29,10 @@ class Site:
     obstacle: str | None
     """Why it cannot run in 16 bits, if it cannot."""
 
+    def tensors(self) -> list[tuple[str, str]]:
+        """What it writes and reads, each as a reason would call it, and by name."""
+        return [("output", name) for name in self.writes] + [(f"input {name!r}", name) for name in self.reads]
+
 
 class Sites:
     """The sites of a model, for conversion to one format."""

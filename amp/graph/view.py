@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple, TypeVar, cast
 
 import networkx as nx
 import numpy as np
@@ -18,6 +20,18 @@ from amp.model.formats import Array
 from amp.model.model import Model
 
 Shape = tuple[int | None, ...]
+_Found = TypeVar("_Found")
+
+
+class Step(NamedTuple):
+    """One edge of the flow."""
+
+    source: str
+    node: Node
+    result: str
+
+
+Passes = Callable[[Step], bool]
 
 
 class View:
@@ -33,6 +47,7 @@ class View:
         """Initializers that are inputs too, which a caller may override."""
         self.types: dict[str, Type] = {}
         self.shapes: dict[str, Shape] = {}
+        self._analysed: dict[object, object] = {}
         self._read_annotations(_with_inferred_shapes(model))
         self._collect(self.root)
         inference = Inference(self.types)
@@ -41,11 +56,16 @@ class View:
         """Nodes whose inputs disagree in type where the schema wants one."""
 
     @cached_property
-    def flow(self) -> nx.DiGraph[str]:
-        """An edge from each value to each one that is computed from its contents, across subgraphs too."""
-        flow: nx.DiGraph[str] = nx.DiGraph()
-        flow.add_edges_from(edge for node in self.nodes for edge in _edges(node))
+    def flow(self) -> nx.DiGraph[Any]:
+        """An edge from each value to each one that is computed from its contents, across subgraphs too.
+
+        An edge's "node" is the node that reads the value. Where the contents go no further, as into a
+        Shape, the edge ends at that node itself.
+        """
+        flow: nx.DiGraph[Any] = nx.DiGraph()
         flow.add_nodes_from(self.types)
+        for node in self.nodes:
+            flow.add_edges_from(_edges(node), node=node)
         return flow
 
     @cached_property
@@ -61,9 +81,19 @@ class View:
         """The outputs of the model and of every subgraph."""
         return {value.name for scope in self.scopes for value in scope.graph.output}
 
-    def descendants(self, name: str) -> set[str]:
-        """The value, and all that are computed from it."""
-        return {name, *nx.descendants(self.flow, name)}
+    def downstream(self, names: Iterable[str], through: Passes | None = None) -> set[str]:
+        """The values, and all that are computed from them by steps that `through` lets pass."""
+        return self._reach(names, through, forwards=True)
+
+    def upstream(self, names: Iterable[str], through: Passes | None = None) -> set[str]:
+        """The values, and all that they are computed from by steps that `through` lets pass."""
+        return self._reach(names, through, forwards=False)
+
+    def once(self, analysis: Callable[[View], _Found]) -> _Found:
+        """The result of an analysis of this view, which is made only the first time."""
+        if analysis not in self._analysed:
+            self._analysed[analysis] = analysis(self)
+        return cast(_Found, self._analysed[analysis])
 
     def elem(self, name: str) -> int | None:
         kind = self.types.get(name)
@@ -72,6 +102,21 @@ class View:
     def small_constant(self, name: str) -> Array | None:
         tensor = self.constants.get(name)
         return None if tensor is None or self.model.blob(tensor) else numpy_helper.to_array(tensor)
+
+    def _reach(self, names: Iterable[str], through: Passes | None, *, forwards: bool) -> set[str]:
+        starts = list(names)
+        if not starts:
+            return set()
+        flow = self.flow
+
+        def is_open(source: str, result: str | Node) -> bool:
+            if not isinstance(result, str):
+                return False
+            return through is None or through(Step(source, flow[source][result]["node"], result))
+
+        steps = nx.subgraph_view(flow, filter_edge=is_open)
+        layers = nx.bfs_layers(steps if forwards else nx.reverse_view(steps), [n for n in starts if n in flow])
+        return {*starts, *(name for layer in layers for name in layer)}
 
     def _read_annotations(self, graph: GraphProto) -> None:
         known: dict[bytes, tuple[Type | None, Shape | None]] = {}  # most values share a few types
@@ -134,13 +179,21 @@ def _constant_value(node: NodeProto) -> TensorProto | None:
     return None
 
 
-def _edges(node: Node) -> Iterator[tuple[str, str]]:
-    sources = () if node.op in SHAPE_READERS else node.inputs[: 1 if node.op == "CastLike" else None]
-    if node.lanes:
-        yield from ((read, write) for lane in node.lanes for read in lane.reads for write in lane.writes)
-        sources = node.inputs[: {"If": 1, "Loop": 2}.get(node.op, 0)]
+def _edges(node: Node) -> list[tuple[str, str | Node]]:
+    inputs, outputs = list(filter(None, node.inputs)), list(filter(None, node.outputs))
+    edges: list[tuple[str, str | Node]] = []
+    for lane in node.lanes:
+        edges += product(lane.reads, lane.writes)
+    if node.lanes:  # the condition and the trip count decide every result
+        sources = list(filter(None, node.inputs[: {"If": 1, "Loop": 2}.get(node.op, 0)]))
+    elif node.op in SHAPE_READERS:
+        sources = []
     else:
+        sources = inputs[:1] if node.op == "CastLike" else inputs
         for body in node.bodies:
-            yield from ((name, entry.name) for name in sources if name for entry in body.graph.input)
-            yield from ((result.name, name) for result in body.graph.output for name in node.outputs if name)
-    yield from ((source, name) for source in sources if source for name in node.outputs if name)
+            edges += product(sources, [entry.name for entry in body.graph.input])
+            edges += product([result.name for result in body.graph.output], outputs)
+    edges += product(sources, outputs)
+    if len(sources) < len(inputs):
+        edges += [(name, node) for name in inputs if name not in sources]
+    return edges

@@ -9,9 +9,10 @@ from amp.measure.watchers import Watcher
 from amp.policy.loss_scaling import LossScaling
 from amp.policy.targets import Arithmetic
 from amp.runtime.explaining import explained
-from amp.runtime.runner import Progress, emulated, open_runner
+from amp.runtime.runner import emulated, open_runner
 from amp.runtime.sessions import Runtime
 from amp.samples.samples import Samples
+from amp.settings import Progress
 
 
 def calibrate(

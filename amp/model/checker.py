@@ -5,13 +5,22 @@ from __future__ import annotations
 import re
 
 import onnx
-from onnx import ModelProto, defs
+from onnx import ModelProto, defs, version_converter
 
 from amp.errors import one_line
 from amp.model import walk
 from amp.model.model import Model
 
 HIDDEN_DOMAIN = "amp.hidden"
+ONNX_ERRORS = (
+    RuntimeError,
+    ValueError,
+    IndexError,
+    version_converter.ConvertError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
+"""What onnx's tools raise on a model that they cannot handle."""
 
 
 def new_fault(original: Model, converted: Model) -> str | None:

@@ -1,1 +1,1 @@
-"""The steps of the pipeline that `amp.api` strings together."""
+"""The three commands, each in a module that reads from top to bottom, and what they share."""

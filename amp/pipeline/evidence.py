@@ -4,27 +4,22 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from amp.errors import InputError
+from amp.choices import Origin
 from amp.graph.view import View
-from amp.pipeline.options import Options, input_shapes, make_bench
+from amp.pipeline.request import Request
 from amp.samples.samples import Samples, load_samples
 from amp.verification.reference import Reference
 
-_NEED_VERIFYING = ("eval_data", "strict", "provider", "metric")
-
 
 class Evidence:
-    def __init__(self, original: View, options: Options) -> None:
-        self._original, self._verify = original, options.get("verify", True)
-        for key in _NEED_VERIFYING if not self._verify else ():
-            if options.get(key, False) is not False:
-                raise InputError(f"--{key.replace('_', '-')} needs verification; drop --no-verify")
-        self.bench = make_bench(options)
+    def __init__(self, original: View, request: Request) -> None:
+        settings, model = request.settings, original.model
+        self._original, self._verify, self.bench = original, settings.converting.verify, request.bench
         self.bench.criteria.check_names([value.name for value in original.root.graph.output])
-        self._shapes = input_shapes(options)
-        model = original.model
-        self._given = load_samples(model, options["data"]) if "data" in options else None
-        self._held_out = load_samples(model, options["eval_data"], "held out") if "eval_data" in options else None
+        self._shapes = dict(settings.judging.shape)
+        data, held_out = settings.running.data, settings.converting.eval_data
+        self._given = load_samples(model, data) if data else None
+        self._held_out = load_samples(model, held_out, Origin.HELD_OUT) if held_out else None
 
     @property
     def samples(self) -> Samples | None:

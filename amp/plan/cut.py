@@ -11,9 +11,10 @@ from amp.graph.ops import LOOKUPS, MOVES
 from amp.graph.sites import Site, Sites
 from amp.plan.mincut import Cut
 from amp.plan.pins import Pins
-from amp.plan.plan import Rescale, Why
+from amp.plan.plan import Rescale
+from amp.plan.reasons import Rule, Why
 
-_CHEAPER = Why("neighbours", "cheaper in fp32 beside its fp32 neighbours than behind Casts")
+_CHEAPER = Why(Rule.NEIGHBOURS, "cheaper in fp32 beside its fp32 neighbours than behind Casts")
 
 
 class Placement:
@@ -80,7 +81,7 @@ class Placement:
             for name in site.reads if site.key in pins.fp32 else ():
                 writer = self._sites.writer.get(name)
                 if writer and name in moved and writer.key not in pins.low:
-                    why = Why("neighbours", f"passes a weight to {site.node.label!r}, which is fp32")
+                    why = Why(Rule.NEIGHBOURS, f"passes a weight to {site.node.label!r}, which is fp32")
                     pins.fp32.setdefault(writer.key, why)
 
     def _groups(self, units: Iterable[Sequence[str]]) -> dict[str, list[str]]:
@@ -94,7 +95,7 @@ class Placement:
                 keys, fixed = self._ends(name)
                 nx.add_path(ties, keys)
                 for key in keys if fixed else ():
-                    pins.fp32.setdefault(key, Why("sequence", f"{name!r} cannot be cast, and has an fp32 end"))
+                    pins.fp32.setdefault(key, Why(Rule.SEQUENCE, f"{name!r} cannot be cast, and has an fp32 end"))
         groups = {}
         for component in nx.connected_components(ties):
             members = sorted(component)

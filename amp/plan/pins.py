@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from amp.errors import InputError, unknown
+from amp.choices import Level
+from amp.errors import InputError
 from amp.graph.ops import MOVES, SHAPE_READERS
 from amp.graph.sites import Site, Sites
-from amp.graph.view import View
 from amp.model import walk
-from amp.plan.plan import Why
-from amp.policy.policy import Policy, matches_node
+from amp.plan.reasons import Rule, Why
+from amp.policy.policy import Policy
 
 # onnxruntime's optimiser refuses 16-bit Q/DQ at some opsets, and SequenceMap's types are its body's.
 _NEVER_BY_LEVEL = ("QuantizeLinear", "DequantizeLinear", "SequenceMap")
@@ -35,13 +35,12 @@ def pin(sites: Sites, policy: Policy, hazards: Mapping[str, Why], in_activations
     pins = Pins()
     opsets = walk.opsets(sites.view.model.proto)
     for key, site in sites.all.items():
-        kept = next((pattern for pattern in policy.keep_fp32 if matches_node(pattern, site.node)), None)
-        forced = next((pattern for pattern in policy.force_low if matches_node(pattern, site.node)), None)
+        kept, forced = policy.keeps(site.node), policy.forces(site.node)
         if kept and forced:
             raise InputError(f"node {site.node.label!r} matches both --keep-fp32 {kept!r} and --force-low {forced!r}")
         choice: Why | bool | None
         if kept:
-            choice = Why("--keep-fp32", f"matches {kept!r}")
+            choice = Why(Rule.KEEP_FP32, f"matches {kept!r}")
         elif cannot := _cannot_run(sites, site, policy, opsets):
             choice = cannot
         elif forced:
@@ -56,28 +55,15 @@ def pin(sites: Sites, policy: Policy, hazards: Mapping[str, Why], in_activations
     return pins
 
 
-def check_patterns(view: View, policy: Policy) -> None:
-    nodes = view.nodes
-    for flag, patterns in (("--keep-fp32", policy.keep_fp32), ("--force-low", policy.force_low)):
-        for pattern in patterns:
-            if any(matches_node(pattern, node) for node in nodes):
-                continue
-            if any(pattern == node.op for node in nodes):
-                other = "--deny" if flag == "--keep-fp32" else "--allow"
-                raise InputError(f"{flag} {pattern!r} matches no node's name; for an op type, use {other}")
-            hint = str(unknown("name", pattern, (node.label for node in nodes[:5000]))).partition("; ")[2]
-            raise InputError(f"{flag} {pattern!r} matches no node and no node's output" + f"; {hint}" * bool(hint))
-
-
 def _cannot_run(sites: Sites, site: Site, policy: Policy, opsets: Mapping[str, int]) -> Why | None:
     node, target = site.node, policy.target
-    if policy.level == "weights":
-        return Why("level", "--level weights computes in fp32")
+    if policy.level is Level.WEIGHTS:
+        return Why(Rule.LEVEL, "--level weights computes in fp32")
     if site.obstacle:
-        return Why("schema", site.obstacle)
+        return Why(Rule.SCHEMA, site.obstacle)
     opset = opsets.get(node.op.rpartition(".")[0], 1)
     if not target.has_kernel(node.op, sites.form.name, opset):
-        return Why("target", f"{target.name} has no {sites.form.name} kernel for {node.op} at opset {opset}")
+        return Why(Rule.TARGET, f"{target.name} has no {sites.form.name} kernel for {node.op} at opset {opset}")
     return None
 
 
@@ -90,15 +76,15 @@ def _by_lists(sites: Sites, site: Site, policy: Policy, in_activation: bool) -> 
             return True  # it is the Cast down that a 16-bit reader needs
         if node.op in SHAPE_READERS:
             return None
-        if policy.level == "aggressive" and not node.op.endswith(_NEVER_BY_LEVEL):
+        if policy.level is Level.AGGRESSIVE and not node.op.endswith(_NEVER_BY_LEVEL):
             return None if node.op in MOVES or node.op == "Cast" else True
-        if policy.level == "conservative" and entry and entry.kind == "fallback":
-            return Why("level", "--level conservative converts only the allow list")
-        if in_activation and entry and policy.level != "conservative":
+        if policy.level is Level.CONSERVATIVE and entry and entry.kind == "fallback":
+            return Why(Rule.LEVEL, "--level conservative converts only the allow list")
+        if in_activation and entry and policy.level is not Level.CONSERVATIVE:
             return None  # GELU's Pow: where its cube overflows, the Tanh after it is 1 anyway
     if entry is None:
-        return Why("unlisted", f"{node.op} is in no list")
+        return Why(Rule.UNLISTED, f"{node.op} is in no list")
     if entry.kind == "deny":
         op = f"{node.op} with {entry.condition}" if entry.when else node.op
-        return Why("deny list", f"{op} is on {'your' if entry.by_user else 'the'} deny list")
+        return Why(Rule.DENY_LIST, f"{op} is on {'your' if entry.by_user else 'the'} deny list")
     return True if entry.kind == "allow" else None

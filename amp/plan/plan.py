@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from amp.choices import Level
 from amp.graph.sites import Sites
 from amp.model.formats import FORMATS, Format
-from amp.policy.loss_scaling import LossScaling
+from amp.plan.reasons import Why
+from amp.prepare.record import Preparation
 
-
-class Why(NamedTuple):
-    rule: str
-    """A short label that many nodes share."""
-    reason: str
+LARGEST_SHIFT = 60
 
 
 class Rescale(NamedTuple):
@@ -31,22 +29,11 @@ class Rescale(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Preparation:
-    """What is done to the graph before any precision is chosen."""
-
-    opset: int
-    freeze_initializers: bool = False
-    fused_norms: tuple[str, ...] = ()
-    """The results of the spelled-out norms that become one op."""
-    loss_scaling: LossScaling | None = None
-
-
-@dataclass(frozen=True)
 class Plan:
     """Sites are named by their keys."""
 
     dtype: str
-    level: str
+    level: Level
     target: str
     preparation: Preparation
     low: frozenset[str]
@@ -66,15 +53,3 @@ class Plan:
         """The values that nodes write in 16 bits. A rescaled node's result is fp32."""
         low = (site for key, site in sites.all.items() if key in self.low and key not in self.rescales)
         return {name for site in low for name in site.writes}
-
-
-def number(value: float) -> str:
-    """9.1e4, 0.25, 1e-12."""
-    if value == 0 or 1e-3 <= abs(value) < 1e4:
-        return f"{value:.4g}"
-    mantissa, _, exponent = f"{value:.1e}".partition("e")
-    return f"{mantissa.removesuffix('.0')}e{int(exponent)}" if exponent else mantissa
-
-
-def limit(form: Format) -> str:
-    return f"{form.name} ends at {form.largest:.5g}".replace("e+", "e")

@@ -12,13 +12,16 @@ from typing import Any
 from onnx import AttributeProto
 
 from amp import files
+from amp.choices import Level
 from amp.errors import InputError
 from amp.graph.nodes import Node
 from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model.formats import FORMATS
-from amp.plan.plan import Plan, Preparation, Rescale, Why
+from amp.plan.plan import Plan, Rescale
+from amp.plan.reasons import Rule, Why
 from amp.policy.loss_scaling import LossScaling
+from amp.prepare.record import Preparation
 
 FORMAT, VERSION = "amp-plan", 1
 
@@ -28,12 +31,13 @@ class SavedPlan:
     plan: Plan
     structure: Mapping[str, tuple[str, str]]
     """For each node and input of the prepared graph: its op, and a digest of how it is wired."""
+    path: str = ""
 
     @classmethod
     def of(cls, plan: Plan, sites: Sites) -> SavedPlan:
         return cls(plan, _structure(sites.view))
 
-    def check_fits(self, view: View, where: str) -> None:
+    def check_fits(self, view: View) -> None:
         now, then = _structure(view), self.structure
         changes = {
             "new": [f"{now[key][0]} {key!r}" for key in now if key not in then],
@@ -51,7 +55,7 @@ class SavedPlan:
         ]
         if parts:
             raise InputError(
-                f"{where}: the graph has changed since this plan was made: {'; '.join(parts)}; "
+                f"{self.path}: the graph has changed since this plan was made: {'; '.join(parts)}; "
                 "convert without --plan to make a new one"
             )
 
@@ -98,7 +102,7 @@ def read_plan(path: Path) -> SavedPlan:
     if stored.get("version") != VERSION:
         raise InputError(f"{path}: plan version {stored.get('version')!r} is unknown; this amp reads {VERSION}")
     try:
-        return _from_json(stored)
+        return replace(_from_json(stored), path=str(path))
     except KeyError as error:
         raise InputError(f"{path}: the plan lacks {error}") from error
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -127,12 +131,12 @@ def _from_json(stored: Mapping[str, Any]) -> SavedPlan:
     rescales = {node["id"]: node["rescale"] for node in nodes if "rescale" in node and node["id"] in low}
     plan = Plan(
         dtype,
-        stored["level"],
+        Level(stored["level"]),
         stored["target"],
         read_preparation(stored["preparation"]),
         low,
         {
-            node["id"]: Why(node.get("rule", "plan"), node.get("reason", "the plan file says so"))
+            node["id"]: Why.stored(node.get("rule", Rule.PLAN), node.get("reason", "the plan file says so"))
             for node in nodes
             if node.get("precision") == "fp32"
         },

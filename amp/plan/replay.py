@@ -6,25 +6,31 @@ from dataclasses import replace
 
 from amp.errors import InputError
 from amp.graph.costs import Costs, Measures
-from amp.graph.sites import Site, Sites
+from amp.graph.sites import Site
 from amp.plan.constants import Constants
 from amp.plan.cut import Placement
+from amp.plan.hazard import Facts
+from amp.plan.hazards import all_hazards
 from amp.plan.pins import Pins
-from amp.plan.plan import Plan, Why
+from amp.plan.plan import Plan
+from amp.plan.reasons import Rule, Why
+from amp.plan.survey import survey
 
-_CHANGED = Why("constant out of range", "its weights no longer fit 16 bits with the plan's rescaling")
+_CHANGED = Why(Rule.WEIGHTS_CHANGED, "its weights no longer fit 16 bits with the plan's rescaling")
 
 
-def recheck(plan: Plan, sites: Sites, constants: Constants, where: str) -> tuple[Plan, list[str]]:
+def recheck(plan: Plan, facts: Facts, where: str) -> tuple[Plan, list[str]]:
     """The plan with those sites in fp32 whose weights no longer fit, and notes that say so."""
+    sites, constants = facts.sites, facts.constants
     for key, site in sites.all.items():
         if key not in plan.low and key not in plan.fp32:
             raise InputError(f"{where}: the plan gives no precision for {site.node.label!r}")
         if key in plan.low and site.obstacle:
             raise InputError(f"{where}: {site.node.label!r} cannot be {plan.dtype}: {site.obstacle}")
+    hazards = survey(facts, [hazard for hazard in all_hazards() if hazard.on_replay], rescaling=False).pins
     moved = {}
     for key in plan.low & sites.all.keys() - plan.forced:
-        why = _unfit(plan, sites.all[key], constants) if key in plan.rescales else constants.hazards.get(key)
+        why = _unfit(plan, sites.all[key], constants) if key in plan.rescales else hazards.get(key)
         if why:
             moved[key] = why
     stored = frozenset(name for name in plan.stored_weights if name in constants.extents and constants.fits(name))

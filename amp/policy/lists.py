@@ -16,6 +16,7 @@ from amp.graph.schemas import known_ops, signature
 from amp.model.builder import attribute
 from amp.model.formats import FORMATS
 from amp.policy.tables import BUILT_IN, FORMAT, check_keys, read_table
+from amp.settings import OpLists
 
 KINDS = ("allow", "deny", "fallback")
 _SECTION_KEYS = dict.fromkeys(KINDS, list)
@@ -61,9 +62,9 @@ class Lists:
         return "\n".join(lines) + "\n"
 
 
-def load_lists(dtype: str, path: Path | None, flags: Mapping[str, Sequence[str]]) -> Lists:
-    split = {kind: [op.strip() for ops in given for op in ops.split(",")] for kind, given in flags.items()}
-    layers = [_section(split, "", by_user=True)]
+def load_lists(dtype: str, chosen: OpLists) -> Lists:
+    flags = {"allow": chosen.allow, "deny": chosen.deny, "fallback": chosen.fallback}
+    layers, path = [_section(flags, "", by_user=True)], chosen.lists
     table = _read(path) if path else {}
     if path:
         by_dtype = {name: _section(table.get(name, {}), f"{path} [{name}]", by_user=True) for name in FORMATS}

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from amp.errors import InputError
+from amp.settings import Scaling
 
 STATE = ("loss_scale", "good_steps", "bad_steps")
 NEXT_STATE = tuple(f"next_{name}" for name in STATE)
@@ -26,6 +27,21 @@ class LossScaling:
     backoff: float = 0.5
     backoff_interval: int = 1
     fixed: bool = False
+
+    @classmethod
+    def of(cls, chosen: Scaling) -> LossScaling | None:
+        if chosen == Scaling():
+            return None
+        return cls(
+            seed=chosen.loss_seed,
+            gradients=chosen.gradients,
+            initial=chosen.loss_scale,
+            growth=chosen.scale_growth,
+            growth_interval=chosen.growth_interval,
+            backoff=chosen.scale_backoff,
+            backoff_interval=chosen.backoff_interval,
+            fixed=chosen.fixed_scale,
+        )
 
     def __post_init__(self) -> None:
         if not self.seed or not self.gradients:

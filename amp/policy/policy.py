@@ -3,39 +3,31 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import translate
 from functools import cache
 
-from amp.errors import InputError, unknown
+from amp.choices import IoMode, Level
+from amp.errors import InputError, suggestion, unknown
 from amp.graph.nodes import Node
+from amp.graph.view import View
 from amp.model.formats import Format
 from amp.policy.lists import Lists
-from amp.policy.tables import choose
 from amp.policy.targets import Target
+from amp.settings import Precision
 
-LEVELS = ("conservative", "balanced", "aggressive", "weights")
+_SUGGESTED_FROM = 5000  # nodes; comparing a misspelt name with more takes long
 
 
 @dataclass(frozen=True)
 class Policy:
     form: Format
-    level: str
     lists: Lists
     target: Target
-    keep_fp32: tuple[str, ...] = ()
-    force_low: tuple[str, ...] = ()
-    io: tuple[tuple[str, str], ...] = ()
-    """Patterns, each with "keep" or "low". The last that matches counts."""
-    low_weights: bool = False
-    fuse_norms: bool = True
-    freeze_initializers: bool = False
+    precision: Precision
 
     def __post_init__(self) -> None:
-        choose("level", self.level, LEVELS)
-        for _, mode in self.io:
-            choose("io mode", mode, ("keep", "low"))
         if not self.target.computes_in(self.form.name) and not self.stores_weights:
             raise InputError(
                 f"target {self.target.name} has no {self.form.name} kernels; "
@@ -43,42 +35,59 @@ class Policy:
             )
 
     @property
+    def level(self) -> Level:
+        return self.precision.level
+
+    @property
     def stores_weights(self) -> bool:
         """Whether the weights of fp32 nodes are stored in 16 bits."""
-        return self.low_weights or self.level == "weights" or self.target.store_weights
+        return self.precision.low_weights or self.level is Level.WEIGHTS or self.target.store_weights
+
+    def keeps(self, node: Node) -> str | None:
+        """The pattern of --keep-fp32 that names the node."""
+        return _first_match(self.precision.keep_fp32, node)
+
+    def forces(self, node: Node) -> str | None:
+        """The pattern of --force-low that names the node."""
+        return _first_match(self.precision.force_low, node)
 
     def low_io(self, names: Sequence[str]) -> frozenset[str]:
-        """Which of the model's fp32 inputs and outputs become 16-bit."""
+        """Which of these inputs and outputs become 16-bit. A bare mode is the default; then the last match counts."""
         modes = {}
-        for pattern, mode in self.io:
+        for pattern, mode in sorted(self.precision.io, key=lambda rule: rule[0] != "*"):
             matched = [name for name in names if matches(pattern, [name])]
             if not matched and pattern != "*":
                 raise unknown("fp32 input or output", pattern, names, where="--io")
             modes.update(dict.fromkeys(matched, mode))
-        return frozenset(name for name, mode in modes.items() if mode == "low")
+        return frozenset(name for name, mode in modes.items() if mode is IoMode.LOW)
+
+    def check_patterns(self, view: View) -> None:
+        for pattern in self.precision.keep_fp32:
+            _check_pattern(view, pattern, "--keep-fp32", "--deny")
+        for pattern in self.precision.force_low:
+            _check_pattern(view, pattern, "--force-low", "--allow")
 
 
-def io_rules(io: str | Mapping[str, str] | Iterable[str]) -> tuple[tuple[str, str], ...]:
-    """From "low", ["past*=low"] or {"past*": "low"}. A bare mode is the default, wherever it stands."""
-    if isinstance(io, Mapping):
-        rules = list(io.items())
-    else:
-        rules = [(name or "*", mode) for name, _, mode in (item.rpartition("=") for item in as_tuple(io))]
-    return tuple(sorted(rules, key=lambda rule: rule[0] != "*"))
+def _check_pattern(view: View, pattern: str, flag: str, flag_for_ops: str) -> None:
+    if any(matches(pattern, node.names) for node in view.nodes):
+        return
+    if any(pattern == node.op for node in view.nodes):
+        raise InputError(f"{flag} {pattern!r} matches no node's name; for an op type, use {flag_for_ops}")
+    labels = [node.label for node in view.nodes[:_SUGGESTED_FROM]]
+    raise InputError(f"{flag} {pattern!r} matches no node and no node's output{suggestion(pattern, labels)}")
 
 
-def as_tuple(value: str | Iterable[str]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value)
+def _first_match(patterns: Iterable[str], node: Node) -> str | None:
+    for pattern in patterns:
+        if matches(pattern, node.names):
+            return pattern
+    return None
 
 
 def matches(pattern: str, names: Iterable[str]) -> bool:
     """A name also matches itself, though it may hold a glob's special characters."""
     glob = _glob(pattern)
     return any(name and (name == pattern or glob.match(name)) for name in names)
-
-
-def matches_node(pattern: str, node: Node) -> bool:
-    return matches(pattern, node.names)
 
 
 @cache

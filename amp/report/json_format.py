@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Sequence
+from enum import EnumType
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -81,6 +82,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         return {key: _decode(arguments[1], item, f"{where}[{key!r}]") for key, item in value.items()}
     if dataclasses.is_dataclass(kind) and isinstance(value, dict):
         return _decode_fields(kind, value, where)
+    if isinstance(kind, EnumType) and value in list(kind):
+        return kind(value)
     if kind is float and value in _NON_FINITE:
         return float(value)
     if type(value) is kind or (kind, type(value)) == (float, int) or (origin is Literal and value in arguments):

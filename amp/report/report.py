@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from amp.choices import Verdict
 from amp.graph.census import Census
-from amp.verification.findings import Tuning, Verdict, Verification
+from amp.verification.findings import Tuning, Verification
 from amp.version import __version__
 
 

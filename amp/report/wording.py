@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from amp.choices import Verdict
 from amp.graph.census import Census
 from amp.model.formats import FORMATS
 from amp.report.report import Gate, NodeReason, Report, TensorRange
-from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, Tuning, Verdict, Verification
+from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, Tuning, Verification
 
-WORST_FIRST: tuple[Verdict, ...] = ("failed", "inconclusive", "unverified", "passed")
+WORST_FIRST: tuple[Verdict, ...] = tuple(Verdict)
 
 
 class Line(NamedTuple):
@@ -21,7 +22,7 @@ class Line(NamedTuple):
 
 
 def worst_verdict(reports: Iterable[Report]) -> Verdict:
-    return min((report.verdict for report in reports), key=WORST_FIRST.index, default="unverified")
+    return min((report.verdict for report in reports), key=WORST_FIRST.index, default=Verdict.UNVERIFIED)
 
 
 def worst_reports_first(reports: Iterable[Report]) -> list[Report]:

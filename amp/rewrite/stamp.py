@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from amp.errors import InputError
 from amp.model.model import Model
-from amp.plan.plan import Plan, Preparation, Why
+from amp.plan.plan import Plan
 from amp.plan.planfile import read_preparation, settings
+from amp.plan.reasons import Rule, Why
+from amp.prepare.record import Preparation
 from amp.version import __version__
 
 _VERSION_KEY, _PLAN_KEY, _FORMAT = "amp.version", "amp.plan", 1
@@ -44,8 +46,8 @@ def read_stamp(model: Model) -> Stamp | None:
         return None
     try:
         record = json.loads(text)
-        fp32 = {key: Why(group["rule"], group["reason"]) for group in record["fp32"] for key in group["nodes"]}
-        undoing = Why("rescaled", "undoes the power of two that keeps a 16-bit product in range")
+        fp32 = {key: Why.stored(group["rule"], group["reason"]) for group in record["fp32"] for key in group["nodes"]}
+        undoing = Why(Rule.RESCALED, "undoes the power of two that keeps a 16-bit product in range")
         fp32.update(dict.fromkeys(record["rescaled"], undoing))
         return Stamp(read_preparation(record["preparation"]), fp32)
     except (KeyError, TypeError, ValueError, OverflowError) as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -22,9 +22,6 @@ from amp.runtime.noise import with_fixed_draws
 from amp.runtime.sessions import Runtime, Session, open_session
 from amp.runtime.twin import make_twin
 from amp.samples.spool import Values
-
-Progress = Callable[[str, int, int | None], None]
-"""Called with the stage, the steps done, and the steps in all."""
 
 
 def emulated(view: View, arithmetic: Arithmetic) -> Model:

@@ -33,7 +33,7 @@ class RunError(InputError):
 class Runtime:
     provider: str = CPU
     provider_options: Mapping[str, str] = field(default_factory=dict)
-    custom_ops: tuple[str, ...] = ()
+    custom_ops: tuple[Path, ...] = ()
 
 
 def find_provider(name: str) -> str:
@@ -110,7 +110,7 @@ def _options(runtime: Runtime, as_deployed: bool) -> Any:
             options.add_session_config_entry(f"ep.{runtime.provider.lower()}.{key}", value)
     for library in runtime.custom_ops:
         with _translated(f"--custom-ops {library}: "):
-            options.register_custom_ops_library(str(Path(library).absolute()))
+            options.register_custom_ops_library(str(library.absolute()))
     return options
 
 

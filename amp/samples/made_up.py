@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 
+from amp.choices import Origin
 from amp.errors import InputError, unknown
 from amp.graph.ops import MOVES
-from amp.graph.view import View
+from amp.graph.view import Step, View
+from amp.model.builder import attribute
 from amp.model.formats import FLOAT_TYPES, Array
 from amp.samples.samples import Samples, describe, required_inputs
 
 MAX_ELEMENTS = 1 << 28
 _COUNT = 3
 _LENGTHS = (16, 64, 224, 1)  # for dynamic axes: a sentence, images that survive strides, a single step
-_INDEX_STEPS = 6
+# For ops that look things up: the position of each input of ids, and of its table.
+_TABLES = {"Gather": {1: 0}, "com.microsoft.EmbedLayerNormalization": {0: 2, 1: 4}}
 
 
 def candidates(view: View, shapes: Mapping[str, Sequence[int]]) -> Iterator[Samples]:
@@ -40,7 +43,7 @@ def candidates(view: View, shapes: Mapping[str, Sequence[int]]) -> Iterator[Samp
             continue
         tried.append(chosen)
         for positive in (False, True):
-            samples, random = Samples(view.model, "made up"), np.random.default_rng(0)
+            samples, random = Samples(view.model, Origin.MADE_UP), np.random.default_rng(0)
             for index in range(_COUNT):
                 maker = _Maker(view, random, positive, length, index)
                 samples.add("a made-up input", {v.name: maker.value(v.name, v.type, chosen[v.name]) for v in inputs})
@@ -111,14 +114,14 @@ class _Maker:
 
     def _table_rows(self, name: str) -> int | None:
         """The size of the smallest table in which this input looks things up."""
-        view, sizes, reached = self._view, [], [name]
-        for _ in range(_INDEX_STEPS):
-            uses = [(value, node) for value in reached for node in view.readers.get(value, [])]
-            for value, node in uses:
-                tables = {"Gather": {1: 0}, "com.microsoft.EmbedLayerNormalization": {0: 2, 1: 4}}.get(node.op, {})
-                if (table := tables.get(node.inputs.index(value))) is not None and node.inputs[table] in view.shapes:
-                    axis = next((given.i for given in node.proto.attribute if given.name == "axis"), 0)
-                    sizes.append(view.shapes[node.inputs[table]][axis])
-            passing = (node for value, node in uses if node.op in (*MOVES, "Cast") and node.inputs[0] == value)
-            reached = [output for node in passing for output in node.outputs]
+        view, sizes = self._view, []
+
+        def carries_ids(step: Step) -> bool:
+            return step.node.op in (*MOVES, "Cast") and step.source == step.node.inputs[0]
+
+        for ids in view.downstream([name], carries_ids):
+            for node in view.readers.get(ids, []):
+                position = _TABLES.get(node.op, {}).get(node.inputs.index(ids))
+                if position is not None and node.inputs[position] in view.shapes:
+                    sizes.append(view.shapes[node.inputs[position]][attribute(node.proto, "axis", 0)])
         return min(filter(None, sizes), default=None)

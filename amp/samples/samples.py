@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 
+from amp.choices import Origin
 from amp.errors import InputError, one_line
 from amp.files import PathLike
 from amp.model.formats import FLOAT_TYPES, Array
@@ -18,14 +19,13 @@ from amp.samples.files import UNNAMED, read_samples
 from amp.samples.spool import Spool, Values
 
 Data = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
-Origin = Literal["given", "held out", "made up"]
 _SHAPES_REPORTED = 16
 
 
 class Samples:
     """Read once, so a generator serves, and kept on disk."""
 
-    def __init__(self, model: Model, origin: Origin = "given") -> None:
+    def __init__(self, model: Model, origin: Origin = Origin.GIVEN) -> None:
         self.origin = origin
         self.labels: list[str] = []
         self.shapes: list[dict[str, tuple[int, ...]]] = []
@@ -46,12 +46,14 @@ class Samples:
             self.shapes.append(shapes)
 
 
-def load_samples(model: Model, data: Data, origin: Origin = "given") -> Samples:
+def load_samples(model: Model, sources: Iterable[Data], origin: Origin = Origin.GIVEN) -> Samples:
     samples = Samples(model, origin)
-    for label, sample in _labelled(model, data):
-        samples.add(label, sample)
-    if not len(samples):
-        raise InputError(f"{data if isinstance(data, str | os.PathLike) else 'data'}: there are no samples")
+    for source in sources:
+        before = len(samples)
+        for label, sample in _labelled(model, source):
+            samples.add(label, sample)
+        if len(samples) == before:
+            raise InputError(f"{source if isinstance(source, Path) else 'data'}: there are no samples")
     return samples
 
 

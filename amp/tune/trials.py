@@ -18,7 +18,7 @@ from amp.samples.spool import Values
 from amp.tune.switches import make_switchable
 from amp.verification.error import Tally
 from amp.verification.reference import Reference
-from amp.verification.verifier import Outcome, metric_score
+from amp.verification.verifier import Outcome
 
 _JUDGED_SAMPLES = 8
 _RANKING_WORK = 2e9  # multiply-adds for one ranking trial: small models are ranked on several samples
@@ -67,7 +67,7 @@ class Trials:
         score = self._score(rounded, self._judged, ranking=False)
         if self._reference.metric is None or score == math.inf:
             return score
-        return max(score, metric_score(self._reference, self._reference.evaluate(self._runner, self._feeds(rounded))))
+        return max(score, self._reference.metric_score(self._reference.evaluate(self._runner, self._feeds(rounded))))
 
     def _feeds(self, rounded: frozenset[int]) -> Values:
         return {self._input: np.array([index in rounded for index in range(self._count)] + [True])}

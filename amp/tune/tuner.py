@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from amp.graph.ops import DOT_PRODUCTS, LOOKUPS, MOVES, SHAPE_READERS
 from amp.graph.sites import Site
-from amp.graph.view import View
-from amp.plan.plan import Plan, Why
+from amp.graph.view import Step, View
+from amp.plan.plan import Plan
 from amp.plan.planner import Planner
+from amp.plan.reasons import Rule, Why
 from amp.tune.search import Budget, Group, Search
 from amp.tune.trials import Attempt, open_trials
 from amp.verification.reference import Reference
@@ -49,7 +50,7 @@ class Tuner:
             return self._planner.plan(self._with_moves_between(first.plan, pins))
 
         best = self._tune(first, candidates, plan_for)
-        self.tuned = {key: why for key, why in best.plan.fp32.items() if why.rule == "tuner"}
+        self.tuned = {key: why for key, why in best.plan.fp32.items() if why.rule is Rule.TUNER}
         return best
 
     def tune_weights(self, first: Attempt) -> Attempt:
@@ -146,14 +147,15 @@ class Tuner:
         for key, site in sites.all.items():
             if key in passing and any(exact(name, from_exact) for name in site.reads if name not in view.constants):
                 from_exact.add(key)
-        result, waiting = dict(pins), list(pins)
-        while waiting:
-            for name in sites.all[waiting.pop()].reads:
-                writer = sites.writer.get(name)
-                if writer and writer.key in from_exact and writer.key not in result:
-                    result[writer.key] = Why("tuner", "passes a value between nodes that need fp32")
-                    waiting.append(writer.key)
-        return result
+
+        def from_exact_value(step: Step) -> bool:
+            writer = sites.writer.get(step.source)
+            return writer is not None and writer.key in from_exact and step.source in sites.writer[step.result].reads
+
+        pinned_results = {name for key in pins for name in sites.all[key].writes}
+        between = view.upstream(pinned_results, lambda step: step.result in sites.writer and from_exact_value(step))
+        why = Why(Rule.TUNER, "passes a value between nodes that need fp32")
+        return {**{sites.writer[name].key: why for name in between}, **pins}
 
 
 def rounds(view: View, site: Site) -> bool:
@@ -175,5 +177,5 @@ def _reasons(moved: Sequence[Group], groups: Sequence[Group], candidates: Sequen
         keys = [key for member in group.members for key in candidates[member]]
         share = f"{group.squared / total:.0%}" if group.squared >= 0.01 * total else "under 1%"
         company = f"with {len(keys) - 1} nodes near it, " if len(keys) > 1 else ""
-        pins.update(dict.fromkeys(keys, Why("tuner", f"{company}adds {share} of the error")))
+        pins.update(dict.fromkeys(keys, Why(Rule.TUNER, f"{company}adds {share} of the error")))
     return pins

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
-from amp.errors import InputError, unknown
+from amp.errors import InputError, one_line, unknown
 from amp.policy.policy import matches
+from amp.settings import Judging
 
 Run = Callable[[Mapping[str, Any]], dict[str, Any]]
 Metric = Callable[[Run], float]
@@ -24,53 +26,58 @@ class Bound:
     """atol and rtol."""
 
 
-@dataclass(frozen=True)
 class Criteria:
-    tolerances: Mapping[str, float] = field(default_factory=dict)
-    """By pattern; "*" stands for every float output."""
-    atol: float | None = None
-    rtol: float | None = None
-    metric: Metric | None = None
-    max_drop: float | None = None
-    lower_is_better: bool = False
-
-    def __post_init__(self) -> None:
-        given = [("--tolerance", value) for value in self.tolerances.values()]
-        for flag, value in (
-            *given,
-            ("--atol", self.atol),
-            ("--rtol", self.rtol),
-            ("--max-drop", self.max_drop),
-        ):
-            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-                raise InputError(f"{flag} must be a finite number, 0 or more, not {value!r}")
-        if (self.metric is None) != (self.max_drop is None):
-            raise InputError("--metric and --max-drop go together")
+    def __init__(self, judging: Judging) -> None:
+        self.judging = judging
+        self.metric: Metric | None = _imported(judging.metric) if isinstance(judging.metric, str) else judging.metric
+        self._tolerances = dict(judging.tolerance)
 
     def check_names(self, outputs: Sequence[str]) -> None:
-        for pattern in self.tolerances:
+        for pattern in self._tolerances:
             if not any(matches(pattern, [name]) for name in outputs):
                 raise unknown("output", pattern, outputs, where="--tolerance")
 
-    def named_tolerance(self, name: str) -> float | None:
-        if name in self.tolerances:
-            return self.tolerances[name]
-        found = [value for pattern, value in self.tolerances.items() if pattern != "*" and matches(pattern, [name])]
-        return found[-1] if found else None
-
     def forgives(self, name: str) -> bool:
         """Whether the user accepts differences in this output, should it hold integers."""
-        return bool(self.metric or self.named_tolerance(name))
+        return bool(self.metric or self._named_tolerance(name))
 
-    def bound(self, name: str, is_float: bool, default: float) -> Bound:
-        named = self.named_tolerance(name)
-        if not is_float:
-            return Bound(0.0 if named is None and not self.metric else named)
-        given = self.tolerances.get("*") if named is None else named
-        if self.atol is not None or self.rtol is not None:
-            return Bound(given, (self.atol or 0.0, self.rtol or 0.0))
-        return Bound(default if given is None and not self.metric else given)
+    def bounds(self, is_float: Mapping[str, bool], default: float, *, ignoring_metric: bool) -> dict[str, Bound]:
+        """What each output must meet. A metric takes the place of the defaults."""
+        by_metric = self.metric is not None and not ignoring_metric
+        atol, rtol = self.judging.atol, self.judging.rtol
+        bounds = {}
+        for name in is_float:
+            tolerance = self._named_tolerance(name)
+            # A bare tolerance is for the float outputs; where there are none, it can only be meant for the others.
+            if tolerance is None and (is_float[name] or not any(is_float.values())):
+                tolerance = self._tolerances.get("*")
+            if is_float[name] and (atol is not None or rtol is not None):
+                bounds[name] = Bound(tolerance, (atol or 0.0, rtol or 0.0))
+            elif tolerance is not None or by_metric:
+                bounds[name] = Bound(tolerance)
+            else:
+                bounds[name] = Bound(default if is_float[name] else 0.0)
+        return bounds
 
-    def drop(self, original: float, converted: float) -> float:
-        lost = converted - original if self.lower_is_better else original - converted
-        return math.inf if math.isnan(lost) else lost
+    def metric_score(self, original: float, converted: float) -> float:
+        """How much worse the metric got, in units of what is allowed."""
+        drop = converted - original if self.judging.lower_is_better else original - converted
+        if math.isnan(drop):
+            return math.inf
+        if drop <= 0:
+            return 0.0
+        return round(drop / self.judging.max_drop, 9) if self.judging.max_drop else 2 + drop
+
+    def _named_tolerance(self, name: str) -> float | None:
+        if name in self._tolerances:
+            return self._tolerances[name]
+        found = [value for pattern, value in self._tolerances.items() if pattern != "*" and matches(pattern, [name])]
+        return found[-1] if found else None
+
+
+def _imported(spelt: str) -> Metric:
+    module, _, name = spelt.partition(":")
+    try:
+        return cast(Metric, getattr(importlib.import_module(module.removesuffix(".py")), name))
+    except Exception as error:  # the user's module may raise anything
+        raise InputError(f"--metric {spelt}: {type(error).__name__}: {one_line(error)}") from error

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
-from amp.samples.samples import Origin
-
-Verdict = Literal["passed", "failed", "inconclusive", "unverified"]
+from amp.choices import Origin, Verdict
 
 
 @dataclass(frozen=True)
@@ -76,6 +73,8 @@ class Verification:
     """Error of inner tensors in graph order; measured on failure, and for an HTML report."""
     metric: MetricCheck | None = None
     provider: ProviderRun | None = None
+    unrun_nodes: int = 0
+    """Nodes that work on rounded values and that no sample ran."""
 
     @property
     def problems(self) -> tuple[str, ...]:
@@ -91,7 +90,9 @@ class Verification:
 
     @property
     def verdict(self) -> Verdict:
-        return "failed" if self.problems else "inconclusive" if self.doubts else "passed"
+        if self.problems:
+            return Verdict.FAILED
+        return Verdict.INCONCLUSIVE if self.doubts else Verdict.PASSED
 
 
 @dataclass(frozen=True)

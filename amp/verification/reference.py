@@ -16,11 +16,12 @@ from amp.graph.ops import NORMS
 from amp.graph.view import View
 from amp.policy.targets import Arithmetic, Target
 from amp.runtime.explaining import SampleError, explained
-from amp.runtime.runner import Progress, Runner, emulated, open_runner
+from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import CPU, Runtime
 from amp.samples import made_up
 from amp.samples.samples import Samples, fit_sample
 from amp.samples.spool import Spool, Values
+from amp.settings import Progress
 from amp.verification.criteria import Criteria
 from amp.verification.error import Tally, arrays_in, is_float
 
@@ -72,23 +73,16 @@ class Reference:
         raise InputError(f"{failures[0]}; pass real inputs with --data, or other sizes with --shape")
 
     def tallies(self, default_tolerance: float, *, ignoring_metric: bool = False) -> list[Tally]:
-        first, criteria = self.outputs[0], self.bench.criteria
-        if ignoring_metric:
-            criteria = replace(criteria, metric=None, max_drop=None)
-        floats = {name: is_float(value) for name, value in first.items()}
-        if "*" in criteria.tolerances and not any(floats.values()):  # it can only be meant for the integers
-            criteria = replace(
-                criteria, tolerances={**dict.fromkeys(first, criteria.tolerances["*"]), **criteria.tolerances}
-            )
+        floats = {name: is_float(value) for name, value in self.outputs[0].items()}
+        bounds = self.bench.criteria.bounds(floats, default_tolerance, ignoring_metric=ignoring_metric)
         return [
-            Tally(
-                name,
-                criteria.bound(name, floats[name], default_tolerance),
-                is_float=floats[name],
-                is_scores=name not in self._normed,
-            )
-            for name in first
+            Tally(name, bound, is_float=floats[name], is_scores=name not in self._normed)
+            for name, bound in bounds.items()
         ]
+
+    def metric_score(self, value: float) -> float:
+        assert self.metric is not None
+        return self.bench.criteria.metric_score(self.metric, value)
 
     def evaluate(self, runner: Runner, extra_feeds: Values, *, keep_inputs: bool = False) -> float:
         """The user's metric for the model in `runner`."""

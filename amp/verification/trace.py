@@ -13,7 +13,7 @@ from amp.measure.probes import Key, Probes, Recorder
 from amp.measure.watchers import Watcher
 from amp.model.formats import LOW_TYPES, Array, Format
 from amp.model.model import Model
-from amp.plan.plan import limit, number
+from amp.plan.reasons import limit, number
 from amp.policy.loss_scaling import SCALED_SEED, LossScaling
 from amp.policy.targets import Arithmetic
 from amp.runtime.runner import emulated, open_runner
@@ -40,7 +40,7 @@ def with_trace(
     worst = max(verification.outputs, key=lambda check: (not check.passed, check.error))
     original = reference.view
     in_original, in_converted = Watcher(original, ranges=True), Watcher(converted, ranges=True)
-    scaled = converted.descendants(SCALED_SEED) - converted.outputs if scaling else set()
+    scaled = converted.downstream([SCALED_SEED]) - converted.outputs if scaling else set()
     names = [
         name
         for node in converted.nodes

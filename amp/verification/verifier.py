@@ -7,15 +7,17 @@ import statistics
 import time
 from dataclasses import dataclass, replace
 
+from amp.choices import Origin
 from amp.errors import InputError
 from amp.graph.census import precision_of
 from amp.graph.costs import Measures
+from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS, NORMS, SCALABLE
 from amp.graph.view import View
 from amp.measure.probes import Probes
 from amp.measure.watchers import Watcher
 from amp.model.formats import BF16, LOW_TYPES, Format
-from amp.plan.plan import limit, number
+from amp.plan.reasons import limit, number
 from amp.policy.loss_scaling import STATE, LossScaling
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
@@ -61,8 +63,9 @@ class Verifier:
         except RunError as error:
             return Outcome(replace(blank, faults=(f"the converted model does not run: {error}",)), math.inf)
 
-    def conclude(self, verification: Verification, *, trace: bool) -> Verification:
+    def conclude(self, outcome: Outcome, *, trace: bool) -> Outcome:
         """Check the file itself, which the twin cannot speak for, and trace a failure to its tensor."""
+        verification = outcome.verification
         if trace or any(not check.passed for check in verification.outputs):
             verification = with_trace(verification, self._reference, self._view, self._form, self._scaling)
         faults = validity_faults(self._reference.view, self._view)
@@ -74,7 +77,7 @@ class Verifier:
                         runner.run(self._reference.samples[0])
             except RunError as error:
                 faults = (f"onnxruntime refuses the converted model with default optimisation: {error}",)
-        return replace(verification, faults=(*faults, *verification.faults))
+        return replace(outcome, verification=replace(verification, faults=(*faults, *verification.faults)))
 
     def _compare(self, blank: Verification) -> Outcome:
         bench, reference = self._bench, self._reference
@@ -107,20 +110,22 @@ class Verifier:
         measures = watcher.measures()
         faults = () if bench.on_provider else self._inner_overflows(measures)
         checks = tuple(tally.check() for tally in tallies)
-        doubts = self._doubts(watcher.graphs_run, provider)
+        untried = self._untried(watcher.graphs_run)
+        doubts = self._doubts(untried, provider)
         doubts += tuple(f"output {tally.name!r} is empty on every sample" for tally in tallies if tally.always_empty)
         found = replace(blank, outputs=checks, faults=faults, doubts=doubts, metric=metric, provider=provider)
-        worst = math.inf if faults else max(*scores, metric_score(reference, metric.converted) if metric else 0.0)
+        found = replace(found, unrun_nodes=len(untried))
+        worst = math.inf if faults else max(*scores, reference.metric_score(metric.converted) if metric else 0.0)
         return Outcome(found, worst, tuple(scores), measures)
 
     def _metric(self, runner: Runner) -> MetricCheck | None:
         criteria, original = self._bench.criteria, self._reference.metric
-        if original is None or criteria.max_drop is None:
+        if original is None or criteria.judging.max_drop is None:
             return None
         value = self._reference.evaluate(runner, {})
         name = getattr(criteria.metric, "__name__", "the metric")
-        passed = metric_score(self._reference, value) <= 1
-        return MetricCheck(name, original, value, criteria.max_drop, criteria.lower_is_better, passed)
+        passed = self._reference.metric_score(value) <= 1
+        return MetricCheck(name, original, value, criteria.judging.max_drop, criteria.judging.lower_is_better, passed)
 
     def _original_latency(self) -> float:
         view = self._reference.view
@@ -150,16 +155,17 @@ class Verifier:
             if (form := LOW_TYPES.get(view.elem(name) or 0)) and largest > form.largest
         )
 
-    def _doubts(self, graphs_run: set[int], provider: ProviderRun | None) -> tuple[str, ...]:
+    def _untried(self, graphs_run: set[int]) -> list[Node]:
+        view = self._view
+        scopes = [scope for position, scope in enumerate(view.scopes) if position not in graphs_run]
+        nodes = [node for scope in scopes for node in scope.nodes]
+        return [node for node in nodes if any(view.elem(name) in LOW_TYPES for name in (*node.inputs, *node.outputs))]
+
+    def _doubts(self, untried: list[Node], provider: ProviderRun | None) -> tuple[str, ...]:
         view, doubts = self._view, []
-        if self._reference.samples.origin == "made up":
+        if self._reference.samples.origin is Origin.MADE_UP:
             doubts.append("the inputs were made up; real ones may reach other ranges")
-        skipped = [
-            node for position, scope in enumerate(view.scopes) if position not in graphs_run for node in scope.nodes
-        ]
-        if untried := [
-            node for node in skipped if any(view.elem(name) in LOW_TYPES for name in (*node.inputs, *node.outputs))
-        ]:
+        if untried:
             doubts.append(
                 f"no sample was seen to run {len(untried)} 16-bit nodes, such as {untried[0].op} {untried[0].label!r}"
             )
@@ -185,12 +191,3 @@ class Verifier:
         if self._has(BF16):
             spots.append("the bf16 file itself was never loaded: onnxruntime's CPU provider lacks the kernels")
         return tuple(spots)
-
-
-def metric_score(reference: Reference, value: float) -> float:
-    criteria = reference.bench.criteria
-    assert reference.metric is not None
-    drop = criteria.drop(reference.metric, value)
-    if drop <= 0:
-        return 0.0
-    return round(drop / criteria.max_drop, 9) if criteria.max_drop else 2 + drop

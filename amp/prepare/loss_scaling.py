@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from onnx import GraphProto, TensorProto, helper
 
@@ -14,12 +16,24 @@ from amp.model.formats import FLOAT
 from amp.model.model import Model
 from amp.policy.loss_scaling import FOUND_INF, NEXT_STATE, PREFIX, SCALED_SEED, STATE, LossScaling
 from amp.policy.policy import matches
+from amp.prepare.draft import Brief, Draft
 
 FIRST_OPSET = 9  # Where and IsNaN
 _STATE_TYPES = (FLOAT, TensorProto.INT64, TensorProto.INT64)
 
 
-def add_loss_scaling(view: View, scaling: LossScaling) -> Model:
+def add_loss_scaling(draft: Draft, brief: Brief) -> Draft:
+    scaling = brief.recorded.loss_scaling if brief.recorded else brief.scaling
+    if scaling is None:
+        return draft
+    note = (
+        f"loss scaling added: start with loss_scale = {scaling.initial:g} and good_steps = bad_steps = 0, "
+        "and feed each step's next_* outputs to the next"
+    )
+    return draft.after(_scaled(draft.view, scaling), replace(draft.record, loss_scaling=scaling)).noting(note)
+
+
+def _scaled(view: View, scaling: LossScaling) -> Model:
     gradients = _checked_gradients(view, scaling)
     model = view.model.copy()
     graph = model.proto.graph
@@ -58,7 +72,7 @@ def _checked_gradients(view: View, scaling: LossScaling) -> list[str]:
     for pattern in scaling.gradients:
         if not any(matches(pattern, [name]) for name in outputs):
             raise unknown("output", pattern, outputs, where="--gradients")
-    backward = view.descendants(seed) - {seed}
+    backward = view.downstream([seed]) - {seed}
     gradients = [name for name in outputs if any(matches(pattern, [name]) for pattern in scaling.gradients)]
     for name in outputs:
         if name in gradients and (name not in backward or view.types.get(name) != FP32):

@@ -1,78 +1,21 @@
-"""Changes that keep what a model computes: inlined functions, a later opset, frozen defaults."""
+"""Taking a model to a later opset with onnx's converter, and making up for what that gets wrong."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-import onnx
-import onnx.inliner
-from onnx import GraphProto, ModelProto, NodeProto, helper, version_converter
+from onnx import GraphProto, NodeProto, helper, version_converter
 
 from amp.errors import InputError, one_line
 from amp.model import walk
 from amp.model.builder import attribute, set_attribute
-from amp.model.checker import HIDDEN_DOMAIN, hide_unregistered_ops, new_fault
+from amp.model.checker import HIDDEN_DOMAIN, ONNX_ERRORS, hide_unregistered_ops, new_fault
 from amp.model.model import Model
-from amp.model.structure import check_and_sort, make_names_unique
-
-_ONNX_ERRORS = (
-    RuntimeError,
-    ValueError,
-    IndexError,
-    version_converter.ConvertError,
-    onnx.checker.ValidationError,
-    onnx.shape_inference.InferenceError,
-)
+from amp.model.structure import make_names_unique
 
 
 class UpgradeRefused(InputError):
     """The model cannot be taken to that opset."""
-
-
-def flatten(model: Model) -> Model:
-    """Inline local functions, since each call may need its own precision, and reach IR version 4."""
-    if model.proto.functions:
-        try:
-            proto = _inlined(model)
-        except _ONNX_ERRORS as error:
-            raise InputError(f"{model.label}: its functions cannot be inlined: {one_line(error)}") from error
-        imported = walk.opsets(proto)
-        for function in model.proto.functions:
-            for entry in function.opset_import:
-                if entry.domain not in imported:
-                    imported[entry.domain] = entry.version
-                    proto.opset_import.append(entry)
-        check_and_sort(proto.graph, model.label)
-        model = replace(model, proto=proto, renamed={**model.renamed, **make_names_unique(proto.graph)})
-    if model.proto.ir_version < 4:
-        # Before version 4 every weight had to be listed as an input, and none could be overridden.
-        model = freeze_defaults(model)
-        model.proto.ir_version = 4
-    return model
-
-
-def _inlined(model: Model) -> ModelProto:
-    imports = (entry for function in model.proto.functions for entry in function.opset_import)
-    if all(entry.domain or entry.version == model.opset for entry in imports):
-        return onnx.inliner.inline_local_functions(model.proto)
-    # To convert a function's opset, the inliner has to be told the types of all that is passed to it.
-    proto = model.copy().proto
-    for graph in walk.graphs(proto.graph):
-        declared = {value.name for value in (*graph.input, *graph.output, *graph.value_info)}
-        weights = (tensor for tensor in graph.initializer if tensor.name not in declared)
-        graph.value_info.extend(helper.make_tensor_value_info(t.name, t.data_type, list(t.dims)) for t in weights)
-    return onnx.inliner.inline_local_functions(onnx.shape_inference.infer_shapes(proto), convert_version=True)
-
-
-def freeze_defaults(model: Model) -> Model:
-    """Take the initializers off the list of inputs, which makes them plain weights."""
-    model = model.copy()
-    graph = model.proto.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
-    graph.ClearField("input")
-    graph.input.extend(inputs)
-    return model
 
 
 def upgrade_opset(model: Model, opset: int) -> Model:
@@ -88,7 +31,7 @@ def upgrade_opset(model: Model, opset: int) -> Model:
     source.graph.ClearField("sparse_initializer")
     try:
         converted = version_converter.convert_version(source, opset)
-    except _ONNX_ERRORS as error:
+    except ONNX_ERRORS as error:
         cause = one_line(str(error).rpartition("failed: ")[2], 160)
         raise UpgradeRefused(f"onnx's version converter refuses: {cause}") from error
 

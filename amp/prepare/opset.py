@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnx import defs
 
+from amp.choices import Level
 from amp.errors import InputError
 from amp.graph.nodes import Node
 from amp.graph.schemas import runs_on_cpu, signature
@@ -11,11 +14,24 @@ from amp.graph.sites import takes
 from amp.graph.view import View
 from amp.model.formats import FLOAT, FP16
 from amp.model.model import Model
-from amp.model.upgrade import UpgradeRefused, upgrade_opset
-from amp.policy.policy import Policy, matches_node
+from amp.policy.policy import Policy
+from amp.prepare.draft import Brief, Draft
+from amp.prepare.upgrading import UpgradeRefused, upgrade_opset
 
 
-def with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:
+def raise_opset(draft: Draft, brief: Brief) -> Draft:
+    model = draft.view.model
+    if brief.recorded is None:
+        model, notes = _with_needed_opset(draft.view, brief.policy)
+    elif model.opset and brief.recorded.opset > model.opset:
+        notes = [f"opset raised from {model.opset} to {brief.recorded.opset}, as the plan has it"]
+        model = upgrade_opset(model, brief.recorded.opset)
+    else:
+        return draft
+    return draft.after(model, replace(draft.record, opset=model.opset)).noting(*notes)
+
+
+def _with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:
     """The model at the opset to convert it in, and what the user should be told of that."""
     model, dtype = view.model, policy.form.name
     newest = defs.onnx_opset_version()
@@ -53,18 +69,20 @@ def _needs(view: View, policy: Policy) -> dict[int, set[str]]:
             if opset := next(usable, None):
                 needs.setdefault(opset, set()).add(op)
     first = form.first_opset
-    if first > current and (ops or policy.stores_weights or policy.io or any("." in n.op for n in view.nodes)):
+    if first > current and (
+        ops or policy.stores_weights or policy.precision.io or any("." in n.op for n in view.nodes)
+    ):
         needs = {opset: names for opset, names in needs.items() if opset >= first}
         needs.setdefault(first, {"Cast"})
     return needs
 
 
 def _meant_low(view: View, node: Node, policy: Policy) -> bool:
-    if policy.level == "weights" or "." in node.op:
+    if policy.level is Level.WEIGHTS or "." in node.op:
         return False
     entry = policy.lists.find(node.op, node.proto)
-    wanted = (entry and entry.kind == "allow") or any(matches_node(p, node) for p in policy.force_low)
-    if not wanted or any(matches_node(pattern, node) for pattern in policy.keep_fp32):
+    wanted = (entry and entry.kind == "allow") or policy.forces(node)
+    if not wanted or policy.keeps(node):
         return False
     return any(view.elem(name) == FLOAT for name in (*node.inputs, *node.outputs))
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, helper, numpy_helper
 
+from amp.choices import Level
 from amp.graph.nodes import Scope
 from amp.graph.norms import Norm, find_norms
 from amp.graph.schemas import signature
@@ -15,24 +17,35 @@ from amp.graph.view import View
 from amp.model import walk
 from amp.model.builder import Names
 from amp.model.model import Model
-from amp.policy.policy import Policy, matches_node
+from amp.policy.policy import Policy
+from amp.prepare.draft import Brief, Draft
 
 
-def fusable_norms(view: View, policy: Policy) -> tuple[str, ...]:
+def fuse_norms(draft: Draft, brief: Brief) -> Draft:
+    if brief.recorded:
+        results = brief.recorded.fused_norms
+    else:
+        results = _fusable(draft.view, brief.policy) if brief.preparing.fuse_norms else ()
+    if not results:
+        return draft
+    note = f"spelled-out norms that became one op: {len(results)}" + brief.hint("--no-fuse-norms keeps them")
+    return draft.after(_fused(draft.view, results), replace(draft.record, fused_norms=results)).noting(note)
+
+
+def _fusable(view: View, policy: Policy) -> tuple[str, ...]:
     """The results of the norms for which opset and target have one op. A norm that the user names stays."""
-    if not policy.fuse_norms or policy.level == "weights":
+    if policy.level is Level.WEIGHTS:
         return ()
-    patterns = (*policy.keep_fp32, *policy.force_low)
     return tuple(
         norm.result
         for norm in find_norms(view)
         if _expressible(view, norm)
         and policy.target.has_kernel(_fused_op(norm), policy.form.name, view.model.opset)
-        and not any(matches_node(pattern, node) for pattern in patterns for node in norm.nodes)
+        and not any(policy.keeps(node) or policy.forces(node) for node in norm.nodes)
     )
 
 
-def fuse_norms(view: View, results: Collection[str]) -> Model:
+def _fused(view: View, results: Collection[str]) -> Model:
     wanted = set(results)
     norms = [norm for norm in find_norms(view) if norm.result in wanted and _expressible(view, norm)]
     model = view.model.copy()

@@ -1,0 +1,46 @@
+"""The closed sets of words that users type and that stored files hold."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+
+class Word(StrEnum):
+    """A member equals, and prints as, its spelling, so callers may treat it as the plain string."""
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Dtype(Word):
+    FP16 = "fp16"
+    BF16 = "bf16"
+
+
+class Level(Word):
+    CONSERVATIVE = "conservative"
+    BALANCED = "balanced"
+    AGGRESSIVE = "aggressive"
+    WEIGHTS = "weights"
+
+
+class IoMode(Word):
+    KEEP = "keep"
+    LOW = "low"
+
+
+class Verdict(Word):
+    """From worst to best."""
+
+    FAILED = "failed"
+    INCONCLUSIVE = "inconclusive"
+    UNVERIFIED = "unverified"
+    PASSED = "passed"
+
+
+class Origin(Word):
+    """Where samples come from."""
+
+    GIVEN = "given"
+    HELD_OUT = "held out"
+    MADE_UP = "made up"

@@ -1,0 +1,99 @@
+"""The command line's grammar, built with click from the declared options."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from amp.cli.exits import INTERRUPTED
+from amp.options import Option, flag_of
+from amp.settings import Command, options_for, options_of, sections_for
+from amp.version import __version__
+
+_EXIT_CODES = (
+    "exit codes: 0 done, 1 failed, 2 bad usage or input, 3 inconclusive under --strict, "
+    "70 internal error, 130 interrupted"
+)
+
+
+class _ModelCommand(click.Command):
+    """A command whose options are those that `amp.settings` declares for it, shown in sections."""
+
+    def __init__(self, command: Command, summary: str, arguments: Sequence[click.Argument] = ()) -> None:
+        self._command = command
+        self._options = {name: option for name, option in options_for(command).items() if option.is_flag}
+        config = click.Option(
+            ["--config"],
+            type=click.Path(readable=False),
+            metavar="FILE",
+            help="options in TOML (default: [tool.amp] in ./pyproject.toml)",
+        )
+        flags = [_flag(name, option) for name, option in self._options.items()]
+        super().__init__(command, params=[*arguments, *flags, config], help=summary, epilog=_EXIT_CODES)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {parameter.name: parameter.get_help_record(ctx) for parameter in self.get_params(ctx)}
+        titled = {section.title: list(options_of(section)) for section in sections_for(self._command)}
+        for title, names in {**titled, "other": ["config", "help"]}.items():
+            with formatter.section(title):
+                formatter.write_dl(list(filter(None, map(rows.get, names))), col_max=32)
+
+    def invoke(self, ctx: click.Context) -> int:
+        from amp.cli.commands import run  # here, so that --help does not wait for onnx
+
+        # A flag that is not given stays absent, so that the configuration, or the default, holds.
+        flags = {}
+        for name, option in self._options.items():
+            if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+                flags[name] = option.parsed(name, ctx.params[name])
+        models = [
+            ctx.params[parameter.name or ""] for parameter in self.params if isinstance(parameter, click.Argument)
+        ]
+        try:
+            return run(self._command, [model for model in models if model], flags, ctx.params["config"])
+        except BrokenPipeError:  # as in `amp lists | head`; click would exit with 1, which means "failed"
+            return INTERRUPTED
+
+
+def _flag(name: str, option: Option) -> click.Option:
+    if not option.metavar:
+        return click.Option([f"{flag_of(name)}/{flag_of(f'no_{name}')}"], help=option.help)
+    spellings = [*filter(None, [option.short]), flag_of(name)]
+    kind: Any = click.Path(readable=False) if option.paths else str  # so that shells complete file names
+    return click.Option(spellings, type=kind, metavar=option.metavar, multiple=option.repeats, help=option.help)
+
+
+def _model(name: str, *, required: bool = True) -> click.Argument:
+    return click.Argument([name], type=click.Path(readable=False), required=required)
+
+
+@click.group(no_args_is_help=False, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EXIT_CODES)
+@click.version_option(__version__, message="amp %(version)s")
+def amp() -> None:
+    """Convert ONNX models to fp16 or bf16, and verify their numerics without a GPU."""
+
+
+amp.add_command(
+    _ModelCommand(
+        "convert",
+        "Convert a model, and verify the result.\n\nWithout MODEL, every model in the configuration is converted.",
+        [_model("model", required=False)],
+    )
+)
+amp.add_command(
+    _ModelCommand(
+        "verify", "Judge any tool's conversion against the original.", [_model("original"), _model("converted")]
+    )
+)
+amp.add_command(_ModelCommand("inspect", "Show a model's precisions, and why nodes are fp32.", [_model("model")]))
+amp.add_command(_ModelCommand("lists", "Print the op lists in force."))
+
+
+def with_long_output_flag(arguments: Sequence[str]) -> list[str]:
+    """`-o=FILE` names FILE, but click would take the equals sign for a part of the name."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    flags = [f"--output={word[3:]}" if word.startswith("-o=") else word for word in arguments[:end]]
+    return [*flags, *arguments[end:]]

@@ -1,0 +1,87 @@
+"""Converting one model.
+
+The model is prepared in fp32 and run on the samples, to learn the range of each tensor. Hazards, lists and
+a minimum cut then give a plan, which the tuner tightens until the rewritten model is within tolerance.
+"""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+from amp.choices import Level, Verdict
+from amp.graph.costs import Measures
+from amp.graph.sites import Sites
+from amp.measure.calibrate import calibrate
+from amp.model.load import ModelSource
+from amp.pipeline.conversion import Conversion, planned, replayed, tuned
+from amp.pipeline.destinations import check_destinations
+from amp.pipeline.evidence import Evidence
+from amp.pipeline.reporting import conversion_report
+from amp.pipeline.request import Request
+from amp.pipeline.result import Result
+from amp.plan.hazard import Facts
+from amp.prepare.inlining import open_model
+from amp.prepare.passes import prepare
+from amp.verification.verifier import Outcome, Verifier
+
+_log = logging.getLogger(__name__)
+
+
+def convert(source: ModelSource, request: Request) -> Result:
+    settings, saved = request.settings, request.saved
+
+    # 1. Read the model and the samples, and refuse what cannot work before the long work starts.
+    brief = request.brief(request.dtype)
+    original = open_model(source)
+    check_destinations(settings, [original.model])
+    evidence, bench = Evidence(original, request), request.bench
+    if not saved:
+        brief.policy.check_patterns(original)
+
+    # 2. Prepare the graph, in fp32.
+    draft = prepare(original, brief)
+
+    # 3. Calibrate.
+    measures = Measures()
+    if not saved and brief.policy.level is not Level.WEIGHTS and evidence.samples:
+        measures = calibrate(draft.view, evidence.samples, bench.cpu, bench.progress, draft.record.loss_scaling)
+    facts = Facts(Sites(draft.view, brief.policy.form), brief.policy, draft.record, measures, bench.criteria.forgives)
+
+    # 4. Plan and rewrite.
+    bench.progress("planning", 0, None)
+    if saved:
+        conversion = replayed(facts, saved)
+    elif settings.converting.tune and evidence.for_tuning:
+        conversion = tuned(facts, evidence.for_tuning, settings.converting.max_trials)
+    else:
+        conversion = planned(facts)
+    conversion = replace(conversion, notes=(*draft.notes, *conversion.notes))
+    for key, why in conversion.plan.fp32.items():
+        _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
+
+    # 5. Verify.
+    outcome = _verified(conversion, evidence, trace=request.wants_trace)
+    result = Result(conversion, conversion_report(original, conversion, outcome, request))
+    _log.debug("verdict: %s", result.report.verdict)
+
+    # 6. Save.
+    if result.report.verdict is not Verdict.FAILED or settings.writing.keep_failed:
+        if settings.writing.output:
+            bench.progress("writing", 0, None)
+            result.save(settings.writing.output)
+        if settings.writing.save_plan:
+            result.save_plan(settings.writing.save_plan)
+    return result
+
+
+def _verified(conversion: Conversion, evidence: Evidence, *, trace: bool) -> Outcome | None:
+    """The verdict comes from the held-out samples if there are any, unless the others already fail."""
+    outcome = conversion.outcome
+    reference = evidence.for_tuning if outcome and outcome.score > 1 else evidence.for_verdict
+    if reference is None:
+        return None
+    verifier = Verifier(reference, conversion.view, conversion.plan.form, conversion.plan.preparation.loss_scaling)
+    if outcome is None or reference is not evidence.for_tuning:
+        outcome = verifier.run()
+    return verifier.conclude(outcome, trace=trace)

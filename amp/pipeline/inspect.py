@@ -1,0 +1,67 @@
+"""What `amp inspect` shows of a model, converted or not."""
+
+from __future__ import annotations
+
+from amp.choices import Verdict
+from amp.graph.census import low_format, take_census
+from amp.graph.costs import Measures
+from amp.graph.sites import Sites
+from amp.measure.calibrate import calibrate
+from amp.model.formats import FP16, LOW_TYPES
+from amp.model.load import ModelSource
+from amp.pipeline.destinations import check_destinations
+from amp.pipeline.reporting import node_reasons, tensor_ranges
+from amp.pipeline.request import Request
+from amp.plan.hazard import Facts
+from amp.plan.planner import Planner
+from amp.plan.reasons import Rule, Why
+from amp.prepare.draft import Draft
+from amp.prepare.inlining import open_model
+from amp.prepare.passes import prepare
+from amp.prepare.record import Preparation
+from amp.report.report import Report
+from amp.rewrite.stamp import read_stamp
+from amp.samples.samples import load_samples
+
+_UNEXPLAINED = Why(Rule.AS_FOUND, "no list, hazard or recorded plan keeps it in fp32")
+
+
+def inspect(source: ModelSource, request: Request) -> Report:
+    settings, view = request.settings, open_model(source)
+    check_destinations(settings, [view.model])
+    used, stamp = low_format(view), read_stamp(view.model)
+    brief = request.brief(settings.op_lists.dtype or (used or FP16).name)
+
+    # A model that is all fp32 is shown as a conversion would see it; any other, as it is.
+    draft = Draft(view, Preparation(view.model.opset))
+    if not used:
+        brief.policy.check_patterns(view)
+        draft = prepare(view, brief)
+    measures = Measures()
+    if settings.running.data:
+        samples = load_samples(view.model, settings.running.data)
+        measures = calibrate(draft.view, samples, request.bench.cpu, request.progress)
+    sites = Sites(draft.view, brief.policy.form)
+    plan = Planner(Facts(sites, brief.policy, draft.record, measures, tolerated=lambda name: False)).plan({})
+
+    notes = []
+    if used:
+        known = {**plan.fp32, **(stamp.fp32 if stamp else {})}
+        reasons = {key: known.get(key, _UNEXPLAINED) for key, site in sites.all.items() if site.node.op != "Cast"}
+        low = {name for name, kind in view.types.items() if kind.elem in LOW_TYPES}
+    else:
+        reasons, low = dict(plan.fp32), plan.made_low(sites)
+        notes.append(
+            f"this model is all fp32; the nodes listed are those that a conversion to {plan.dtype} would leave so"
+        )
+    return Report(
+        command="inspect",
+        model=view.model.label,
+        dtype=plan.dtype,
+        target=request.target.name,
+        verdict=Verdict.UNVERIFIED,
+        census=take_census(view, measures),
+        fp32_nodes=node_reasons(sites, reasons),
+        ranges=tensor_ranges(sites.view, measures, low),
+        notes=tuple(notes),
+    )

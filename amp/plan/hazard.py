@@ -1,0 +1,89 @@
+"""The one interface that every hazard has. The hazards themselves are in `hazards/`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from amp.graph.costs import Measures
+from amp.graph.sites import Sites
+from amp.graph.view import View
+from amp.model.formats import Format
+from amp.plan.constants import Constants
+from amp.plan.reasons import Rule
+from amp.policy.loss_scaling import SCALED_SEED
+from amp.policy.policy import Policy
+from amp.prepare.record import Preparation
+
+HEADROOM = 4
+"""Unseen inputs may drive a tensor this many times further than the samples did."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """All that a hazard may look at."""
+
+    sites: Sites
+    policy: Policy
+    preparation: Preparation
+    measures: Measures
+    tolerated: Callable[[str], bool]
+    """Whether the user accepts differences in an output that holds integers."""
+
+    @property
+    def view(self) -> View:
+        return self.sites.view
+
+    @property
+    def form(self) -> Format:
+        return self.sites.form
+
+    @property
+    def top(self) -> float:
+        """The largest magnitude that a measured tensor may reach."""
+        return self.form.largest / HEADROOM
+
+    @property
+    def bottom(self) -> float:
+        """The least that a measured tensor's largest magnitude may be."""
+        return self.form.smallest_normal * HEADROOM
+
+    @cached_property
+    def constants(self) -> Constants:
+        return Constants(self.sites)
+
+    @cached_property
+    def backward(self) -> set[str]:
+        """The values of a scaled backward pass, whose overflow is left to the loss scaler."""
+        return self.view.downstream([SCALED_SEED]) if self.preparation.loss_scaling else set()
+
+    def largest(self, name: str) -> float:
+        """The largest magnitude that the samples gave a value; 0 if none did."""
+        seen = self.measures.ranges.get(name)
+        return seen.largest if seen else 0.0
+
+
+class Finding(NamedTuple):
+    site: str
+    reason: str
+    measurable: bool = True
+    """False if the danger does not show in the measured ranges, so that no rescaling can be fitted to it."""
+
+
+@dataclass(frozen=True)
+class Hazard:
+    rule: Rule
+    find: Callable[[Facts], Iterable[Finding]]
+    precedence: int
+    """Where several hazards find one site, the lowest number gives the reason."""
+    needs_samples: bool = False
+    rescalable: bool = False
+    """Whether a product that it finds may stay in 16 bits, multiplied by a power of two."""
+    exact_weights: bool = False
+    """Whether the weights of its nodes may not even be stored in 16 bits."""
+    on_replay: bool = False
+    """Whether it follows from the weights or the samples, which a replayed plan is held against."""
+    covers: Rule | None = None
+    """A stronger rule whose findings at the same sites are only a part of this hazard."""

@@ -1,0 +1,47 @@
+"""The interface of a pass: a model in, a model and its record out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from amp.graph.view import View
+from amp.model.model import Model
+from amp.policy.loss_scaling import LossScaling
+from amp.policy.policy import Policy
+from amp.prepare.record import Preparation
+from amp.settings import Preparing
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the passes are asked for."""
+
+    policy: Policy
+    preparing: Preparing
+    scaling: LossScaling | None = None
+    recorded: Preparation | None = None
+    """In a replay, what was done the first time. A pass then chooses nothing, and does the same again."""
+
+    def hint(self, advice: str) -> str:
+        """The end of a note that names an option, unless a plan overrides the options."""
+        return "" if self.recorded else f"; {advice}"
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model on its way through the passes, with what has been done to it."""
+
+    view: View
+    record: Preparation
+    notes: tuple[str, ...] = ()
+
+    def after(self, model: Model, record: Preparation) -> Draft:
+        return replace(self, view=self.view if model is self.view.model else View(model), record=record)
+
+    def noting(self, *notes: str) -> Draft:
+        return replace(self, notes=(*self.notes, *notes))
+
+
+Pass = Callable[[Draft, Brief], Draft]
+"""It never edits the model that it is given, and what it returns computes the same in fp32."""

@@ -1,0 +1,26 @@
+"""The passes in their order. A first conversion and a replay both go this way."""
+
+from __future__ import annotations
+
+import logging
+
+from amp.graph.view import View
+from amp.prepare.draft import Brief, Draft, Pass
+from amp.prepare.freezing import freeze_initializers
+from amp.prepare.loss_scaling import add_loss_scaling
+from amp.prepare.norms import fuse_norms
+from amp.prepare.opset import raise_opset
+from amp.prepare.record import Preparation
+
+_log = logging.getLogger(__name__)
+
+_PASSES: tuple[Pass, ...] = (freeze_initializers, raise_opset, fuse_norms, add_loss_scaling)
+
+
+def prepare(original: View, brief: Brief) -> Draft:
+    draft = Draft(original, Preparation(original.model.opset))
+    for run_pass in _PASSES:
+        before = len(draft.view.nodes)
+        draft = run_pass(draft, brief)
+        _log.debug("%s: %d nodes, from %d", run_pass.__name__, len(draft.view.nodes), before)
+    return draft
