@@ -44,3 +44,20 @@ class Origin(Word):
     GIVEN = "given"
     HELD_OUT = "held out"
     MADE_UP = "made up"
+
+
+class OutputKind(Word):
+    """How an output's users read it, and so how it is judged."""
+
+    TENSOR = "tensor"
+    LOGITS = "logits"
+    PROBABILITIES = "probabilities"
+    EMBEDDINGS = "embeddings"
+    DETECTIONS = "detections"
+    AUDIO = "audio"
+    IMAGE = "image"
+
+
+class FileLayout(Word):
+    SAME = "same"
+    HUB = "hub"

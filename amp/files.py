@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,10 @@ _Parsed = TypeVar("_Parsed")
 class WouldOverwriteInput(InputError):
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path}: cannot write: it is one of the inputs; choose another name")
+
+
+def no_temporary_space(error: OSError) -> InputError:
+    return InputError(f"{tempfile.gettempdir()}: cannot write: {error.strerror}; set TMPDIR")
 
 
 def parse(path: Path, parser: Callable[[str], _Parsed]) -> _Parsed:

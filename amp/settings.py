@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from amp import options as parse
-from amp.choices import Dtype, IoMode, Level
+from amp.choices import Dtype, FileLayout, IoMode, Level, OutputKind
 from amp.errors import InputError, unknown
 from amp.options import Option, Pairs, Use, flag_of
 
@@ -80,6 +80,10 @@ class Preparing(Section):
     title = "preparing the graph"
     commands = ("convert", "inspect")
 
+    fuse: Annotated[
+        bool, Option("fuse attention, norms and activations, and fold constants (default)", in_plan=True)
+    ] = True
+    opset: Annotated[int, Option("raise the opset to N, which opens its fused ops", "N", parse.count, in_plan=True)] = 0
     fuse_norms: Annotated[bool, Option("replace spelled-out norms by one op (default)", in_plan=True)] = True
     freeze_initializers: Annotated[
         bool, Option("make weights that are listed as inputs plain weights", in_plan=True)
@@ -134,6 +138,26 @@ class Judging(Section):
             repeats=True,
         ),
     ] = ()
+    judge: Annotated[
+        Pairs[OutputKind],
+        Option(
+            f"how an output is read: {', '.join(OutputKind)}",
+            "NAME=KIND",
+            parse.pairs(parse.choice(OutputKind), bare="*"),
+            repeats=True,
+            needs_verifying=True,
+        ),
+    ] = ()
+    max_shape: Annotated[
+        Pairs[tuple[int, ...]],
+        Option("the largest shape of an input in use", "NAME=1x4096", parse.pairs(parse.shape), repeats=True),
+    ] = ()
+    state: Annotated[
+        Pairs[str], Option("feed an output back to an input, step after step", "IN=OUT", parse.pairs(str), repeats=True)
+    ] = ()
+    steps: Annotated[
+        int | None, Option("how many steps the state is fed back; 0 for none", "N", parse.count, needs_verifying=True)
+    ] = None
     atol: Annotated[float | None, Option("judge each element, as numpy.allclose does", "X", parse.margin)] = None
     rtol: Annotated[float | None, Option("see --atol", "X", parse.margin)] = None
     metric: Annotated[
@@ -200,6 +224,10 @@ class Writing(Section):
         Path | None,
         Option("default: MODEL.fp16.onnx or MODEL.bf16.onnx", "OUT", parse.path, short="-o", paths=Use.WRITTEN),
     ] = None
+    layout: Annotated[
+        FileLayout, Option("file names: as they were (default), or the Hub's", "same|hub", parse.choice(FileLayout))
+    ] = FileLayout.SAME
+    data_file: Annotated[str | None, Option("the file for the weights, or none", "NAME|inline", str)] = None
     keep_failed: Annotated[bool, Option("write the model even if it failed")] = False
     save_plan: Annotated[Path | None, Option("write every decision as JSON", "FILE", parse.path, paths=Use.WRITTEN)] = (
         None

@@ -11,13 +11,13 @@ import amp
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("name", [path.stem for path in CASES])
-def test_a_replay_gives_the_same_bytes_without_calibration(name, dtype, tmp_path):
+def test_a_replay_gives_the_same_bytes_without_tuning(name, dtype, tmp_path):
     graph, stages = case(name), set()
     first = converted(graph, dtype=dtype, save_plan=tmp_path / "plan.json")
     again = converted(graph, plan=tmp_path / "plan.json", progress=lambda stage, *_: stages.add(stage))
     assert again.model.SerializeToString() == first.model.SerializeToString()
     assert again.report.verdict == first.report.verdict
-    assert not stages & {"calibrating", "tuning"}
+    assert "tuning" not in stages
     again.save_plan(tmp_path / "again.json")
     assert (tmp_path / "again.json").read_text() == (tmp_path / "plan.json").read_text()
 
@@ -70,7 +70,7 @@ def test_a_changed_graph_says_what_changed(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2 is unknown"),
+        ('"version": 2', '"version": 3', "version 3 is unknown"),
         ('"amp-plan"', '"other"', "not a plan"),
         ('"opset": 18', '"opset": Infinity', "damaged"),
         ('"low_io"', '"io"', "lacks 'low_io'"),

@@ -127,7 +127,9 @@ def test_a_source_file_without_registrations_is_refused(tmp_path):
 
 def test_a_rendered_table_reads_back():
     tables = {"fp16": {"Conv": "1-21", "com.microsoft.BiasGelu": "1+"}}
-    target = tomllib.loads(regenerate.render("cuda", "a test", tables))
+    target = tomllib.loads(
+        regenerate.render(Path(regenerate.__file__).with_name("cuda.toml").read_text(), "a test", tables)
+    )
     assert target["kernels"] == tables
     assert target["arithmetic"] == {"accumulate": "fp32", "flush_subnormals": False, "tf32": True}
 

@@ -122,6 +122,11 @@ def _is_vector_weight(view: View, name: str) -> bool:
 
 
 def _over_last_axis(view: View, mean: Node, source: str) -> bool:
-    axes = view.small_constant(mean.inputs[1]) if len(mean.inputs) > 1 else attribute(mean.proto, "axes")
     last = [[-1], [len(view.shapes[source]) - 1]] if source in view.shapes else [[-1]]
-    return axes is not None and list(axes) in last and attribute(mean.proto, "keepdims", 1) == 1
+    return mean_axes(view, mean) in last
+
+
+def mean_axes(view: View, mean: Node) -> list[int] | None:
+    """The axes of a ReduceMean that keeps them."""
+    axes = view.small_constant(mean.inputs[1]) if len(mean.inputs) > 1 else attribute(mean.proto, "axes")
+    return list(axes) if axes is not None and attribute(mean.proto, "keepdims", 1) == 1 else None

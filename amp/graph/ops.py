@@ -41,7 +41,19 @@ DOT_PRODUCTS = SCALABLE | _ops(
     com.microsoft.MultiHeadAttention com.microsoft.GroupQueryAttention"""
 )
 
-NORMS = _ops(
+ATTENTIONS = _ops(
+    "Attention com.microsoft.Attention com.microsoft.MultiHeadAttention com.microsoft.GroupQueryAttention"
+)
+
+RECURRENT = _ops("LSTM GRU RNN")
+
+SKIP_NORMS = {
+    "com.microsoft.SkipLayerNormalization": (0, 1, 4),
+    "com.microsoft.SkipSimplifiedLayerNormalization": (0, 1, 3),
+}
+"""Norms of a sum, with the positions of its terms. The sum itself is their fourth output."""
+
+NORMS = frozenset(SKIP_NORMS) | _ops(
     """LayerNormalization RMSNormalization SimplifiedLayerNormalization GroupNormalization
     InstanceNormalization LpNormalization MeanVarianceNormalization"""
 )
@@ -62,3 +74,16 @@ KEEP_WHOLE = (
     | _ops("Add Sub Mul Neg Abs Min Max Clip Cast CumSum ReduceSum ReduceMax ReduceMin ReduceProd Range Mod")
 )
 """Given whole numbers, they give whole numbers."""
+
+ELEMENTWISE = _ops(
+    """Add Sub Mul Div Pow Mod Min Max Sum Mean Where And Or Xor Not Equal Less LessOrEqual Greater GreaterOrEqual
+    Identity Cast Neg Abs Sign Sqrt Reciprocal Exp Log Sin Cos Tanh Erf Sigmoid Relu LeakyRelu Elu Gelu Swish
+    HardSigmoid HardSwish Softplus Floor Ceil Round IsNaN IsInf"""
+)
+"""Each element of the result comes from the same place in each input, after broadcasting."""
+
+SUMS = _ops("ReduceSum ReduceL1 ReduceL2 ReduceSumSquare")
+REDUCTIONS = SUMS | _ops("ReduceMean ReduceMax ReduceMin ReduceProd ReduceLogSum ReduceLogSumExp")
+CONTRIB_ELEMENTWISE = frozenset(
+    f"com.microsoft.{op}" for op in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding")
+)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from amp.graph.nodes import Node
+from amp.graph.ops import SHAPE_READERS
 from amp.graph.view import View
 
 
@@ -23,6 +26,12 @@ def only_reader(view: View, maker: Node, *ops: str) -> Node | None:
     if len(readers) != 1 or maker.outputs[0] in view.outputs:
         return None
     return readers[0] if readers[0].op in ops and readers[0].scope is maker.scope else None
+
+
+def is_read_only_by(view: View, name: str, nodes: Collection[Node]) -> bool:
+    """Whether no other node needs the value's contents."""
+    readers = readers_of(view, name)
+    return name not in view.outputs and all(reader in nodes or reader.op in SHAPE_READERS for reader in readers)
 
 
 def other_input(node: Node, known: str) -> str:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +15,7 @@ import numpy as np
 import onnx
 
 from amp.errors import InputError
+from amp.files import no_temporary_space
 from amp.model.formats import FP16, Array, Format
 
 _CHUNK_BYTES = 1 << 20
@@ -41,11 +45,45 @@ class FileSpan:
             raise InputError(f"{self.path}: {error.strerror}") from error
 
 
+@dataclass(frozen=True)
+class Computed:
+    """Bytes that are worked out anew each time that they are read, so that they take no memory."""
+
+    length: int
+    chunks: Callable[[], Iterator[bytes]]
+
+    def __len__(self) -> int:
+        return self.length
+
+
+class Scratch:
+    """Keeps bytes in a file without a name, which nothing can leave behind."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, content: bytes) -> Computed:
+        try:
+            offset, length = self._file.seek(0, os.SEEK_END), len(content)
+            self._file.write(content)
+            self._file.flush()
+        except OSError as error:
+            raise no_temporary_space(error) from error
+
+        def chunks() -> Iterator[bytes]:
+            for start in range(0, length, _CHUNK_BYTES):
+                self._file.seek(offset + start)
+                yield self._file.read(min(_CHUNK_BYTES, length - start))
+
+        return Computed(length, chunks)
+
+
 @dataclass(frozen=True, eq=False)
 class Blob:
     """Stored bytes. With `narrow_to`, they are fp32 values that are narrowed as they are read."""
 
-    source: bytes | FileSpan
+    source: bytes | FileSpan | Computed
     narrow_to: Format | None = None
     shift: int = 0
 
@@ -65,7 +103,7 @@ class Blob:
         return b"".join(self.chunks())
 
     def _stored_chunks(self) -> Iterator[bytes | memoryview]:
-        if isinstance(self.source, FileSpan):
+        if not isinstance(self.source, bytes):
             return self.source.chunks()
         whole = memoryview(self.source)
         return (whole[start : start + _CHUNK_BYTES] for start in range(0, len(whole), _CHUNK_BYTES))

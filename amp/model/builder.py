@@ -52,10 +52,13 @@ class Builder:
         kept.CopyFrom(node)
         return kept
 
-    def op(self, op_type: str, *inputs: str, to_name: str = "", domain: str = "", **attributes: Any) -> str:
-        """Append a node with one output, and return the output's name."""
+    def op(self, op: str, *inputs: str, to_name: str = "", **attributes: Any) -> str:
+        """Append a node with one output, and return the output's name. `op` is spelt as in the lists."""
+        domain, _, op_type = op.rpartition(".")
         output = to_name or self.names.fresh(f"amp_{op_type}")
         node = self.graph.node.add(op_type=op_type, input=inputs, output=[output])
+        while node.input and not node.input[-1]:
+            node.input.pop()
         if to_name:
             node.name = self.names.fresh(f"{to_name}_{op_type}")
         if domain:
@@ -86,18 +89,30 @@ class Builder:
     def reshape(self, name: str, shape: list[int]) -> str:
         return self.op("Reshape", name, self.ints(shape))
 
-    def reduce(self, op_type: str, name: str, axes: list[int] | None = None) -> str:
-        """ReduceMin or ReduceMax, dropping the reduced axes; by default all of them."""
+    def reduce(self, op_type: str, name: str, axes: list[int] | None = None, *, keepdims: int = 0) -> str:
+        """ReduceMin or ReduceMax, by default over all axes."""
         if axes is None:
-            return self.op(op_type, name, keepdims=0)
+            return self.op(op_type, name, keepdims=keepdims)
         if self.opset < 18:
-            return self.op(op_type, name, axes=axes, keepdims=0)
-        return self.op(op_type, name, self.ints(axes), keepdims=0)
+            return self.op(op_type, name, axes=axes, keepdims=keepdims)
+        return self.op(op_type, name, self.ints(axes), keepdims=keepdims)
+
+    def on_axes(self, op_type: str, name: str, axes: list[int]) -> str:
+        """Squeeze or Unsqueeze."""
+        return self.op(op_type, name, axes=axes) if self.opset < 13 else self.op(op_type, name, self.ints(axes))
+
+    def slice(self, name: str, axis: int, start: int, end: int) -> str:
+        if self.opset < 10:
+            return self.op("Slice", name, starts=[start], ends=[end], axes=[axis])
+        return self.op("Slice", name, self.ints([start]), self.ints([end]), self.ints([axis]))
+
+    def sizes(self, name: str, axes: int | list[int]) -> str:
+        """The sizes of some of a tensor's axes, at run time."""
+        return self.op("Gather", self.op("Shape", name), self.ints(axes))
 
     def positions(self, count: str) -> str:
         """0, 1, ... up to `count`. onnxruntime's own Range serves the opsets that have none."""
-        domain = "" if self.opset >= 11 else "com.microsoft"
-        return self.op("Range", self.ints(0), count, self.ints(1), domain=domain)
+        return self.op("Range" if self.opset >= 11 else "com.microsoft.Range", self.ints(0), count, self.ints(1))
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

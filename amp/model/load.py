@@ -17,12 +17,11 @@ from amp.files import PathLike
 from amp.model import walk
 from amp.model.blobs import Blob, FileSpan
 from amp.model.formats import FLOAT
-from amp.model.model import Model, embed
+from amp.model.model import INLINE_BYTES, Model, embed
 from amp.model.structure import MAX_NESTING, check_and_sort, make_names_unique
 
 ModelSource = ModelProto | PathLike
 
-_INLINE_BYTES = 1024
 _INLINE_INT64_BYTES = 1 << 16  # shape inference has to read sizes and axes
 
 _LOOK_ALIKES = (
@@ -88,7 +87,7 @@ def _parse(path: Path) -> ModelProto:
 def _detach_weights(model: Model, path: Path | None) -> set[Path]:
     data_files: dict[str, Path] = {}
     for tensor in walk.tensors(model.proto):
-        limit = _INLINE_INT64_BYTES if tensor.data_type == TensorProto.INT64 else _INLINE_BYTES
+        limit = _INLINE_INT64_BYTES if tensor.data_type == TensorProto.INT64 else INLINE_BYTES
         source: bytes | FileSpan
         if tensor.data_location == TensorProto.EXTERNAL:
             if path is None:

@@ -10,8 +10,11 @@ import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from amp.model import walk
-from amp.model.blobs import Blob, narrow
+from amp.model.blobs import Blob, Computed, narrow
 from amp.model.formats import Array, Format
+
+INLINE_BYTES = 1024
+"""Smaller tensors stay inside the protobuf."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +60,13 @@ class Model:
         key = f"#{len(self.blobs)}"
         self.blobs[key] = blob
         point_at(tensor, location=key)
+
+    def fill(self, tensor: TensorProto, content: Computed) -> None:
+        """Give a new tensor its bytes."""
+        if len(content) < INLINE_BYTES:
+            embed(tensor, Blob(content).read())
+        else:
+            self.detach(tensor, Blob(content))
 
     def array(self, tensor: TensorProto) -> Array:
         blob = self.blob(tensor)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from amp.choices import Level
+from amp.errors import InputError
 from amp.graph.census import take_census
 from amp.graph.sites import Sites
 from amp.graph.view import View
@@ -37,9 +38,22 @@ class Conversion:
 
 
 def replayed(facts: Facts, saved: SavedPlan) -> Conversion:
-    saved.check_fits(facts.view)
-    plan, notes = recheck(saved.plan, facts, saved.path)
+    plan = saved.plan_for(facts.view)
+    if not plan.stored_weights <= facts.view.constants.keys():
+        plan = _with_weights_found_again(plan, facts, saved.path)
+    plan, notes = recheck(plan, facts, saved.path)
     return Conversion(facts, plan, _converted(facts.sites, plan), notes=tuple(notes))
+
+
+def _with_weights_found_again(plan: Plan, facts: Facts, where: str) -> Plan:
+    """A version 1 plan names its weights. If it stored all that could be, new names leave no doubt."""
+    storable = Planner(facts).storable(plan.fp32, ())
+    if len(storable) != len(plan.stored_weights):
+        raise InputError(
+            f"{where}: this version 1 plan stores some weights in 16 bits by name, and their names have changed; "
+            "replay it on the model that it was made for with --save-plan, which brings it up to date"
+        )
+    return replace(plan, stored_weights=storable)
 
 
 def planned(facts: Facts) -> Conversion:

@@ -7,22 +7,19 @@ a minimum cut then give a plan, which the tuner tightens until the rewritten mod
 from __future__ import annotations
 
 import logging
-from dataclasses import replace
 
-from amp.choices import Level, Verdict
-from amp.graph.costs import Measures
+from amp.choices import Verdict
 from amp.graph.sites import Sites
-from amp.measure.calibrate import calibrate
 from amp.model.load import ModelSource
 from amp.pipeline.conversion import Conversion, planned, replayed, tuned
 from amp.pipeline.destinations import check_destinations
 from amp.pipeline.evidence import Evidence
+from amp.pipeline.preparing import prepared
 from amp.pipeline.reporting import conversion_report
 from amp.pipeline.request import Request
 from amp.pipeline.result import Result
 from amp.plan.hazard import Facts
 from amp.prepare.inlining import open_model
-from amp.prepare.passes import prepare
 from amp.verification.verifier import Outcome, Verifier
 
 _log = logging.getLogger(__name__)
@@ -39,14 +36,10 @@ def convert(source: ModelSource, request: Request) -> Result:
     if not saved:
         brief.policy.check_patterns(original)
 
-    # 2. Prepare the graph, in fp32.
-    draft = prepare(original, brief)
-
-    # 3. Calibrate.
-    measures = Measures()
-    if not saved and brief.policy.level is not Level.WEIGHTS and evidence.samples:
-        measures = calibrate(draft.view, evidence.samples, bench.cpu, bench.progress, draft.record.loss_scaling)
-    facts = Facts(Sites(draft.view, brief.policy.form), brief.policy, draft.record, measures, bench.criteria.forgives)
+    # 2 and 3. Prepare the graph in fp32, and calibrate.
+    draft, measures = prepared(original, brief, evidence.samples, evidence.for_tuning, bench)
+    sites, max_shapes = Sites(draft.view, brief.policy.form), dict(settings.judging.max_shape)
+    facts = Facts(sites, brief.policy, draft.record, measures, bench.criteria.forgives, max_shapes)
 
     # 4. Plan and rewrite.
     bench.progress("planning", 0, None)
@@ -56,13 +49,12 @@ def convert(source: ModelSource, request: Request) -> Result:
         conversion = tuned(facts, evidence.for_tuning, settings.converting.max_trials)
     else:
         conversion = planned(facts)
-    conversion = replace(conversion, notes=(*draft.notes, *conversion.notes))
     for key, why in conversion.plan.fp32.items():
         _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
 
     # 5. Verify.
     outcome = _verified(conversion, evidence, trace=request.wants_trace)
-    result = Result(conversion, conversion_report(original, conversion, outcome, request))
+    result = Result(conversion, conversion_report(original, draft, conversion, outcome, request))
     _log.debug("verdict: %s", result.report.verdict)
 
     # 6. Save.

@@ -17,13 +17,16 @@ from amp.pipeline.gates import judge_gates
 from amp.pipeline.notes import advice, conversion_notes, verification_notes
 from amp.pipeline.request import Request
 from amp.plan.reasons import Rule, Why
+from amp.prepare.draft import Draft
 from amp.report import wording
 from amp.report.report import NodeReason, Report, TensorRange
 from amp.verification.faults import validity_faults
 from amp.verification.verifier import Outcome
 
 
-def conversion_report(original: View, conversion: Conversion, outcome: Outcome | None, request: Request) -> Report:
+def conversion_report(
+    original: View, draft: Draft, conversion: Conversion, outcome: Outcome | None, request: Request
+) -> Report:
     plan, facts = conversion.plan, conversion.facts
     problems = outcome.verification.problems if outcome else validity_faults(original, conversion.view)
     rescaled = {
@@ -44,7 +47,7 @@ def conversion_report(original: View, conversion: Conversion, outcome: Outcome |
         fp32_nodes=node_reasons(facts.sites, plan.fp32),
         rescaled_nodes=node_reasons(facts.sites, rescaled),
         ranges=tensor_ranges(facts.view, facts.measures, plan.made_low(facts.sites)),
-        notes=tuple(conversion_notes(conversion, request.settings)),
+        notes=(*draft.notes, *conversion_notes(conversion, request.settings)),
     )
     return _concluded(report, original, request)
 

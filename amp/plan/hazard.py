@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,6 +31,8 @@ class Facts:
     measures: Measures
     tolerated: Callable[[str], bool]
     """Whether the user accepts differences in an output that holds integers."""
+    max_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The largest shape that the user expects for an input."""
 
     @property
     def view(self) -> View:

@@ -18,12 +18,13 @@ from amp.graph.nodes import Node
 from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model.formats import FORMATS
-from amp.plan.plan import Plan, Rescale
+from amp.plan.plan import LARGEST_SHIFT, Plan, Rescale
 from amp.plan.reasons import Rule, Why
 from amp.policy.loss_scaling import LossScaling
-from amp.prepare.record import Preparation
+from amp.prepare.fusions.norms import VERSION_1_NAME
+from amp.prepare.record import Preparation, Rewrites
 
-FORMAT, VERSION = "amp-plan", 1
+FORMAT, VERSION = "amp-plan", 2
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,29 @@ class SavedPlan:
     plan: Plan
     structure: Mapping[str, tuple[str, str]]
     """For each node and input of the prepared graph: its op, and a digest of how it is wired."""
+    stored_inputs: Mapping[str, tuple[int, ...]]
+    """By node, which of its inputs are among the plan's stored weights. Their names may change."""
     path: str = ""
 
     @classmethod
     def of(cls, plan: Plan, sites: Sites) -> SavedPlan:
-        return cls(plan, _structure(sites.view))
+        stored_inputs = {}
+        for node in sites.view.nodes:
+            ports = tuple(port for port, name in enumerate(node.inputs) if name in plan.stored_weights)
+            if ports:
+                stored_inputs[_key(node)] = ports
+        return cls(plan, _structure(sites.view), stored_inputs)
 
-    def check_fits(self, view: View) -> None:
+    def plan_for(self, view: View) -> Plan:
+        """The plan, with its weights under the names that they have in this graph."""
+        self._check_fits(view)
+        stored = set(self.plan.stored_weights)
+        for node in view.nodes:
+            ports = self.stored_inputs.get(_key(node), ())
+            stored.update(name for port, name in enumerate(node.inputs) if port in ports)
+        return replace(self.plan, stored_weights=frozenset(stored))
+
+    def _check_fits(self, view: View) -> None:
         now, then = _structure(view), self.structure
         changes = {
             "new": [f"{now[key][0]} {key!r}" for key in now if key not in then],
@@ -75,13 +92,10 @@ class SavedPlan:
                 entry |= {"precision": "fp32", **plan.fp32[key]._asdict()}
             if key in plan.rescales:
                 entry["rescale"] = plan.rescales[key]._asdict()
+            if key in self.stored_inputs:
+                entry["stored_inputs"] = self.stored_inputs[key]
             nodes.append("    " + json.dumps(entry))
-        head = {
-            "format": FORMAT,
-            "version": VERSION,
-            **settings(plan),
-            "stored_weights": sorted(plan.stored_weights),
-        }
+        head = {"format": FORMAT, "version": VERSION, **settings(plan)}
         return json.dumps(head, indent=2)[:-2] + ',\n  "nodes": [\n' + ",\n".join(nodes) + "\n  ]\n}\n"
 
 
@@ -99,8 +113,8 @@ def read_plan(path: Path) -> SavedPlan:
     stored = files.parse(path, json.loads)
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise InputError(f"{path}: not a plan that amp saved")
-    if stored.get("version") != VERSION:
-        raise InputError(f"{path}: plan version {stored.get('version')!r} is unknown; this amp reads {VERSION}")
+    if stored.get("version") not in range(1, VERSION + 1):
+        raise InputError(f"{path}: plan version {stored.get('version')!r} is unknown; this amp reads 1 to {VERSION}")
     try:
         return replace(_from_json(stored), path=str(path))
     except KeyError as error:
@@ -110,14 +124,40 @@ def read_plan(path: Path) -> SavedPlan:
 
 
 def read_preparation(stored: Mapping[str, Any]) -> Preparation:
-    preparation = Preparation(**stored)
+    given = dict(stored)
+    norms = given.pop("fused_norms", ())  # version 1 knew no other fusion
+    preparation = Preparation(**given)
     scaling = stored.get("loss_scaling")
-    return replace(
-        preparation,
+    return Preparation(
         opset=int(preparation.opset),
-        fused_norms=tuple(preparation.fused_norms),
-        loss_scaling=LossScaling(**{**scaling, "gradients": tuple(scaling["gradients"])}) if scaling else None,
+        freeze_initializers=bool(preparation.freeze_initializers),
+        tidied=_rewrites(preparation.tidied),
+        fused=_rewrites({VERSION_1_NAME: norms} if norms else preparation.fused),
+        loss_scaling=LossScaling(**{**scaling, "gradients": _names(scaling["gradients"])}) if scaling else None,
+        stream_shifts={name: _shift(shift) for name, shift in preparation.stream_shifts.items()},
     )
+
+
+def _rewrites(stored: Mapping[str, Any]) -> Rewrites:
+    return {form: _names(results) for form, results in stored.items()}
+
+
+def _names(stored: Any) -> tuple[str, ...]:
+    if not isinstance(stored, list | tuple):
+        raise TypeError(f"{stored!r} is not a list of names")
+    return tuple(map(_text, stored))
+
+
+def _text(stored: Any) -> str:
+    if not isinstance(stored, str):
+        raise TypeError(f"{stored!r} is not text")
+    return stored
+
+
+def _shift(stored: Any) -> int:
+    if abs(int(stored)) > LARGEST_SHIFT:
+        raise ValueError(f"a shift of {stored} is beyond the largest, {LARGEST_SHIFT}")
+    return int(stored)
 
 
 def _from_json(stored: Mapping[str, Any]) -> SavedPlan:
@@ -127,32 +167,47 @@ def _from_json(stored: Mapping[str, Any]) -> SavedPlan:
     for node in nodes:
         if node.get("precision", dtype) not in (dtype, "fp32"):
             raise ValueError(f"the precision of {node['id']!r} must be {dtype} or fp32")
-    low = frozenset(node["id"] for node in nodes if node.get("precision") == dtype)
-    rescales = {node["id"]: node["rescale"] for node in nodes if "rescale" in node and node["id"] in low}
+    low, forced, fp32, rescales, structure, stored_inputs = set(), set(), {}, {}, {}, {}
+    for node in nodes:
+        key = _text(node["id"])
+        if "op" in node:
+            structure[key] = _text(node["op"]), _text(node["wiring"])
+        if "stored_inputs" in node:
+            stored_inputs[key] = tuple(map(int, node["stored_inputs"]))
+        if node.get("precision") == "fp32":
+            rule, reason = node.get("rule", Rule.PLAN), node.get("reason", "the plan file says so")
+            fp32[key] = Why.stored(_text(rule), _text(reason))
+        elif node.get("precision") == dtype:
+            low.add(key)
+            if node.get("forced"):
+                forced.add(key)
+            if "rescale" in node:
+                rescale = node["rescale"]
+                rescales[key] = Rescale(_shift(rescale["left"]), _shift(rescale["right"]), _text(rescale["reason"]))
     plan = Plan(
-        dtype,
-        Level(stored["level"]),
-        stored["target"],
-        read_preparation(stored["preparation"]),
-        low,
-        {
-            node["id"]: Why.stored(node.get("rule", Rule.PLAN), node.get("reason", "the plan file says so"))
-            for node in nodes
-            if node.get("precision") == "fp32"
-        },
-        {key: Rescale(int(r["left"]), int(r["right"]), r["reason"]) for key, r in rescales.items()},
-        frozenset(stored["low_io"]),
-        frozenset(stored["stored_weights"]),
-        low & {node["id"] for node in nodes if node.get("forced")},
+        dtype=dtype,
+        level=Level(stored["level"]),
+        target=_text(stored["target"]),
+        preparation=read_preparation(stored["preparation"]),
+        low=frozenset(low),
+        fp32=fp32,
+        rescales=rescales,
+        low_io=frozenset(_names(stored["low_io"])),
+        stored_weights=frozenset(_names(stored["stored_weights"]) if stored["version"] == 1 else ()),
+        forced=frozenset(forced),
     )
-    return SavedPlan(plan, {node["id"]: (node["op"], node["wiring"]) for node in nodes if "op" in node})
+    return SavedPlan(plan, structure, stored_inputs)
+
+
+def _key(node: Node) -> str:
+    return next(filter(None, node.outputs), node.label)
 
 
 def _structure(view: View) -> dict[str, tuple[str, str]]:
     structure = {value.name: ("input", _digest(view.types.get(value.name))) for value in view.root.graph.input}
     for node in view.nodes:
         if node.op != "Constant":
-            structure[next(filter(None, node.outputs), node.label)] = (node.op, _digest(_wiring(view, node)))
+            structure[_key(node)] = (node.op, _digest(_wiring(view, node)))
     return structure
 
 

@@ -59,7 +59,7 @@ class Planner:
             fp32={key: pins.fp32[key] for key in sites.all if key in pins.fp32},
             rescales={key: rescale for key, rescale in rescales.items() if key in low},
             low_io=self._low_io,
-            stored_weights=frozenset() if exact_weights is None else self._storable(pins.fp32, exact_weights),
+            stored_weights=frozenset() if exact_weights is None else self.storable(pins.fp32, exact_weights),
             forced=low & pins.forced,
         )
 
@@ -86,7 +86,9 @@ class Planner:
                 )
         return low
 
-    def _storable(self, fp32: Mapping[str, Why], exact: Collection[str]) -> frozenset[str]:
+    def storable(self, fp32: Mapping[str, Why], exact: Collection[str]) -> frozenset[str]:
+        """The weights of these fp32 sites that may be stored in 16 bits, except those of the sites in `exact`."""
+
         def may_round(key: str) -> bool:
             return fp32[key].rule is not Rule.KEEP_FP32 and key not in needs_exact
 

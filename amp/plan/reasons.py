@@ -20,6 +20,7 @@ class Rule(Word):
     NEIGHBOURS = "neighbours"
     SEQUENCE = "sequence"
     TUNER = "tuner"
+    REPAIR = "repair"
     RESCALED = "rescaled"
     PLAN = "plan"
     AS_FOUND = "as found"

@@ -19,16 +19,16 @@ BUILT_IN = _PACKAGE / "lists" if (_PACKAGE / "lists").is_dir() else _PACKAGE.par
 _TYPE_NAMES = {str: "a string", bool: "true or false", int: "an integer", list: "a list", dict: "a table"}
 
 
-def read_table(path: Path, keys: Mapping[str, type]) -> dict[str, Any]:
+def read_table(path: Path, keys: Mapping[str, type], newest: int = FORMAT) -> dict[str, Any]:
     table = files.parse(path, tomllib.loads)
-    check_format(table, str(path))
+    check_format(table, str(path), newest)
     check_keys(table, {**keys, "format": int}, str(path))
     return table
 
 
-def check_format(table: Mapping[str, Any], where: str) -> None:
-    if table.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{where}: format {table['format']!r} is unknown; this amp reads the number {FORMAT}")
+def check_format(table: Mapping[str, Any], where: str, newest: int = FORMAT) -> None:
+    if table.get("format", FORMAT) not in range(1, newest + 1):
+        raise InputError(f"{where}: format {table['format']!r} is unknown; this amp reads numbers up to {newest}")
 
 
 def check_keys(table: Mapping[str, Any], keys: Mapping[str, type], where: str) -> None:
@@ -37,6 +37,12 @@ def check_keys(table: Mapping[str, Any], keys: Mapping[str, type], where: str) -
             raise unknown("key", key, keys, where=where)
         if not isinstance(value, keys[key]):
             raise InputError(f"{where}: {key} must be {_TYPE_NAMES[keys[key]]}, not {value!r}")
+
+
+def check_strings(values: object, where: str) -> tuple[str, ...]:
+    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        raise InputError(f"{where} must be a list of strings, not {values!r}")
+    return tuple(values)
 
 
 def choose(what: str, value: str, choices: tuple[str, ...], where: str = "") -> str:

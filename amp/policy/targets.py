@@ -3,25 +3,57 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
 from amp.errors import InputError, unknown
 from amp.files import PathLike
 from amp.model.formats import FORMATS
 from amp.policy.lists import check_op
-from amp.policy.tables import BUILT_IN, check_keys, choose, read_table
+from amp.policy.tables import BUILT_IN, check_keys, check_strings, choose, read_table
 
+_FORMAT = 2
 _KEYS = {
     "name": str,
     "description": str,
     "source": str,
     "store_weights": bool,
-    "arithmetic": dict,
-    "kernels": dict,
+    **dict.fromkeys(("arithmetic", "inside", "fusion", "releases", "kernels"), dict),
 }
-_RANGE = re.compile(r"\s*(\d+)\s*(?:-\s*(\d+)|(\+))?\s*")
+_RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})|(\+))?\s*")
+_RELEASE = re.compile(r"\d{1,4}\.\d{1,4}")
+_STANDARD_FUSED = ("Attention", "LayerNormalization", "RMSNormalization", "RotaryEmbedding", "Gelu", "Swish")
+
+Release = tuple[int, int]
+"""Of onnxruntime: 1.27 is (1, 27)."""
+
+
+@dataclass(frozen=True)
+class Inside:
+    """The ops whose kernels lose digits on the way to their result, by how they do."""
+
+    rounds_scores: tuple[str, ...] = ()
+    rounds_state: tuple[str, ...] = ()
+    sums_in_fp16: tuple[str, ...] = ()
+    coarse_near_zero: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fusion:
+    fp16: tuple[str, ...] = _STANDARD_FUSED
+    """The fused ops that amp may emit. Where several would serve, the first is the fastest."""
+    bf16: tuple[str, ...] = _STANDARD_FUSED
+    integer_masks: bool = False
+    """Whether onnxruntime's own attention ops take a mask of integers there."""
+    square_bias: bool = False
+    """Whether they take a bias only where there are as many queries as keys."""
+    split_heads: bool = False
+    """Whether the standard Attention wants four axes, and takes neither a cache nor grouped keys."""
+
+    def ops(self, dtype: str) -> tuple[str, ...]:
+        return self.fp16 if dtype == "fp16" else self.bf16
 
 
 @dataclass(frozen=True)
@@ -30,6 +62,7 @@ class Arithmetic:
     """The width in which 16-bit products are summed: "fp32" or "16-bit"."""
     flush_subnormals: bool = False
     tf32: bool = False
+    inside: Inside = field(default_factory=Inside)
 
     def describe(self, dtype: str) -> str:
         parts = [
@@ -46,6 +79,9 @@ class Target:
     arithmetic: Arithmetic
     kernels: Mapping[str, Mapping[str, tuple[range, ...]]] | None
     """By dtype and op, the opsets that have a kernel. None: whatever the schemas allow."""
+    fusion: Fusion
+    releases: Mapping[str, Mapping[str, Release]]
+    """By dtype and op, the first onnxruntime that runs it as amp expects."""
 
     def computes_in(self, dtype: str) -> bool:
         return self.kernels is None or bool(self.kernels.get(dtype))
@@ -63,23 +99,52 @@ def load_target(name_or_path: PathLike) -> Target:
     path = shipped.get(str(name_or_path), Path(name_or_path))
     if not path.suffix and not path.is_file():
         raise unknown("target", str(name_or_path), shipped)
-    table = read_table(path, _KEYS)
+    table = read_table(path, _KEYS, _FORMAT)
+    # A shipped table may name ops that this onnx does not have yet.
+    spelt = (lambda op: op) if path in shipped.values() else (lambda op: check_op(op, str(path)))
+
+    assumed = Inside()
+    if path != shipped["onnx"]:
+        assumed = load_target("onnx").arithmetic.inside
+    inside = replace(assumed, **_section(table, "inside", Inside, path, spelt))
     declared = table.get("arithmetic", {})
     check_keys(declared, {"accumulate": str, "flush_subnormals": bool, "tf32": bool}, f"{path} [arithmetic]")
-    arithmetic = Arithmetic(**declared)
+    arithmetic = Arithmetic(**declared, inside=inside)
     choose("accumulate", arithmetic.accumulate, ("fp32", "16-bit"), str(path))
-    kernels = None
-    if "kernels" in table:
-        check_keys(table["kernels"], dict.fromkeys(("fp32", *FORMATS), dict), f"{path} [kernels]")
-        trusted = path in shipped.values()  # a shipped table may name ops that this onnx does not have yet
-        kernels = {
-            dtype: {
-                op if trusted else check_op(op, str(path)): _opsets(spans, f"{path}: {op}")
-                for op, spans in _flat(ops).items()
-            }
-            for dtype, ops in table["kernels"].items()
-        }
-    return Target(table.get("name", path.stem), table.get("store_weights", False), arithmetic, kernels)
+
+    def by_dtype(key: str, parse: Callable[[object, str], Any]) -> dict[str, dict[str, Any]]:
+        check_keys(table.get(key, {}), dict.fromkeys(("fp32", *FORMATS), dict), f"{path} [{key}]")
+        parsed = {}
+        for dtype, ops in table.get(key, {}).items():
+            parsed[dtype] = {spelt(op): parse(value, f"{path}: {op}") for op, value in _flat(ops).items()}
+        return parsed
+
+    return Target(
+        name=table.get("name", path.stem),
+        store_weights=table.get("store_weights", False),
+        arithmetic=arithmetic,
+        kernels=by_dtype("kernels", _opsets) if "kernels" in table else None,
+        fusion=Fusion(**_section(table, "fusion", Fusion, path, spelt)),
+        releases=by_dtype("releases", _release),
+    )
+
+
+def _section(table: Mapping[str, Any], key: str, kind: Any, path: Path, spelt: Callable[[str], str]) -> dict[str, Any]:
+    """The values for the fields of `kind`, each of which is a switch or a list of ops."""
+    given, where = table.get(key, {}), f"{path} [{key}]"
+    check_keys(given, {known.name: bool if known.type == "bool" else list for known in fields(kind)}, where)
+    values: dict[str, Any] = dict(given)
+    for name, value in given.items():
+        if isinstance(value, list):
+            values[name] = tuple(map(spelt, check_strings(value, f"{where}: {name}")))
+    return values
+
+
+def _release(spelt: object, where: str) -> Release:
+    if not (isinstance(spelt, str) and _RELEASE.fullmatch(spelt)):
+        raise InputError(f'{where}: {spelt!r} is no release, such as "1.20"')
+    major, minor = spelt.split(".")
+    return int(major), int(minor)
 
 
 def _flat(table: Mapping[str, object], prefix: str = "") -> dict[str, object]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from amp.graph.view import View
 from amp.model.model import Model
@@ -11,6 +11,21 @@ from amp.policy.loss_scaling import LossScaling
 from amp.policy.policy import Policy
 from amp.prepare.record import Preparation
 from amp.settings import Preparing
+
+
+@dataclass(frozen=True)
+class Fused:
+    kind: str
+    """Such as "attention" or "norm"."""
+    form: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Unfused:
+    kind: str
+    name: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -22,6 +37,11 @@ class Brief:
     scaling: LossScaling | None = None
     recorded: Preparation | None = None
     """In a replay, what was done the first time. A pass then chooses nothing, and does the same again."""
+    dropped: frozenset[tuple[str, str]] = frozenset()
+    """The forms, each with a value, that the check on the samples has ruled out."""
+    exact_rows: bool = False
+    """Whether fused attention must match the original even on a row that is masked whole, which costs a kernel."""
+    stream_shifts: Mapping[str, int] = field(default_factory=dict)
 
     def hint(self, advice: str) -> str:
         """The end of a note that names an option, unless a plan overrides the options."""
@@ -35,6 +55,8 @@ class Draft:
     view: View
     record: Preparation
     notes: tuple[str, ...] = ()
+    fused: tuple[Fused, ...] = ()
+    unfused: tuple[Unfused, ...] = ()
 
     def after(self, model: Model, record: Preparation) -> Draft:
         return replace(self, view=self.view if model is self.view.model else View(model), record=record)

@@ -22,13 +22,31 @@ from amp.prepare.upgrading import UpgradeRefused, upgrade_opset
 def raise_opset(draft: Draft, brief: Brief) -> Draft:
     model = draft.view.model
     if brief.recorded is None:
-        model, notes = _with_needed_opset(draft.view, brief.policy)
+        asked = _with_asked_opset(draft, brief)
+        model, notes = _with_needed_opset(asked.view, brief.policy)
+        draft = asked
     elif model.opset and brief.recorded.opset > model.opset:
         notes = [f"opset raised from {model.opset} to {brief.recorded.opset}, as the plan has it"]
         model = upgrade_opset(model, brief.recorded.opset)
     else:
         return draft
     return draft.after(model, replace(draft.record, opset=model.opset)).noting(*notes)
+
+
+def _with_asked_opset(draft: Draft, brief: Brief) -> Draft:
+    model, asked, newest = draft.view.model, brief.preparing.opset, defs.onnx_opset_version()
+    if asked > newest:
+        raise InputError(f"--opset {asked} is newer than the installed onnx knows ({newest})")
+    if not asked or not model.opset or asked == model.opset:
+        return draft
+    if asked < model.opset:
+        return draft.noting(f"the opset stays {model.opset}: --opset {asked} cannot lower it")
+    try:
+        _check_kernels(draft.view, brief.policy, asked)
+        raised = upgrade_opset(model, asked)
+    except UpgradeRefused as refusal:
+        raise InputError(f"{model.label}: --opset {asked} cannot be reached: {refusal}") from refusal
+    return draft.after(raised, draft.record).noting(f"opset raised from {model.opset} to {asked}, as --opset asks")
 
 
 def _with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:

@@ -7,14 +7,14 @@ import logging
 from amp.graph.view import View
 from amp.prepare.draft import Brief, Draft, Pass
 from amp.prepare.freezing import freeze_initializers
+from amp.prepare.fusing import fuse, tidy
 from amp.prepare.loss_scaling import add_loss_scaling
-from amp.prepare.norms import fuse_norms
 from amp.prepare.opset import raise_opset
 from amp.prepare.record import Preparation
 
 _log = logging.getLogger(__name__)
 
-_PASSES: tuple[Pass, ...] = (freeze_initializers, raise_opset, fuse_norms, add_loss_scaling)
+_PASSES: tuple[Pass, ...] = (freeze_initializers, raise_opset, tidy, fuse, add_loss_scaling)
 
 
 def prepare(original: View, brief: Brief) -> Draft:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from amp.policy.loss_scaling import LossScaling
+
+Rewrites = Mapping[str, tuple[str, ...]]
+"""By the name of a form, such as "LayerNormalization": the values that were rewritten to it."""
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """What is done to the graph before any precision is chosen."""
+    """What is done to the graph before any precision is chosen, in this order."""
 
     opset: int
     freeze_initializers: bool = False
-    fused_norms: tuple[str, ...] = ()
-    """The results of the spelled-out norms that become one op."""
+    tidied: Rewrites = field(default_factory=dict)
+    fused: Rewrites = field(default_factory=dict)
     loss_scaling: LossScaling | None = None
+    stream_shifts: Mapping[str, int] = field(default_factory=dict)
+    """By a value of a residual stream: the k for which the whole stream is multiplied by 2**-k."""

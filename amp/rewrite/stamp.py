@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from amp.errors import InputError
 from amp.model.model import Model
@@ -13,7 +13,7 @@ from amp.plan.reasons import Rule, Why
 from amp.prepare.record import Preparation
 from amp.version import __version__
 
-_VERSION_KEY, _PLAN_KEY, _FORMAT = "amp.version", "amp.plan", 1
+_VERSION_KEY, _PLAN_KEY, _FORMAT = "amp.version", "amp.plan", 2
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,14 @@ def stamp(model: Model, plan: Plan) -> None:
     by_reason: dict[Why, list[str]] = {}
     for key in sorted(plan.fp32):
         by_reason.setdefault(plan.fp32[key], []).append(key)
+    preparation = plan.preparation
     record = {
         "version": _FORMAT,
-        **settings(plan),
+        **settings(replace(plan, preparation=replace(preparation, tidied={}, fused={}))),
+        # Only a replay needs the name of each rewritten value, and a large model has thousands.
+        "rewritten": {
+            form: len(results) for form, results in (*preparation.tidied.items(), *preparation.fused.items())
+        },
         "low_nodes": len(plan.low),
         "stored_weights": len(plan.stored_weights),
         "rescaled": {key: [plan.rescales[key].left, plan.rescales[key].right] for key in sorted(plan.rescales)},

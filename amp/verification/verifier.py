@@ -22,9 +22,10 @@ from amp.policy.loss_scaling import STATE, LossScaling
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import CPU, RunError
-from amp.verification.faults import interface_faults, validity_faults
+from amp.verification.faults import interface_faults
 from amp.verification.findings import MetricCheck, ProviderRun, Verification
 from amp.verification.reference import Reference
+from amp.verification.shipped import check_file
 from amp.verification.trace import with_trace
 
 _FUSED = (DOT_PRODUCTS - SCALABLE) | NORMS | {"Softmax", "Gelu", "BatchNormalization", "GlobalAveragePool"}
@@ -68,16 +69,9 @@ class Verifier:
         verification = outcome.verification
         if trace or any(not check.passed for check in verification.outputs):
             verification = with_trace(verification, self._reference, self._view, self._form, self._scaling)
-        faults = validity_faults(self._reference.view, self._view)
-        if not faults and not self._has(BF16) and not self._bench.on_provider:
-            self._bench.progress("loading the result", 0, None)
-            try:
-                with open_runner(self._view.model, self._bench.cpu, self._scaling, as_deployed=True) as runner:
-                    if not verification.problems:
-                        runner.run(self._reference.samples[0])
-            except RunError as error:
-                faults = (f"onnxruntime refuses the converted model with default optimisation: {error}",)
-        return replace(outcome, verification=replace(verification, faults=(*faults, *verification.faults)))
+        outcome = replace(outcome, verification=verification)
+        found = check_file(self._reference, self._view, self._form, self._scaling, outcome.verification)
+        return replace(outcome, verification=found)
 
     def _compare(self, blank: Verification) -> Outcome:
         bench, reference = self._bench, self._reference

@@ -1,0 +1,148 @@
+"""Making values anew in a copy of a model, and removing what that leaves unread."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+from onnx import GraphProto, NodeProto, helper
+
+from amp.graph.dims import Dims
+from amp.graph.nodes import Node, Scope
+from amp.graph.symbolic import symbolic
+from amp.graph.view import View
+from amp.model import walk
+from amp.model.blobs import Computed
+from amp.model.builder import Builder, Names
+from amp.model.formats import FLOAT, Format
+from amp.model.model import Model
+from amp.model.structure import check_and_sort
+
+
+class Emitter(Builder):
+    """Collects the new nodes and weights of one graph. A node that writes a known name replaces its maker."""
+
+    def __init__(self, view: View, edited: Model, names: Names, form: Format) -> None:
+        super().__init__(edited.proto, GraphProto(), names)
+        self.view, self.form, self._edited = view, form, edited
+        self.aliases: dict[str, str] = {}
+        self._shared: dict[Hashable, str] = {}
+
+    def shape(self, name: str) -> Dims:
+        return symbolic(self.view).shapes[name]
+
+    def define(self, op: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any) -> None:
+        """Append a node that makes known values, and that takes over the name of their last maker."""
+        self.op(op, *inputs, **attributes)
+        node = self.graph.node[-1]
+        node.output[:] = outputs
+        while not node.output[-1]:
+            node.output.pop()
+        earlier = self.view.producer.get(outputs[0])
+        if earlier:
+            if earlier.proto.name:
+                node.name = earlier.proto.name
+            node.metadata_props.extend(earlier.proto.metadata_props)
+        for name in outputs if node.domain else ():  # onnx's inference stops at ops of other domains
+            if name in symbolic(self.view).shapes:
+                sizes = [size if isinstance(size, int) else None for size in self.shape(name)]
+                self.graph.value_info.append(helper.make_tensor_value_info(name, FLOAT, sizes))
+
+    def weight(self, name: str, dims: Sequence[int], content: Computed, elem_type: int = FLOAT) -> str:
+        self._edited.fill(self.graph.initializer.add(name=name, data_type=elem_type, dims=dims), content)
+        return name
+
+    def shared(self, key: Hashable, make: Callable[[], str]) -> str:
+        """A value that many layers need, such as a mask, is made once."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+
+def edit(view: View, form: Format, changes: Iterable[tuple[Node, Callable[[Emitter], object]]]) -> Model:
+    """What each change emits stands where its node stood."""
+    model = view.model.copy()
+    names = Names(model.proto.graph)
+    emitters = {scope: Emitter(view, model, names, form) for scope in view.scopes}
+    placed: dict[Node, list[NodeProto]] = {}
+    for node, build in changes:
+        out = emitters[node.scope]
+        first = len(out.graph.node)
+        build(out)
+        placed.setdefault(node, []).extend(out.graph.node[first:])
+
+    aliases = {name: other for out in emitters.values() for name, other in out.aliases.items()}
+    remade = set(aliases)
+    for out in emitters.values():
+        remade.update(tensor.name for tensor in out.graph.initializer)
+        remade.update(name for proto in out.graph.node for name in proto.output if name)
+    replaced = {view.producer[name] for name in remade if name in view.producer}
+    unread = _unread(view, replaced, placed, aliases)
+    _Rebuilder(emitters, placed, aliases, replaced, unread).rebuild(view.root, model.proto.graph)
+    if any(len(proto.output) > 1 for protos in placed.values() for proto in protos):
+        check_and_sort(model.proto.graph, model.label)  # a second output may be read before the first was made
+    return model
+
+
+def _unread(view: View, replaced: set[Node], placed: dict[Node, list[NodeProto]], aliases: dict[str, str]) -> set[str]:
+    """The values that lost their last reader. What was dead before is not amp's to remove."""
+    makers: dict[str, tuple[Sequence[str], Sequence[str]]] = {}
+    readings = Counter(view.outputs)
+    wiring = [(node.inputs, node.outputs, node.bodies) for node in view.nodes if node not in replaced]
+    wiring += [(tuple(proto.input), tuple(proto.output), ()) for protos in placed.values() for proto in protos]
+    for inputs, outputs, bodies in wiring:
+        reads = [aliases.get(name, name) for name in inputs]
+        readings.update(reads)
+        if not bodies:
+            makers.update(dict.fromkeys(outputs, (reads, outputs)))
+    unread = set(aliases)
+    waiting = [name for node in replaced for name in node.inputs]
+    waiting += [proto.output[0] for protos in placed.values() for proto in protos]
+    while waiting:
+        name = waiting.pop()
+        sources, results = makers.get(name, ((), (name,)))
+        if name and name not in unread and not any(readings[result] for result in results if result):
+            unread.update(results)
+            readings.subtract(sources)
+            waiting += sources
+    return unread - {""}
+
+
+class _Rebuilder:
+    def __init__(
+        self,
+        emitters: dict[Scope, Emitter],
+        placed: dict[Node, list[NodeProto]],
+        aliases: dict[str, str],
+        replaced: set[Node],
+        unread: set[str],
+    ) -> None:
+        self._emitters, self._placed, self._aliases = emitters, placed, aliases
+        self._replaced, self._unread = replaced, unread
+
+    def rebuild(self, scope: Scope, graph: GraphProto) -> None:
+        new = self._emitters[scope].graph
+        graph.ClearField("node")
+        for node in scope.nodes:
+            for proto in self._placed.get(node, ()):
+                self._put(proto, graph)
+            if node not in self._replaced and self._put(node.proto, graph):
+                for body, inner in zip(node.bodies, walk.subgraphs(graph.node[-1]) if node.bodies else (), strict=True):
+                    self.rebuild(body, inner)
+        gone = self._unread - {value.name for value in graph.input}
+        declared = {value.name for value in (*graph.value_info, *graph.output)}
+        weights = [tensor for tensor in (*scope.graph.initializer, *new.initializer) if tensor.name not in gone]
+        annotations = [*scope.graph.value_info, *(value for value in new.value_info if value.name not in declared)]
+        graph.ClearField("initializer")
+        graph.ClearField("value_info")
+        graph.initializer.extend(weights)
+        graph.value_info.extend(value for value in annotations if value.name not in gone)
+
+    def _put(self, proto: NodeProto, graph: GraphProto) -> bool:
+        if not self._unread.isdisjoint(proto.output[:]):
+            return False
+        graph.node.append(proto)
+        if not self._aliases.keys().isdisjoint(proto.input[:]):
+            graph.node[-1].input[:] = [self._aliases.get(name, name) for name in proto.input]
+        return True

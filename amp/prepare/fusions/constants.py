@@ -1,0 +1,122 @@
+"""Folding what is constant, such as a weight norm, where that stores nothing twice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cache
+
+import networkx as nx
+from onnx import TensorProto, helper
+
+from amp.graph.evaluate import CANNOT_EVALUATE, EVALUATED, evaluate
+from amp.graph.nodes import Node
+from amp.graph.symbolic import symbolic
+from amp.graph.view import View
+from amp.model.blobs import Computed, Scratch
+from amp.model.formats import FLOAT, INTEGERS, Array
+from amp.model.model import INLINE_BYTES
+from amp.prepare.fusions.shortcuts import equals
+from amp.prepare.match import Form, Kind, Match
+
+_FOLDED_TYPES = INTEGERS | {FLOAT, TensorProto.DOUBLE, TensorProto.BOOL}
+_LARGEST = 1 << 24  # elements; each step of a fold is held in memory
+_SMALL = 16  # elements by which a fold may grow the file
+
+
+def find(view: View) -> Iterator[Match]:
+    if any(node.op in EVALUATED and all(name in view.constants for name in node.inputs) for node in view.nodes):
+        yield from _Folder(view).matches()
+
+
+class _Folder:
+    def __init__(self, view: View) -> None:
+        self._view, self._known, self._same = view, symbolic(view), view.once(equals)
+        self._standing_in = {other for name, other in self._same.items() if self._has_kept_reader(name)}
+        self._scratch = cache(Scratch)
+        self._foldable: dict[str, Node] = {}
+        for node in view.nodes:
+            if self._is_foldable(node):
+                self._foldable[node.outputs[0]] = node
+
+    def matches(self) -> Iterator[Match]:
+        """Nodes that share a tensor of weights are folded together, or not at all."""
+        view, order = self._view, {name: place for place, name in enumerate(self._foldable)}
+        groups: nx.Graph[str] = nx.Graph()
+        for name in self._foldable:
+            groups.add_node(name)
+            groups.add_edges_from((name, read) for read in self._reads(name) if self._is_weight(read))
+        for group in nx.connected_components(groups):
+            made = sorted(group & order.keys(), key=order.__getitem__)
+            needed = [name for name in made if self._is_read_outside(name)]
+            sources = group - order.keys()
+            grows = sum(map(self._size, needed)) > sum(map(self._size, sources)) + _SMALL
+            if grows or any(map(self._is_read_outside, sources)):
+                continue
+            arrays: dict[str, Array] = {}
+            try:
+                forms = [self._form(name, self._array(name, arrays)) for name in needed]
+            except (*CANNOT_EVALUATE, RecursionError):
+                continue
+            for name, form in zip(needed, forms, strict=True):
+                yield Match(Kind.CONSTANT, name, [view.producer[name]], [form])
+
+    def _is_foldable(self, node: Node) -> bool:
+        view, name = self._view, next(iter(node.outputs), "")
+        if name in view.constants or name in self._same or name in view.outputs or len(node.outputs) != 1:
+            return False
+        if self._known.numbers(name) is not None:
+            return True
+        reads = [self._same.get(read, read) for read in node.inputs if read]
+        if node.op not in EVALUATED or not all(read in view.constants or read in self._foldable for read in reads):
+            return False
+        return all(view.elem(value) in _FOLDED_TYPES and self._size(value) <= _LARGEST for value in (name, *reads))
+
+    def _has_kept_reader(self, name: str) -> bool:
+        return any(self._same.keys().isdisjoint(reader.outputs) for reader in self._view.readers.get(name, []))
+
+    def _reads(self, name: str) -> list[str]:
+        if self._known.numbers(name) is not None:
+            return []
+        return [self._same.get(read, read) for read in self._foldable[name].inputs]
+
+    def _size(self, name: str) -> float:
+        shape = self._known.shapes.get(name)
+        if shape is None:
+            return math.inf
+        return math.prod(size if isinstance(size, int) else math.inf for size in shape)
+
+    def _is_weight(self, name: str) -> bool:
+        return bool(name) and self._size(name) > (1 if self._view.elem(name) == FLOAT else _SMALL)
+
+    def _is_read_outside(self, name: str) -> bool:
+        if name in self._view.outputs:
+            return True
+        for reader in self._view.readers.get(name, []):
+            result = next(iter(reader.outputs), "")
+            if result not in self._foldable and self._same.get(result) not in self._foldable:
+                return True
+        return name in self._foldable and name in self._standing_in
+
+    def _array(self, name: str, arrays: dict[str, Array]) -> Array:
+        view = self._view
+        if name not in arrays:
+            numbers = self._known.numbers(name)
+            if name in view.constants:
+                arrays[name] = view.model.array(view.constants[name])
+            elif numbers is not None:
+                arrays[name] = numbers
+            else:
+                operands = [self._array(read, arrays) if read else None for read in self._reads(name)]
+                arrays[name] = evaluate(self._foldable[name], operands)
+        return arrays[name]
+
+    def _form(self, name: str, array: Array) -> Form:
+        elem, dims = self._view.types[name].elem, array.shape
+        content = array.astype(helper.tensor_dtype_to_np_dtype(elem), copy=False).tobytes()
+        kept = self._scratch().keep(content) if len(content) >= INLINE_BYTES else _in_memory(content)
+        return Form("weight", lambda out: out.weight(name, dims, kept, elem))
+
+
+def _in_memory(content: bytes) -> Computed:
+    return Computed(len(content), lambda: iter([content]))

@@ -1,0 +1,163 @@
+"""Layer and RMS norms as one op, with the residual sum or the embedding look-ups before them.
+
+One op takes its statistics in fp32 inside the kernel, so it needs no fence of Casts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import numpy_helper
+
+from amp.graph.dims import Dims
+from amp.graph.nodes import Node
+from amp.graph.norms import Norm, find_norms, mean_axes
+from amp.graph.patterns import made_by, readers_of
+from amp.graph.symbolic import symbolic
+from amp.graph.types import FP32
+from amp.graph.view import View
+from amp.model.builder import attribute
+from amp.model.formats import FLOAT
+from amp.prepare.editing import Emitter
+from amp.prepare.fusions.biases import split_bias
+from amp.prepare.fusions.embeddings import embedding_forms
+from amp.prepare.match import Form, Kind, Match, Obstacle
+
+VERSION_1_NAME = "norm"
+_ONE_OP = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+
+
+def find(view: View) -> Iterator[Match]:
+    whole = [_as_norm(view, node) for node in view.nodes if node.op in _ONE_OP]
+    for norm in (*find_norms(view), *filter(None, whole)):
+        nodes = norm.nodes[::-1]
+        try:
+            yield Match(Kind.NORM, norm.result, nodes, _forms(view, norm))
+        except Obstacle as obstacle:
+            yield Match(Kind.NORM, norm.result, nodes, obstacle=str(obstacle))
+
+
+def _as_norm(view: View, node: Node) -> Norm | None:
+    """A norm that is one op already may still take in the sum before it."""
+    source, gamma, beta = (*node.inputs, "")[:3]
+    rank = len(symbolic(view).shapes.get(source, ()))
+    is_plain = not any(node.outputs[1:]) and attribute(node.proto, "stash_type", FLOAT) == FLOAT
+    if not is_plain or any(view.types.get(name) != FP32 for name in (source, gamma)):
+        return None
+    last_axis_only = attribute(node.proto, "axis", -1) in (-1, rank - 1)
+    epsilon = attribute(node.proto, "epsilon", 1e-5)
+    return Norm(source, (node,), node.op == "LayerNormalization", epsilon, last_axis_only, gamma, beta or None)
+
+
+def _forms(view: View, norm: Norm) -> list[Form]:
+    width = _checked_width(view, norm)
+    forms = [*embedding_forms(view, norm), *_with_sum(view, norm, width)]
+    if len(norm.nodes) > 1:
+        forms += [_alone(norm, width), _added_to_itself(view, norm, width)]
+    return forms
+
+
+def _checked_width(view: View, norm: Norm) -> int:
+    if norm.epsilon is None:
+        raise Obstacle("its epsilon is no constant")
+    shapes = symbolic(view).shapes
+    if not norm.last_axis_only and not _ends_at_last_axis(view, norm):
+        raise Obstacle("it is not taken over the last axis alone")
+    for node in norm.nodes[:-1]:
+        name = node.outputs[0]
+        if name in view.outputs or any(reader not in norm.nodes for reader in readers_of(view, name)):
+            raise Obstacle(f"its inner tensor {name!r} is read elsewhere")
+    weights = [view.shapes.get(name) for name in (norm.gamma, norm.beta) if name]
+    widths = [shape[-1] for shape in (view.shapes.get(norm.source), shapes.get(norm.source)) if shape]
+    widths += [shape[-1] for shape in weights[:1] if shape and shape[-1] != 1]
+    width = next((size for size in widths if isinstance(size, int)), None)
+    if not width or any(shape != (width,) for shape in weights):
+        raise Obstacle("its weights are no vectors of a known length")
+    return width
+
+
+def _ends_at_last_axis(view: View, norm: Norm) -> bool:
+    """The axis is given from the front, and onnx's inference did not know the rank."""
+    last = [len(symbolic(view).shapes.get(norm.source, ())) - 1]
+    means = [node for node in norm.nodes if node.op == "ReduceMean"]
+    return bool(means) and all(mean_axes(view, mean) == last for mean in means)
+
+
+def _gamma(out: Emitter, norm: Norm, width: int) -> str:
+    if norm.gamma:
+        return norm.gamma
+    name = out.names.fresh(f"{norm.result}_scale")
+    out.graph.initializer.append(numpy_helper.from_array(np.ones(width, np.float32), name))
+    return name
+
+
+def _alone(norm: Norm, width: int) -> Form:
+    op = "LayerNormalization" if norm.centred else "RMSNormalization"
+
+    def build(out: Emitter) -> None:
+        inputs = [norm.source, _gamma(out, norm, width), norm.beta or ""]
+        out.define(op, inputs, [norm.result], axis=-1, epsilon=norm.epsilon)
+
+    return Form(op, build, (op,), alias=VERSION_1_NAME)
+
+
+def _skip_op(norm: Norm) -> str:
+    return "com.microsoft.SkipLayerNormalization" if norm.centred else "com.microsoft.SkipSimplifiedLayerNormalization"
+
+
+def _weights(out: Emitter, norm: Norm, width: int) -> list[str]:
+    return [_gamma(out, norm, width), norm.beta or ""] if norm.centred else [_gamma(out, norm, width)]
+
+
+def _with_sum(view: View, norm: Norm, width: int) -> Iterator[Form]:
+    add = made_by(view, norm.source, "Add")
+    if add is None or add.scope is not norm.nodes[-1].scope:
+        return
+    shapes = symbolic(view).shapes
+    orders = [order for order in (add.inputs, add.inputs[::-1]) if _can_skip(*map(shapes.get, order), width=width)]
+    stored_weights = all(name in view.constants for name in (norm.gamma, norm.beta) if name)
+    if not orders or not stored_weights:
+        return
+    op = _skip_op(norm)
+    is_read = not all(reader in norm.nodes for reader in readers_of(view, norm.source)) or norm.source in view.outputs
+    outputs = [norm.result, "", "", norm.source if is_read else ""]
+
+    def form(name: str, terms: list[str], bias: str, absorbs: list[Node]) -> Form:
+        def build(out: Emitter) -> None:
+            out.define(op, [*terms, *_weights(out, norm, width), bias], outputs, epsilon=norm.epsilon)
+
+        return Form(name, build, (op,), absorbs)
+
+    for position, term in enumerate(orders[0]):
+        biased = split_bias(view, term, [add]) if add.inputs[0] != add.inputs[1] else None
+        if biased:
+            terms = list(orders[0])
+            terms[position] = biased.value
+            yield form(f"{op} with bias", terms, biased.bias, [add, biased.node])
+            break
+    yield form(op, list(orders[0]), "", [add])
+
+
+def _can_skip(first: Dims | None, second: Dims | None, *, width: int) -> bool:
+    """The kernels broadcast only the second term, and only over the batch. Other shapes give wrong numbers."""
+    if first is None or len(first) not in (2, 3) or first[-1] != width:
+        return False
+    return second == first or (len(first) == 3 and second in (first[1:], (1, *first[1:])))
+
+
+def _added_to_itself(view: View, norm: Norm, width: int) -> Form:
+    """Where the opset has no norm, a skip norm serves: x + x has the norm of x, at four times the epsilon."""
+    op, source = _skip_op(norm), norm.source
+
+    def build(out: Emitter) -> None:
+        weights, epsilon = _weights(out, norm, width), 4 * (norm.epsilon or 0.0)
+        if len(symbolic(view).shapes.get(source, ())) in (2, 3):
+            out.define(op, [source, source, *weights], [norm.result], epsilon=epsilon)
+            return
+        rows = out.reshape(source, [-1, width])
+        out.define(
+            "Reshape", [out.op(op, rows, rows, *weights, epsilon=epsilon), out.op("Shape", source)], [norm.result]
+        )
+
+    return Form(f"{op} without a sum", build, (op,), last_resort=True)

@@ -1,0 +1,93 @@
+"""Nodes that change nothing, or that compute again what is already there.
+
+Exporters leave many of both inside attention, where they would hide its pattern, or keep alive a tensor of
+which only the size is read. Models without a Softmax or a norm are left as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+
+from amp.graph.evaluate import slices
+from amp.graph.nodes import Node
+from amp.graph.ops import NORMS, RANDOM
+from amp.graph.patterns import made_by, scalar
+from amp.graph.symbolic import symbolic
+from amp.graph.view import View
+from amp.prepare.editing import Emitter
+from amp.prepare.match import Form, Kind, Match
+
+_LANDMARKS = NORMS | {"Softmax", "ReduceMean"}
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_LARGEST_COMPARED = 64  # bytes; larger constants are told apart by name
+
+
+def find(view: View) -> Iterator[Match]:
+    same = view.once(equals)
+    for name, other in same.items():
+        # The others go by themselves, once their readers have gone.
+        if any(reader.outputs[0] not in same for reader in view.readers.get(name, []) if reader.outputs):
+            yield Match(Kind.SHORTCUT, name, [view.producer[name]], [_bypass(name, other)])
+
+
+def equals(view: View) -> dict[str, str]:
+    """For each value that equals an earlier one on every input, that one."""
+    same: dict[str, str] = {}
+    if not any(node.op in _LANDMARKS for node in view.nodes):
+        return same
+    first: dict[Hashable, str] = {}
+    for node in view.nodes:
+        if len(node.outputs) != 1 or node.bodies or node.op == "Constant" or node.signature is None:
+            continue
+        name = node.outputs[0]
+        other = _passed_on(view, node) or first.setdefault(_identity(view, node, same), name)
+        if other != name and name not in view.outputs:
+            same[name] = same.get(other, other)
+    return same
+
+
+def _bypass(name: str, other: str) -> Form:
+    def build(out: Emitter) -> None:
+        out.aliases[name] = other
+
+    return Form("bypass", build)
+
+
+def _passed_on(view: View, node: Node) -> str | None:
+    """The input that the node gives out unchanged."""
+    known, source = symbolic(view), next(iter(node.inputs), "")
+    if node.op == "Identity" or (node.op in ("Concat", "Dropout") and len(node.inputs) == 1):
+        return source if view.model.opset >= 7 else None
+    if node.op == "Cast":
+        return source if source in view.types and view.types[source] == view.types.get(node.outputs[0]) else None
+    if node.op in _NEUTRAL and scalar(view, node.inputs[1]) != _NEUTRAL[node.op]:
+        return None
+    if node.op == "Slice":
+        values = [known.value(name) for name in node.inputs]
+        if any(value is None for value in values[1:]) or any(step != 1 for *_, step in slices(node, values)):
+            return None
+    elif node.op == "Reshape" and made_by(view, source, "Cast"):
+        return None  # it may be amp's own guard against onnxruntime's optimiser
+    elif node.op not in ("Reshape", "Expand", *_NEUTRAL):
+        return None
+    shape = known.shapes.get(source)
+    return source if shape is not None and shape == known.shapes.get(node.outputs[0]) else None
+
+
+def _identity(view: View, node: Node, same: dict[str, str]) -> Hashable:
+    """Equal for two nodes of one graph that give the same result."""
+    name = node.outputs[0]
+    if node.op in RANDOM:
+        return name
+    value = symbolic(view).value(name)
+    if value is not None and None not in value.flat:
+        return node.scope, view.elem(name), value.shape, tuple(value.flat)
+    attributes = tuple(given.SerializeToString() for given in node.proto.attribute)
+    return node.scope, node.op, attributes, tuple(_operand(view, same.get(read, read)) for read in node.inputs)
+
+
+def _operand(view: View, name: str) -> Hashable:
+    tensor = view.constants.get(name)
+    if tensor is None or not 0 < len(tensor.raw_data) <= _LARGEST_COMPARED:
+        return name
+    return tensor.data_type, tuple(tensor.dims), tensor.raw_data
