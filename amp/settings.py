@@ -101,6 +101,7 @@ class Running(Section):
             "real inputs: .npz, .npy, a folder of them, test_data_set_*, Polygraphy JSON",
             "PATH",
             parse.sample_sources,
+            repeats=True,
             paths=Use.READ,
         ),
     ] = ()
@@ -206,7 +207,14 @@ class Converting(Section):
     verify: Annotated[bool, Option("verify the result (default)")] = True
     eval_data: Annotated[
         tuple[Any, ...],
-        Option("inputs that only the verdict sees", "PATH", parse.sample_sources, paths=Use.READ, needs_verifying=True),
+        Option(
+            "inputs that only the verdict sees",
+            "PATH",
+            parse.sample_sources,
+            repeats=True,
+            paths=Use.READ,
+            needs_verifying=True,
+        ),
     ] = ()
     tune: Annotated[bool, Option("move nodes to fp32 until the tolerance is met (default)", in_plan=True)] = True
     max_trials: Annotated[int, Option("the tuner's budget (default: 200)", "N", parse.count, in_plan=True)] = 200

@@ -210,3 +210,11 @@ def test_mistakes_in_the_configuration_are_named(cli, text, message):
     ran = cli("convert", "--config", "amp.toml")
     assert ran.code == 2
     assert message in ran.err
+
+
+def test_a_second_data_adds_to_the_first(cli):
+    first, second = ["data/0.npz", "data/1.npz"], ["data", "data/2.npz"]
+    ran = cli("convert", "model.onnx", "--json", *(f"--data={path}" for path in first))
+    assert json.loads(ran.out)["verification"]["samples"] == 2
+    Path("amp.toml").write_text(f"data = {first}\neval-data = {second}")
+    assert json.loads(cli("convert", "model.onnx", "--json", "--config=amp.toml").out)["verification"]["samples"] == 5

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, TypeProto, ValueInfoProto, helper
+from onnx import TensorProto, TypeProto, helper
 
 from amp.choices import Origin
 from amp.errors import InputError, unknown
@@ -15,7 +16,8 @@ from amp.graph.ops import MOVES
 from amp.graph.view import Step, View
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT_TYPES, Array
-from amp.samples.samples import Samples, describe, required_inputs
+from amp.samples.axes import Axes, Lengths
+from amp.samples.samples import Samples, required_inputs
 
 MAX_ELEMENTS = 1 << 28
 _COUNT = 3
@@ -30,10 +32,11 @@ def candidates(view: View, shapes: Mapping[str, Sequence[int]]) -> Iterator[Samp
     for name in shapes:
         if name not in (value.name for value in inputs):
             raise unknown("input", name, (value.name for value in inputs), where="--shape")
-    tried: list[dict[str, list[int]]] = []
-    for length in _LENGTHS:
-        chosen = _shapes(inputs, shapes, length)
-        total = sum(map(math.prod, chosen.values()))
+    axes = Axes(inputs, shapes)
+    tried: list[object] = []
+    for lengths in _schedules(axes.has_cache):
+        chosen = [axes.shapes(one) for one in lengths]
+        total = max(sum(map(math.prod, shaped.values())) for shaped, _ in chosen)
         if total > MAX_ELEMENTS and not tried:
             raise InputError(
                 f"{view.model.label}: made-up inputs would hold {total} elements, and the limit is "
@@ -44,49 +47,32 @@ def candidates(view: View, shapes: Mapping[str, Sequence[int]]) -> Iterator[Samp
         tried.append(chosen)
         for positive in (False, True):
             samples, random = Samples(view.model, Origin.MADE_UP), np.random.default_rng(0)
-            for index in range(_COUNT):
-                maker = _Maker(view, random, positive, length, index)
-                samples.add("a made-up input", {v.name: maker.value(v.name, v.type, chosen[v.name]) for v in inputs})
+            for index, (shaped, cached) in enumerate(chosen):
+                maker = _Maker(view, random, positive, lengths[index].usual, index, cached if axes.has_cache else None)
+                samples.add("a made-up input", {v.name: maker.value(v.name, v.type, shaped[v.name]) for v in inputs})
             yield samples
 
 
-def _shapes(inputs: list[ValueInfoProto], given: Mapping[str, Sequence[int]], length: int) -> dict[str, list[int]]:
-    """Axes that share a name share a size, also with those that the user gave."""
-    named: dict[str, int] = {}
-    shapes = {}
-    for value in sorted(inputs, key=lambda value: value.name not in given):
-        declared = value.type
-        while declared.WhichOneof("value") in ("sequence_type", "optional_type"):
-            declared = getattr(declared, str(declared.WhichOneof("value"))).elem_type
-        dims = declared.tensor_type.shape.dim
-        if value.name in given:
-            shapes[value.name] = list(given[value.name])
-            named.update(
-                {dim.dim_param: size for dim, size in zip(dims, given[value.name], strict=False) if dim.dim_param}
-            )
-            continue
-        if not declared.tensor_type.HasField("shape"):
-            raise InputError(f"cannot make up a value for {describe(value)}; pass --shape {value.name}=... or --data")
-        shapes[value.name] = []
-        for axis, dim in enumerate(dims):
-            guess = 1 if axis == 0 else length
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
-                guess = dim.dim_value
-            elif dim.dim_param:
-                guess = named.setdefault(dim.dim_param, guess)
-            shapes[value.name].append(guess)
-    return shapes
+def _schedules(has_cache: bool) -> Iterator[list[Lengths]]:
+    """The lengths of each sample in a set."""
+    for length in _LENGTHS:
+        prompt, step = Lengths(length, cached=0, new=length), Lengths(length, cached=length, new=1)
+        if has_cache:
+            yield [prompt, step, step]
+            yield [step] * _COUNT  # for a model that takes no empty cache
+            yield [Lengths(length, cached=length, new=length)] * _COUNT
+        yield [prompt] * _COUNT
 
 
+@dataclass(frozen=True)
 class _Maker:
-    def __init__(self, view: View, random: np.random.Generator, positive: bool, length: int, index: int) -> None:
-        self._view, self._random, self._positive, self._length, self._index = (
-            view,
-            random,
-            positive,
-            length,
-            index,
-        )
+    view: View
+    random: np.random.Generator
+    positive: bool
+    length: int
+    index: int
+    cached: int | None
+    """The length of the cache, if the model has one."""
 
     def value(self, name: str, declared: TypeProto, shape: list[int]) -> Any:
         if declared.HasField("optional_type"):
@@ -99,22 +85,28 @@ class _Maker:
         return np.asarray(self._numbers(name, elem, shape)).astype(helper.tensor_dtype_to_np_dtype(elem))
 
     def _numbers(self, name: str, elem: int, shape: list[int]) -> Array:
-        random = self._random
+        random = self.random
+        if self.cached is not None and name == "use_cache_branch":  # the switch of optimum's merged decoders
+            return np.full(shape, self.cached > 0)
         if elem == TensorProto.BOOL:  # a mask is all true; a switch is tried both ways
-            return np.full(shape, math.prod(shape) > 1 or self._index % 2 == 0)
+            return np.full(shape, math.prod(shape) > 1 or self.index % 2 == 0)
         if "mask" in name.lower():
             return np.ones(shape)
         if elem in FLOAT_TYPES:
-            return random.uniform(0.1, 1, shape) if self._positive else random.standard_normal(shape, np.float32)
-        if rows := self._table_rows(name):
+            return random.uniform(0.1, 1, shape) if self.positive else random.standard_normal(shape, np.float32)
+        rows = self._table_rows(name)
+        if self.cached is not None and "position" in name.lower() and shape:
+            positions = np.broadcast_to(self.cached + np.arange(shape[-1]), shape)
+            return positions % rows if rows else positions
+        if rows:
             return random.integers(0, min(rows, np.iinfo(helper.tensor_dtype_to_np_dtype(elem)).max), shape)
         if elem in (TensorProto.UINT8, TensorProto.INT8):
             return random.integers(0, 128, shape)
-        return np.full(shape, self._length if "len" in name.lower() and not self._positive else 1)
+        return np.full(shape, self.length if "len" in name.lower() and not self.positive else 1)
 
     def _table_rows(self, name: str) -> int | None:
         """The size of the smallest table in which this input looks things up."""
-        view, sizes = self._view, []
+        view, sizes = self.view, []
 
         def carries_ids(step: Step) -> bool:
             return step.node.op in (*MOVES, "Cast") and step.source == step.node.inputs[0]
