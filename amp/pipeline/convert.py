@@ -20,6 +20,7 @@ from amp.pipeline.request import Request
 from amp.pipeline.result import Result
 from amp.plan.hazard import Facts
 from amp.prepare.inlining import open_model
+from amp.runtime.sessions import start_worker
 from amp.verification.verifier import Outcome, Verifier
 
 _log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ def convert(source: ModelSource, request: Request) -> Result:
 
     # 1. Read the model and the samples, and refuse what cannot work before the long work starts.
     brief = request.brief(request.dtype)
+    if settings.converting.verify:
+        start_worker()
     original = open_model(source)
     check_destinations(settings, [original.model])
     evidence, bench = Evidence(original, request), request.bench

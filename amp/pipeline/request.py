@@ -15,7 +15,8 @@ from amp.policy.loss_scaling import LossScaling
 from amp.policy.policy import Policy
 from amp.policy.targets import Target, load_target, shipped_targets
 from amp.prepare.draft import Brief
-from amp.runtime.sessions import CPU, Runtime, find_provider
+from amp.runtime.providers import CPU, find_provider
+from amp.runtime.sessions import Runtime
 from amp.settings import Settings
 from amp.verification.criteria import Criteria
 from amp.verification.reference import Bench

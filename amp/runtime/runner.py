@@ -63,10 +63,15 @@ class Runner:
 
 @contextmanager
 def open_runner(
-    model: Model, runtime: Runtime, scaling: LossScaling | None = None, *, as_deployed: bool = False
+    model: Model,
+    runtime: Runtime,
+    scaling: LossScaling | None = None,
+    *,
+    as_deployed: bool = False,
+    original: bool = False,
 ) -> Iterator[Runner]:
     model = with_numpy_interface(model if as_deployed else with_captured_casts_shielded(model))
-    with open_session(model, runtime, as_deployed=as_deployed) as session:
+    with open_session(model, runtime, as_deployed=as_deployed, original=original) as session:
         yield Runner(model, session, scaling)
 
 

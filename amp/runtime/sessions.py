@@ -1,32 +1,29 @@
-"""Running a model in onnxruntime."""
+"""Running a model in onnxruntime, in a worker process."""
 
 from __future__ import annotations
 
-import re
 import tempfile
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import threading
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from amp.errors import InputError, one_line, unknown
+from amp.files import no_temporary_space
 from amp.model.blobs import FileSpan
 from amp.model.model import Model
 from amp.model.save import link_blobs, write_blobs
+from amp.runtime import worker
+from amp.runtime.limits import Pace, run_allowance
+from amp.runtime.providers import CPU
+from amp.runtime.serving import Load
+from amp.runtime.worker import RunError
 from amp.samples.spool import Values
 
-CPU = "CPUExecutionProvider"
-# Status codes, and places in onnxruntime's own source with their C++ signatures
-_PREAMBLE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
-    r"|\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\(.*?\)(?: const)? (?:\[with .*?\] )?)?"
-)
+__all__ = ["CPU", "RunError", "Runtime", "Session", "open_session", "start_worker"]
 
-
-class RunError(InputError):
-    """onnxruntime refused to load or to run a model."""
+_FRESH_WORKER_AFTER_BYTES = 1 << 28  # only its exit makes a process give back all that a large model took
+_SHORT_REQUEST_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -34,111 +31,120 @@ class Runtime:
     provider: str = CPU
     provider_options: Mapping[str, str] = field(default_factory=dict)
     custom_ops: tuple[Path, ...] = ()
-
-
-def find_provider(name: str) -> str:
-    """The full name of an installed provider, from "cuda" or "CUDAExecutionProvider"."""
-    import onnxruntime
-
-    def short(provider: str) -> str:
-        return provider.lower().removesuffix("executionprovider").replace("directml", "dml")
-
-    installed = {short(provider): provider for provider in onnxruntime.get_available_providers()}
-    if short(name) in installed:
-        return str(installed[short(name)])
-    if short(name) in map(short, onnxruntime.get_all_providers()):
-        raise InputError(
-            f"provider {name!r} is not in the installed onnxruntime, which has {', '.join(installed)}; "
-            "see docs/verification.md for installing another build"
-        )
-    raise unknown("provider", name, map(short, onnxruntime.get_all_providers()))
+    pace: Pace = field(default_factory=Pace, compare=False)
+    """Sessions of the original fill it in, and all others take their time limits from it."""
 
 
 class Session:
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-        self._outputs = [output.name for output in inner.get_outputs()]
+    """After a crash or a hang, the next run loads the model again in a new worker."""
+
+    def __init__(self, model: Model, load: Load, runtime: Runtime, *, original: bool) -> None:
+        self._load, self._runtime, self._original = load, runtime, original
+        self._allowance = run_allowance(model, runtime.provider, as_deployed=load.as_deployed)
+        self._large = model.size() > _FRESH_WORKER_AFTER_BYTES
+        self._worker: worker.Worker | None = None
+        self._closed = False
+        self._turn = threading.Lock()  # a metric may run the model from several threads
+        self.seconds = 0.0
+        """How long the last run took in onnxruntime, without the way to the worker and back."""
+
+    def load(self) -> worker.Worker:
+        if self._closed:
+            raise RunError("the session is closed")
+        if self._worker and self._worker.alive:
+            return self._worker
+        if self._worker:
+            self._worker.stop()
+        self._worker = worker.take(_purpose(self._runtime))
+        limit = self._reference_pace.load_limit(self._runtime.provider)
+        seconds = self._worker.ask("load", self._load, doing="loading the model", limit=limit).seconds
+        if self._original:
+            self._runtime.pace.load = max(seconds, self._runtime.pace.load or 0)
+        return self._worker
 
     def run(self, feeds: Values) -> Values:
-        with _translated():
-            return dict(zip(self._outputs, self._inner.run(None, feeds), strict=True))
+        with self._turn:
+            limit = self._allowance.given(self._reference_pace.run)
+            reply = self.load().ask("run", feeds, doing="running the model", limit=limit)
+            self.seconds = reply.seconds
+            if self._original:
+                self._runtime.pace.run = max(reply.seconds, self._runtime.pace.run or 0)
+            return dict(reply.value)
 
     def cpu_nodes(self) -> tuple[str, ...]:
-        groups = (group for group in self._inner.get_provider_graph_assignment_info() if group.ep_name == CPU)
-        return tuple(f"{node.name} ({node.op_type})".strip() for group in groups for node in group.get_nodes())
+        with self._turn:
+            return tuple(self.load().ask("cpu_nodes", doing="listing nodes", limit=_SHORT_REQUEST_SECONDS).value)
 
     def close(self) -> None:
-        self._inner = None
+        used, self._worker, self._closed = self._worker, None, True
+        if used is None:
+            return
+        if used.alive and not self._large and not self._turn.locked():
+            with suppress(RunError):  # the results stand, whatever happens now
+                used.ask("close", doing="closing the model", limit=_SHORT_REQUEST_SECONDS)
+                worker.give_back(used)
+                return
+        used.stop()
+
+    @property
+    def _reference_pace(self) -> Pace:
+        return Pace() if self._original else self._runtime.pace
 
 
 @contextmanager
-def open_session(model: Model, runtime: Runtime, *, as_deployed: bool = False) -> Iterator[Session]:
-    """`as_deployed` takes onnxruntime's defaults. Otherwise the graph runs as written, in little memory."""
-    import onnxruntime
+def open_session(
+    model: Model, runtime: Runtime, *, as_deployed: bool = False, original: bool = False
+) -> Iterator[Session]:
+    """`as_deployed` takes onnxruntime's defaults. Otherwise the graph runs as written, in little memory.
 
-    options = _options(runtime, as_deployed)
+    The times of an `original` set the time limits of later sessions on this runtime.
+    """
     with ExitStack() as stack:
-        content = _staged(model, options, stack)
-        with _translated(), warnings.catch_warnings(action="ignore"):
-            providers = [(runtime.provider, dict(runtime.provider_options))]
-            inner = onnxruntime.InferenceSession(content, options, providers=providers, enable_fallback=False)
-        if inner.get_providers()[0] != runtime.provider:
-            raise RunError(f"{runtime.provider} did not start, and onnxruntime would have used the CPU instead")
-        session = Session(inner)
-        del inner, content
+        content, folder, temporary = _staged(model, stack)
+        load = Load(
+            content=content,
+            provider=runtime.provider,
+            provider_options=dict(runtime.provider_options),
+            custom_ops=tuple(str(library.absolute()) for library in runtime.custom_ops),
+            as_deployed=as_deployed,
+            weights_folder=str(folder.absolute()) if folder else None,
+            temporary=temporary,
+        )
+        session = Session(model, load, runtime, original=original)
         stack.callback(session.close)  # before its files go
+        session.load()
         yield session
 
 
-def _options(runtime: Runtime, as_deployed: bool) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    if as_deployed:
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    else:
-        # The optimiser would fuse the roundings away.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # File order: the default order puts probes last, and so keeps every activation alive.
-        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry("session.intra_op.allow_spinning", "1" if as_deployed else "0")
-    if runtime.provider == "WebGpuExecutionProvider":  # it reads its options from here alone
-        for key, value in runtime.provider_options.items():
-            options.add_session_config_entry(f"ep.{runtime.provider.lower()}.{key}", value)
-    for library in runtime.custom_ops:
-        with _translated(f"--custom-ops {library}: "):
-            options.register_custom_ops_library(str(library.absolute()))
-    return options
+def start_worker() -> None:
+    """Have a worker start in the background, so that the first session need not wait for it."""
+    worker.give_back(worker.take(_purpose(Runtime())))
 
 
-def _staged(model: Model, options: Any, stack: ExitStack) -> bytes:
-    """The model's bytes, with its weights in files that onnxruntime maps into memory."""
+def _purpose(runtime: Runtime) -> Hashable:
+    """Libraries stay loaded in a worker, and a provider's options may hold relative paths."""
+    if runtime.provider == CPU:
+        return runtime.custom_ops
+    return runtime.provider, runtime.custom_ops, Path.cwd()
+
+
+def _staged(model: Model, stack: ExitStack) -> tuple[bytes, Path | None, bool]:
+    """The model's bytes, the folder from which onnxruntime maps its weights, and whether that is temporary."""
     blobs = [blob for _, blob in model.detached()]
     if not blobs:
-        return model.proto.SerializeToString()
+        return model.proto.SerializeToString(), None, False
     spans = {blob: blob.source for blob in blobs if isinstance(blob.source, FileSpan) and not blob.narrow_to}
     folders = {span.path.parent for span in spans.values()}
-    if len(spans) == len(set(blobs)) and len(folders) == 1:
-        folder, places = folders.pop(), {blob: (span.path.name, span.offset) for blob, span in spans.items()}
-    else:
+    temporary = len(spans) != len(set(blobs)) or len(folders) != 1
+    if temporary:
         try:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="amp-", ignore_cleanup_errors=True)))
             with (folder / "weights").open("wb") as file:
                 places = {blob: ("weights", offset) for blob, offset in write_blobs(model, file).items()}
         except OSError as error:
-            raise InputError(f"{tempfile.gettempdir()}: cannot write: {error.strerror}; set TMPDIR") from error
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+            raise no_temporary_space(error) from error
+    else:
+        folder, places = folders.pop(), {blob: (span.path.name, span.offset) for blob, span in spans.items()}
     proto = model.copy().proto
     link_blobs(model, proto, places)
-    return proto.SerializeToString()
-
-
-@contextmanager
-def _translated(prefix: str = "") -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # onnxruntime's errors share no base class of their own
-        raise RunError(prefix + one_line(_PREAMBLE.sub("", str(error)))) from error
+    return proto.SerializeToString(), folder, temporary

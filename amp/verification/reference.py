@@ -50,7 +50,7 @@ class Reference:
         self.view, self.samples, self.bench = view, samples, bench
         self.outputs = Spool()
         self.metric: float | None = None
-        with explained(view), open_runner(emulated(view, Arithmetic()), bench.cpu) as runner:
+        with explained(view), open_runner(emulated(view, Arithmetic()), bench.cpu, original=True) as runner:
             if bench.criteria.metric:
                 self.metric = self.evaluate(runner, {}, keep_inputs=not len(samples))
                 if not (len(samples) and math.isfinite(self.metric)):

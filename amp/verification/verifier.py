@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import statistics
-import time
 from dataclasses import dataclass, replace
 
 from amp.choices import Origin
@@ -133,9 +132,8 @@ class Verifier:
         sample, times = self._reference.samples[0], []
         for step in range(1 + _TIMED_RUNS):
             self._bench.progress("timing", step, 1 + _TIMED_RUNS)
-            start = time.perf_counter()
             runner.run(sample)
-            times.append(time.perf_counter() - start)
+            times.append(runner.session.seconds)
         return 1000 * statistics.median(times[1:])  # the first run warms up
 
     def _has(self, form: Format) -> bool:
