@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from amp.graph.costs import Costs, Measures
 from amp.graph.nodes import Node
-from amp.graph.ops import SHAPE_READERS
+from amp.graph.ops import INTEGER_PRODUCTS, SHAPE_READERS
 from amp.graph.view import View
 from amp.model.formats import FLOAT, FLOAT_TYPES, LOW_TYPES, Format
 
@@ -31,29 +31,36 @@ class Census:
     """Float-to-float Casts of activations."""
     ops: tuple[OpCount, ...]
     """Nodes that compute on floats, most frequent op type first."""
+    quantised_share: float = 0.0
+    """The share of multiply-adds done on integers."""
 
 
 def take_census(view: View, measures: Measures) -> Census:
     costs = Costs(view, measures)
     counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
-    work = {True: 0, False: 0}
-    casts, measured = 0, True
+    low_work = quantised_work = total = casts = 0
+    measured = True
     for node in view.nodes:
+        elem, work = precision_of(view, node), costs.work(node)
         if _is_float_cast(view, node):
             casts += node.inputs[0] not in view.constants
-        elif node.op not in ("Constant", *SHAPE_READERS) and (elem := precision_of(view, node)):
+        elif elem and node.op not in ("Constant", *SHAPE_READERS):
             counts[elem != FLOAT][node.op] += 1
-            if done := costs.work(node):
-                work[elem != FLOAT] += done
-                measured = measured and costs.is_exact(node)
-    total = sum(work.values())
+        if work and (elem or node.op in INTEGER_PRODUCTS):
+            total += work
+            measured = measured and costs.is_exact(node)
+            if _is_quantised(view, node):
+                quantised_work += work
+            elif elem != FLOAT:
+                low_work += work
     ops = (counts[True] + counts[False]).most_common()
     return Census(
         view.model.size(),
-        work[True] / total if total else None,
+        low_work / total if total else None,
         measured,
         casts,
         tuple(OpCount(op, counts[True][op], counts[False][op]) for op, _ in ops),
+        quantised_work / total if total else 0.0,
     )
 
 
@@ -74,3 +81,9 @@ def precision_of(view: View, node: Node) -> int | None:
 
 def _is_float_cast(view: View, node: Node) -> bool:
     return node.op == "Cast" and {view.elem(node.inputs[0]), view.elem(node.outputs[0])} <= FLOAT_TYPES
+
+
+def _is_quantised(view: View, node: Node) -> bool:
+    """Runtimes merge a product with the DequantizeLinear of both operands into one integer kernel."""
+    makers = [view.producer.get(name) for name in node.inputs[:2]]
+    return node.op in INTEGER_PRODUCTS or all(maker and maker.op.endswith("DequantizeLinear") for maker in makers)

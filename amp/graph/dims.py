@@ -122,6 +122,16 @@ def evaluated(dim: Dim, sizes: Mapping[str, int]) -> int | None:
     return total
 
 
+def estimated(dim: Dim, sizes: Mapping[str, int], guess: int) -> int:
+    """The size, with the guess for each symbol that these sizes of the inputs' axes do not settle."""
+
+    def size_of(member: Symbol) -> int:
+        bounds = [*member.either, member.at_most] if member.at_most is not None else member.either
+        return sizes.get(member.name, max((estimated(bound, sizes, guess) for bound in bounds), default=guess))
+
+    return max(0, sum(factor * math.prod(map(size_of, symbols)) for symbols, factor in _terms(dim)))
+
+
 def _terms(dim: Dim) -> tuple[tuple[_Monomial, int], ...]:
     if isinstance(dim, Polynomial):
         return dim.terms

@@ -87,3 +87,10 @@ REDUCTIONS = SUMS | _ops("ReduceMean ReduceMax ReduceMin ReduceProd ReduceLogSum
 CONTRIB_ELEMENTWISE = frozenset(
     f"com.microsoft.{op}" for op in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding")
 )
+
+INTEGER_PRODUCTS = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger", "com.microsoft.MatMulIntegerToFloat"), 1),
+    **dict.fromkeys(("com.microsoft.DynamicQuantizeMatMul", "com.microsoft.QAttention"), 1),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "com.microsoft.QGemm", "com.microsoft.QLinearConv"), 3),
+}
+"""Products of quantised tensors, each with the position of its second operand."""

@@ -6,11 +6,13 @@ from amp.choices import Verdict
 from amp.graph.census import low_format, take_census
 from amp.graph.costs import Measures
 from amp.graph.sites import Sites
+from amp.graph.traffic import count_traffic
+from amp.graph.view import View
 from amp.measure.calibrate import calibrate
 from amp.model.formats import FP16, LOW_TYPES
 from amp.model.load import ModelSource
 from amp.pipeline.destinations import check_destinations
-from amp.pipeline.reporting import node_reasons, tensor_ranges
+from amp.pipeline.reporting import largest_inputs, node_reasons, tensor_ranges
 from amp.pipeline.request import Request
 from amp.plan.hazard import Facts
 from amp.plan.planner import Planner
@@ -20,6 +22,7 @@ from amp.prepare.inlining import open_model
 from amp.prepare.passes import prepare
 from amp.prepare.record import Preparation
 from amp.report.report import Report
+from amp.rewrite.casts import apply_plan
 from amp.rewrite.stamp import read_stamp
 from amp.samples.samples import load_samples
 
@@ -37,23 +40,23 @@ def inspect(source: ModelSource, request: Request) -> Report:
     if not used:
         brief.policy.check_patterns(view)
         draft = prepare(view, brief)
-    measures = Measures()
+    measures, shapes = Measures(), largest_inputs(())
     if settings.running.data:
         samples = load_samples(view.model, settings.running.data)
+        shapes = largest_inputs(samples.shapes)
         measures = calibrate(draft.view, samples, request.bench.cpu, request.progress)
     sites = Sites(draft.view, brief.policy.form)
     plan = Planner(Facts(sites, brief.policy, draft.record, measures, tolerated=lambda name: False)).plan({})
 
-    notes = []
+    notes, result = [], view
     if used:
         known = {**plan.fp32, **(stamp.fp32 if stamp else {})}
         reasons = {key: known.get(key, _UNEXPLAINED) for key, site in sites.all.items() if site.node.op != "Cast"}
         low = {name for name, kind in view.types.items() if kind.elem in LOW_TYPES}
     else:
         reasons, low = dict(plan.fp32), plan.made_low(sites)
-        notes.append(
-            f"this model is all fp32; the nodes listed are those that a conversion to {plan.dtype} would leave so"
-        )
+        result = View(apply_plan(sites, plan))
+        notes.append(f"this model is all fp32; what is listed is what a conversion to {plan.dtype} would give")
     return Report(
         command="inspect",
         model=view.model.label,
@@ -64,4 +67,8 @@ def inspect(source: ModelSource, request: Request) -> Report:
         fp32_nodes=node_reasons(sites, reasons),
         ranges=tensor_ranges(sites.view, measures, low),
         notes=tuple(notes),
+        fused=draft.fused,
+        unfused=draft.unfused,
+        original_traffic=None if used else count_traffic(view, shapes),
+        traffic=count_traffic(result, shapes),
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from amp.choices import Verdict
@@ -10,6 +11,7 @@ from amp.graph.census import take_census
 from amp.graph.costs import Measures
 from amp.graph.ops import SHAPE_READERS
 from amp.graph.sites import Sites
+from amp.graph.traffic import count_traffic
 from amp.graph.view import View
 from amp.model.formats import Format
 from amp.pipeline.conversion import Conversion
@@ -17,6 +19,7 @@ from amp.pipeline.gates import judge_gates
 from amp.pipeline.notes import advice, conversion_notes, verification_notes
 from amp.pipeline.request import Request
 from amp.plan.reasons import Rule, Why
+from amp.policy.releases import oldest_onnxruntime
 from amp.prepare.draft import Draft
 from amp.report import wording
 from amp.report.report import NodeReason, Report, TensorRange
@@ -48,8 +51,11 @@ def conversion_report(
         rescaled_nodes=node_reasons(facts.sites, rescaled),
         ranges=tensor_ranges(facts.view, facts.measures, plan.made_low(facts.sites)),
         notes=(*draft.notes, *conversion_notes(conversion, request.settings)),
+        fused=draft.fused,
+        unfused=draft.unfused,
+        oldest_onnxruntime=oldest_onnxruntime(conversion.view, request.target),
     )
-    return _concluded(report, original, request)
+    return _concluded(report, original, conversion.view, request)
 
 
 def verification_report(original: View, converted: View, form: Format, outcome: Outcome, request: Request) -> Report:
@@ -65,7 +71,7 @@ def verification_report(original: View, converted: View, form: Format, outcome: 
         verification=outcome.verification,
         notes=tuple(verification_notes(converted, form, request.target)),
     )
-    return _concluded(report, original, request)
+    return _concluded(report, original, converted, request)
 
 
 def node_reasons(sites: Sites, reasons: Mapping[str, Why]) -> tuple[NodeReason, ...]:
@@ -83,7 +89,11 @@ def tensor_ranges(view: View, measures: Measures, low: Collection[str]) -> tuple
     )
 
 
-def _concluded(report: Report, original: View, request: Request) -> Report:
+def largest_inputs(tried: Iterable[Mapping[str, tuple[int, ...]]]) -> Mapping[str, tuple[int, ...]]:
+    return max(tried, key=lambda shapes: sum(map(math.prod, shapes.values())), default={})
+
+
+def _concluded(report: Report, original: View, converted: View, request: Request) -> Report:
     assert report.census is not None
     size = original.model.size()
     gates = judge_gates(request.settings.gates, report.census, size, report.verification)
@@ -92,4 +102,6 @@ def _concluded(report: Report, original: View, request: Request) -> Report:
     if problems:
         verdict = Verdict.FAILED
     report = replace(report, verdict=verdict, problems=problems, gates=gates, original_size=size)
+    shapes = largest_inputs(report.verification.input_shapes if report.verification else ())
+    report = replace(report, original_traffic=count_traffic(original, shapes), traffic=count_traffic(converted, shapes))
     return replace(report, advice=tuple(advice(report, request.settings)))

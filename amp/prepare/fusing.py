@@ -64,7 +64,7 @@ def _rewritten(
         _log.debug("%s %r becomes %s", match.kind, match.result, form.name)
         done.setdefault(form.name, []).append(match.result)
     counts = Counter((match.kind, form.name) for match, form in chosen)
-    fused = [Fused(kind, name, count) for (kind, name), count in counts.items()]
+    fused = [Fused(kind.value, name, count) for (kind, name), count in counts.items() if kind is not Kind.SHORTCUT]
     draft = replace(draft, fused=(*draft.fused, *fused), unfused=(*draft.unfused, *unfused))
     if any(form.inexact_rows for _, form in chosen):
         draft = draft.noting(_ROWS_NOTE)
@@ -111,7 +111,7 @@ class _Chooser:
                 chosen.append((match, form))
                 self._taken.update(match.nodes, form.absorbs)
             elif match.kind in _EXPLAINED and len(match.nodes) > 1:
-                unfused.append(Unfused(match.kind, match.nodes[0].label, objection or self._why_no_form(match)))
+                unfused.append(Unfused(match.kind.value, match.nodes[0].label, objection or self._why_no_form(match)))
         return chosen, unfused
 
     def _objection(self, match: Match) -> str:

@@ -18,6 +18,8 @@ _INF_ROW, _TOP, _BOTTOM, _ZERO_ROW = 3.0, 11.0, 89.0, 97.0
 # A limit further than this from every value is left out: bf16's would flatten the rest.
 _REACH_DECADES = 12
 _MAX_TICKS = 7
+# A mask of the lowest float would flatten the rest too, so values from here on share the row of inf.
+_OFF_THE_SCALE = 1e29
 
 
 class Dot(NamedTuple):
@@ -56,7 +58,7 @@ class _Scale:
     highest_decade: int
 
     def place(self, value: float) -> float:
-        if value == 0 or not math.isfinite(value):
+        if value == 0 or value >= _OFF_THE_SCALE:
             return _ZERO_ROW if value == 0 else _INF_ROW
         return self._place_decade(math.log10(value))
 
@@ -103,17 +105,20 @@ def depth_chart(report: Report) -> Chart | None:
 def _chart(points: Sequence[_Point], limits: dict[str, float], legend: dict[str, str]) -> Chart | None:
     if not points:
         return None
-    decades = [math.log10(point.value) for point in points if 0 < point.value < math.inf] or [0.0]
+    decades = [math.log10(point.value) for point in points if 0 < point.value < _OFF_THE_SCALE] or [0.0]
     lowest, highest = min(decades) - _REACH_DECADES, max(decades) + _REACH_DECADES
     near = {label: limit for label, limit in limits.items() if lowest <= math.log10(limit) <= highest}
+    near = {label: limit for label, limit in near.items() if limit < _OFF_THE_SCALE}
     decades += map(math.log10, near.values())
     scale = _Scale(math.floor(min(decades)), math.floor(max(decades)) + 1)
     dots = _dots(points, scale)
     rows = {dot.y for dot in dots}
     styles = {dot.style for dot in dots}
+    has_huge = any(_OFF_THE_SCALE <= point.value < math.inf for point in points)
+    outer_rows = (Level(_INF_ROW, "huge" if has_huge else "inf"), Level(_ZERO_ROW, "0"))
     return Chart(
         dots=dots,
-        ticks=scale.ticks() + [row for row in (Level(_INF_ROW, "inf"), Level(_ZERO_ROW, "0")) if row.y in rows],
+        ticks=scale.ticks() + [row for row in outer_rows if row.y in rows],
         limits=[Level(scale.place(limit), label) for label, limit in near.items()],
         legend={style: meaning for style, meaning in legend.items() if style in styles},
         tensors=len(points),

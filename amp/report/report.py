@@ -7,6 +7,8 @@ from typing import Literal
 
 from amp.choices import Verdict
 from amp.graph.census import Census
+from amp.graph.traffic import Traffic
+from amp.prepare.draft import Fused, Unfused
 from amp.verification.findings import Tuning, Verification
 from amp.version import __version__
 
@@ -73,3 +75,11 @@ class Report:
     advice: tuple[str, ...] = ()
     """What to try next."""
     amp_version: str = __version__
+    fused: tuple[Fused, ...] = ()
+    unfused: tuple[Unfused, ...] = ()
+    """Each attention or norm that stays spelled out, and why."""
+    original_traffic: Traffic | None = None
+    traffic: Traffic | None = None
+    """Of the converted model, on the largest sample; for `inspect` of an fp32 model, of what it would become."""
+    oldest_onnxruntime: str | None = None
+    """No earlier release runs the converted model as it was verified."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from amp.choices import Verdict
 from amp.graph.census import Census
+from amp.graph.traffic import Traffic
 from amp.model.formats import FORMATS
 from amp.report.report import Gate, NodeReason, Report, TensorRange
 from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, Tuning, Verification
@@ -113,6 +114,31 @@ def figures(report: Report) -> list[Line]:
             Line("work", _work(census)),
             Line("Casts", f"{census.casts:,}"),
         ]
+    if report.traffic:
+        lines.append(Line("kernels", _traffic(report.traffic, report.original_traffic)))
+    return [*lines, *_fusions(report)]
+
+
+def _traffic(now: Traffic, before: Traffic | None) -> str:
+    text = f"{now.kernels:,}, moving {size(now.bytes_moved)}"
+    return f"{text}; the original has {before.kernels:,}, moving {size(before.bytes_moved)}" if before else text
+
+
+def _fusions(report: Report) -> list[Line]:
+    lines = []
+    if report.fused:
+        forms = [f"{fused.count:,} {fused.form.removeprefix('com.microsoft.')}" for fused in report.fused]
+        lines.append(Line("fused", ", ".join(forms)))
+    names_by_cause = defaultdict(list)
+    for unfused in report.unfused:
+        names_by_cause[unfused.kind, unfused.reason].append(unfused.name)
+    causes = [
+        Line("not fused", f"{count(len(names), kind)} ({first_few(names, 1)}): {reason}")
+        for (kind, reason), names in names_by_cause.items()
+    ]
+    lines += capped(causes, 3)
+    if report.oldest_onnxruntime:
+        lines.append(Line("needs", f"onnxruntime {report.oldest_onnxruntime} or later"))
     return lines
 
 
@@ -126,7 +152,8 @@ def _work(census: Census) -> str:
     if census.work_share is None:
         return "no multiply-adds"
     estimated = "" if census.work_measured else " (estimated)"
-    return f"{percent(census.work_share)} of multiply-adds in 16 bits{estimated}"
+    quantised = f", {percent(census.quantised_share)} quantised to int8" if census.quantised_share else ""
+    return f"{percent(census.work_share)} of multiply-adds in 16 bits{quantised}{estimated}"
 
 
 def measurements(report: Report) -> list[Line]:

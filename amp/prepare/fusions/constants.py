@@ -115,7 +115,7 @@ class _Folder:
         elem, dims = self._view.types[name].elem, array.shape
         content = array.astype(helper.tensor_dtype_to_np_dtype(elem), copy=False).tobytes()
         kept = self._scratch().keep(content) if len(content) >= INLINE_BYTES else _in_memory(content)
-        return Form("weight", lambda out: out.weight(name, dims, kept, elem))
+        return Form("folded constant", lambda out: out.weight(name, dims, kept, elem))
 
 
 def _in_memory(content: bytes) -> Computed:
