@@ -1,12 +1,20 @@
-"""Op signatures, from onnx's schemas and, for ops that only it has, onnxruntime's."""
+"""Op signatures, from onnx's schemas and, for ops that only it has, onnxruntime's.
+
+What onnxruntime defines and runs comes from a shipped table, which `lists/runtime_ops.py` generates. So a model
+gets the same plan under every build.
+"""
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from onnx import defs
+
+_OPEN_ENDED = 1000  # the last version of a kernel that is registered as "13+" is far above this
 
 
 @dataclass(frozen=True)
@@ -38,15 +46,14 @@ class Signature:
 def signature(domain: str, op_type: str, opset: int) -> Signature | None:
     if defs.has(op_type, opset, domain):
         return _from_schema(defs.get_schema(op_type, opset, domain))
-    versions = [s for s in _runtime_schemas().get((domain, op_type), []) if s.since_version <= opset]
-    return _from_schema(max(versions, key=lambda schema: schema.since_version)) if versions else None
+    known = _runtime_ops()["signatures"].get(_spelt(domain, op_type), [])
+    versions = [version for version in known if version["since"] <= opset]
+    return _from_table(versions[-1]) if versions else None
 
 
 def known_ops() -> set[str]:
     """Every op that onnx or onnxruntime defines, spelt as in the lists."""
-    return {f"{domain}.{name}" if domain else name for domain, name in _runtime_schemas()} | {
-        f"{schema.domain}.{schema.name}" if schema.domain else schema.name for schema in defs.get_all_schemas()
-    }
+    return {*_runtime_ops()["signatures"], *(_spelt(schema.domain, schema.name) for schema in defs.get_all_schemas())}
 
 
 def runs_on_cpu(op_type: str, opset: int) -> bool:
@@ -54,61 +61,58 @@ def runs_on_cpu(op_type: str, opset: int) -> bool:
     found = signature("", op_type, opset)
     if found is None or op_type == "Constant":
         return found is not None
-    # A kernel with an open range serves only the version of the op that it starts at.
-    spans = (kernel.version_range for kernel in _kernels(op_type))
-    if any(found.since == first or first < found.since <= last < 1000 for first, last in spans):
-        return True
+    kernels = _runtime_ops()["cpu_kernels"].get(op_type)
+    for first, last in kernels["versions"] if kernels else ():
+        # A kernel with an open range serves only the version of the op that it starts at.
+        if found.since == first or first < found.since <= last < _OPEN_ENDED:
+            return True
     if not defs.has(op_type, opset):
         return False
     schema: Any = defs.get_schema(op_type, opset)
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-@cache
-def makes_on_cpu(op: str, found: Signature | None, elem: str) -> bool:
-    """Whether some CPU kernel of the op gives its first output in this type. True if it has none at all."""
-    if found is None or op in ("Cast", "CastLike", "ConstantOfShape") or not (kernels := _kernels(op)):
+def makes_fp16_on_cpu(op: str, found: Signature | None) -> bool:
+    """Whether some CPU kernel of the op gives its first output in fp16. True if it has no kernel at all."""
+    if found is None or op in ("Cast", "CastLike", "ConstantOfShape"):
         return True
-    allowed = (spelt for kernel in kernels for spelt in kernel.type_constraints.get(found.outputs[0].variable, ()))
-    return any(f"tensor({elem})" in spelt for spelt in allowed)
+    kernels = _runtime_ops()["cpu_kernels"].get(op)
+    return kernels is None or found.outputs[0].variable in kernels["fp16"]
 
 
 @cache
-def _kernels(op: str) -> list[Any]:
-    return [k for k in _cpu_kernels() if (f"{k.domain}.{k.op_name}" if k.domain else k.op_name) == op]
+def _runtime_ops() -> Any:
+    return json.loads(Path(__file__).with_name("runtime_ops.json").read_bytes())
 
 
-@cache
-def _cpu_kernels() -> list[Any]:
-    from onnxruntime.capi import _pybind_state
-
-    return [kernel for kernel in _pybind_state.get_all_opkernel_def() if kernel.provider == "CPUExecutionProvider"]
+def _spelt(domain: str, op_type: str) -> str:
+    return f"{domain}.{op_type}" if domain else op_type
 
 
-@cache
-def _runtime_schemas() -> dict[tuple[str, str], list[Any]]:
-    from onnxruntime.capi import _pybind_state
+def _from_table(version: dict[str, Any]) -> Signature:
+    def parameter(variable: str) -> Parameter:
+        return Parameter(variable, frozenset(version["types"].get(variable, [variable])), setting=False)
 
-    schemas: dict[tuple[str, str], list[Any]] = {}
-    for schema in _pybind_state.get_all_operator_schema():
-        schemas.setdefault((schema.domain, schema.name), []).append(schema)
-    return schemas
+    return Signature(
+        since=version["since"],
+        inputs=tuple(map(parameter, version["inputs"])),
+        outputs=tuple(map(parameter, version["outputs"])),
+        attributes=frozenset(version["attributes"]),
+        mixed=version["mixed"],
+    )
 
 
 def _from_schema(schema: Any) -> Signature:
-    native = isinstance(schema, defs.OpSchema)  # onnxruntime's binding spells two fields differently
-    allowed = {c.type_param_str: frozenset(c.allowed_type_strs) for c in schema.type_constraints}
+    allowed = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
 
     def parameter(formal: Any) -> Parameter:
-        variable = formal.type_str if native else formal.typeStr
-        setting = native and formal.differentiation_category.name == "NonDifferentiable"
-        return Parameter(variable, allowed.get(variable, frozenset({variable})), setting)
+        types = frozenset(allowed.get(formal.type_str, [formal.type_str]))
+        return Parameter(formal.type_str, types, setting=formal.differentiation_category.name == "NonDifferentiable")
 
-    formals = [*schema.inputs, *schema.outputs]
     return Signature(
-        schema.since_version,
-        tuple(map(parameter, schema.inputs)),
-        tuple(map(parameter, schema.outputs)),
-        frozenset(schema.attributes),
-        not all(formal.is_homogeneous if native else formal.isHomogeneous for formal in formals),
+        since=schema.since_version,
+        inputs=tuple(map(parameter, schema.inputs)),
+        outputs=tuple(map(parameter, schema.outputs)),
+        attributes=frozenset(schema.attributes),
+        mixed=not all(formal.is_homogeneous for formal in (*schema.inputs, *schema.outputs)),
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from amp.graph.nodes import Node, Scope
-from amp.graph.schemas import Parameter, Signature, makes_on_cpu
+from amp.graph.schemas import Parameter, Signature, makes_fp16_on_cpu
 from amp.graph.types import Type
 from amp.graph.view import View
 from amp.model.builder import attribute
@@ -67,11 +67,7 @@ class Sites:
             return []
         ports, results = _following(node.signature, tuple(inputs), tuple(outputs), self.form)
         obstacle = self._obstacle(node, bool(ports or results))
-        if (
-            not (obstacle or ports)
-            and self.form is FP16
-            and not makes_on_cpu(node.op, node.signature, FP16.schema_name)
-        ):
+        if not (obstacle or ports) and self.form is FP16 and not makes_fp16_on_cpu(node.op, node.signature):
             # onnxruntime falls back to fp32 only for nodes that read fp16.
             obstacle = f"onnxruntime would not load a {node.op} that makes fp16 from nothing in fp16"
         if obstacle:
