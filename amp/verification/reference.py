@@ -24,6 +24,7 @@ from amp.samples.spool import Spool, Values
 from amp.settings import Progress
 from amp.verification.criteria import Criteria
 from amp.verification.error import Tally, arrays_in, is_float
+from amp.verification.scorecard import Scorecard
 
 _SAMPLES_FROM_METRIC = 32
 
@@ -79,6 +80,9 @@ class Reference:
             Tally(name, bound, is_float=floats[name], is_scores=name not in self._normed)
             for name, bound in bounds.items()
         ]
+
+    def scorecard(self, default_tolerance: float, *, ignoring_metric: bool = False) -> Scorecard:
+        return Scorecard(self.outputs, self.tallies(default_tolerance, ignoring_metric=ignoring_metric))
 
     def metric_score(self, value: float) -> float:
         assert self.metric is not None
