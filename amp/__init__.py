@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from amp.pipeline.result import Result, VerificationError
     from amp.report.json_format import load_reports
     from amp.report.report import Report
+    from amp.samples.recorder import record
 
 __all__ = [
     "AmpError",
@@ -24,12 +25,13 @@ __all__ = [
     "convert",
     "inspect",
     "load_reports",
+    "record",
     "twin",
     "verify",
 ]
 
 # Imported on first use, so that `amp --help` does not wait for onnx.
-_HOMES = {"load_reports": "amp.report.json_format"}
+_HOMES = {"load_reports": "amp.report.json_format", "record": "amp.samples.recorder"}
 
 
 def __getattr__(name: str) -> object:

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
 
+from amp import files
 from amp.choices import Verdict
+from amp.errors import InputError
 from amp.files import PathLike
 from amp.model.load import ModelSource
+from amp.pipeline.bundle import of_folder, placed_alone
 from amp.pipeline.convert import convert as run_convert
+from amp.pipeline.destinations import check_together
 from amp.pipeline.inspect import inspect as run_inspect
+from amp.pipeline.jobs import run_job
 from amp.pipeline.request import Request
-from amp.pipeline.result import Result, VerificationError
+from amp.pipeline.result import FolderResult, Result, VerificationError
+from amp.pipeline.staging import convert_bundle
 from amp.pipeline.verify import verify as run_verify
 from amp.policy.targets import load_target
 from amp.prepare.inlining import open_model
@@ -24,13 +34,19 @@ from amp.settings import Settings
 
 
 def convert(model: ModelSource, **options: Any) -> Result:
-    """Convert a model to mixed precision, and verify it. The keywords mirror the flags of `amp convert`.
+    """Convert a model, or a folder of them, to mixed precision, and verify it.
 
-    Raises `VerificationError`, with the result attached, if the verdict is "failed".
+    The keywords mirror the flags of `amp convert`. Raises `VerificationError`, with the result attached, if
+    the verdict is "failed".
     """
     settings = Settings.from_keywords("convert", options)
-    result = run_convert(model, Request(settings))
-    verdict = _written(result.report, settings).verdict
+    if isinstance(model, str | os.PathLike) and files.is_folder(model):
+        result = _converted_folder(Path(model), settings)
+    else:
+        result = _converted_model(model, settings)
+    for path in settings.reporting.report:
+        write_reports(result.reports, path)
+    verdict = result.report.verdict
     if verdict is Verdict.FAILED or (verdict is Verdict.INCONCLUSIVE and settings.gates.strict):
         raise VerificationError(result)
     return result
@@ -51,6 +67,23 @@ def inspect(model: ModelSource, **options: Any) -> Report:
 def twin(model: ModelSource, *, target: PathLike = "onnx") -> ModelProto:
     """An fp32 model that computes what `model` does in 16 bits. Run it with optimisation off."""
     return with_captured_casts_shielded(make_twin(open_model(model), load_target(target).arithmetic)).to_proto()
+
+
+def _converted_model(model: ModelSource, settings: Settings) -> Result:
+    path = Path(model if isinstance(model, str | os.PathLike) else "model.onnx")
+    job = placed_alone(path, settings, by_default=False)
+    result = run_convert(model, Request(job.settings))
+    result.report = replace(result.report, notes=(*job.notes, *result.report.notes))
+    return result
+
+
+def _converted_folder(folder: Path, settings: Settings) -> Result:
+    data = (*settings.running.data, *settings.converting.eval_data)
+    if any(isinstance(source, Iterator) for source in data):
+        raise InputError("each model of a folder reads the samples, so pass a path or a list, and not an iterator")
+    bundle = of_folder(folder, settings)
+    check_together([job.settings for job in bundle.jobs], bundle.inputs)
+    return FolderResult(convert_bundle(bundle, lambda job: run_job(job, settings.running.progress)))
 
 
 def _written(report: Report, settings: Settings) -> Report:

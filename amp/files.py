@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import secrets
+import stat
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -33,46 +35,154 @@ def parse(path: Path, parser: Callable[[str], _Parsed]) -> _Parsed:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    except RecursionError as error:
+        raise InputError(f"{path}: its brackets nest too deeply") from error
     except ValueError as error:
         raise InputError(f"{path}: {one_line(error)}") from error
 
 
+def temporary_name() -> str:
+    return f".amp-{secrets.token_hex(6)}.tmp"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal into an error that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot write: {error.strerror or one_line(error)}") from error
+
+
 @contextmanager
 def draft(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    """A new file beside `path`, removed on leaving unless `publish` has renamed it."""
-    temporary = path.with_name(f".amp-{secrets.token_hex(6)}.tmp")
-    try:
+    """A new file beside `path`, removed on leaving unless it has been renamed."""
+    temporary = path.with_name(temporary_name())
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("xb") as file:
                 yield temporary, file
         finally:
             temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write: {error.strerror}") from error
 
 
-def publish(temporary: Path, file: BinaryIO, path: Path) -> None:
+def complete(file: BinaryIO) -> None:
+    """Close a draft with its content on the disk, ready to be renamed."""
     file.flush()
     os.fsync(file.fileno())
     file.close()
-    temporary.replace(path)
 
 
 def write(path: Path, content: bytes) -> None:
     """Replace `path` in one step: a reader, or a crash, sees the old content or the new."""
     with draft(path) as (temporary, file):
         file.write(content)
-        publish(temporary, file, path)
+        complete(file)
+        temporary.replace(path)
 
 
-def check_writable(path: Path, protected: frozenset[Path] = frozenset()) -> None:
-    """Refuse an output before the long work starts. `protected` holds the files that were read."""
-    if path.is_dir():
-        raise InputError(f"{path}: cannot write: it is a folder")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in protected):
-        raise WouldOverwriteInput(path)
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path}: cannot write: it is not a regular file")
+def replace_together(moves: Sequence[tuple[Path, Path]]) -> None:
+    """Rename each draft to its destination: all of them, or after an error none.
+
+    A file may refer to those before it in `moves`. The old files leave in reverse order before any new one
+    arrives, so that even a kill never leaves a file beside another version of what it refers to.
+    """
+    set_aside = {path: path.with_name(temporary_name()) for _, path in moves}
+    try:
+        for _, path in reversed(moves):
+            if os.path.lexists(path):
+                path.replace(set_aside[path])
+        for temporary, path in moves:
+            temporary.replace(path)
+    except BaseException:
+        for temporary, path in reversed(moves):
+            if not temporary.exists():
+                path.unlink()
+        for path, old in set_aside.items():
+            if os.path.lexists(old):
+                old.replace(path)
+        raise
+    for old in set_aside.values():
+        old.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait until no other run is replacing files in `folder`. The system frees the lock of a run that is killed."""
+    path = folder / ".amp-lock.tmp"
+    while True:
+        with path.open("ab") as file:
+            _lock(file)
+            if not _is_still_at(file, path):  # the run that held the lock has removed this file
+                continue
+            try:
+                yield
+            finally:
+                if sys.platform == "win32":  # an open file cannot be removed there
+                    file.close()
+                with suppress(OSError):
+                    path.unlink()
+            return
+
+
+def _lock(file: BinaryIO) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
+    else:
+        import fcntl
+
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+
+
+def _is_still_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def is_folder(path: PathLike) -> bool:
+    """Unlike `Path.is_dir`, this does not raise on a name that is too long, or in a folder that cannot be read."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def is_among(path: Path, others: Iterable[Path]) -> bool:
+    """Whether the file at `path` is one of `others`, under any name or link."""
+    real = Path(os.path.realpath(path))  # which also sees through a `..` after a folder that is yet to be made
+    for other in others:
+        with suppress(OSError):
+            if real.samefile(other):
+                return True
+    return False
+
+
+def check_replaceable(path: Path, protected: Iterable[Path] = ()) -> None:
+    """Refuse an output before the long work starts. `protected` holds the files that the run reads."""
+    with writing(path), suppress(FileNotFoundError):
+        mode = Path(os.path.realpath(path)).stat().st_mode
+        if stat.S_ISDIR(mode):
+            raise InputError(f"{path}: cannot write: it is a folder")
+        if is_among(path, protected):
+            raise WouldOverwriteInput(path)
+        if not stat.S_ISREG(mode):
+            raise InputError(f"{path}: cannot write: it is not a regular file")
+
+
+def check_writable(path: Path, protected: Iterable[Path] = ()) -> None:
+    """As `check_replaceable`, and its folder is made and tried."""
+    check_replaceable(path, protected)
     with draft(path):
         pass
+
+
+def check_folder(folder: Path) -> None:
+    """Make a folder for outputs, and try it."""
+    with writing(folder):
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder}: cannot write: it is a file, and a folder is needed")
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()

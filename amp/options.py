@@ -24,6 +24,9 @@ Parser = Callable[[Any], _Value]
 Pairs = tuple[tuple[str, _Value], ...]
 """Names or patterns, each with a value, in the order given."""
 
+INLINE = "inline"
+"""As a data file's name: none, with the weights inside the model."""
+
 _AMOUNT = re.compile(r"\s*(\d*\.?\d+(?:e[+-]?\d+)?)\s*(%|[a-z]*)\s*")
 _SHARE_UNITS = {"": 1, "%": 0.01}
 _BYTE_UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
@@ -142,6 +145,13 @@ def path(given: Any) -> Path:
 
 def paths(given: Any) -> tuple[Path, ...]:
     return tuple(path(member) for member in _members(given))
+
+
+def file_name(given: Any) -> str:
+    name = str(path(given))
+    if name in (".", "..") or "/" in name or "\\" in name:
+        raise ValueError(f"{given!r} is not a plain name; the file goes beside the model")
+    return name
 
 
 def name_or_toml(given: Any) -> str | Path:

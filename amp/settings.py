@@ -98,7 +98,7 @@ class Running(Section):
     data: Annotated[
         tuple[Any, ...],
         Option(
-            "real inputs: .npz, .npy, a folder of them, test_data_set_*, Polygraphy JSON",
+            "real inputs: what `amp record` wrote, .npz, .npy, a folder of them, test_data_set_*, Polygraphy JSON",
             "PATH",
             parse.sample_sources,
             repeats=True,
@@ -118,6 +118,8 @@ class Running(Section):
         tuple[Path, ...],
         Option("a library of custom ops for onnxruntime", "LIB", parse.paths, repeats=True, paths=Use.READ),
     ] = ()
+    also_read: Annotated[tuple[Path, ...], Option("", paths=Use.READ, is_flag=False, is_keyword=False)] = ()
+    """What else the command reads: its configuration, and the files of its other models."""
     progress: Annotated[Progress, Option("", parse=parse.function, is_flag=False)] = _no_progress
 
 
@@ -230,12 +232,14 @@ class Writing(Section):
 
     output: Annotated[
         Path | None,
-        Option("default: MODEL.fp16.onnx or MODEL.bf16.onnx", "OUT", parse.path, short="-o", paths=Use.WRITTEN),
+        Option("default: MODEL.fp16.onnx, or FOLDER.fp16", "OUT", parse.path, short="-o", paths=Use.WRITTEN),
     ] = None
     layout: Annotated[
         FileLayout, Option("file names: as they were (default), or the Hub's", "same|hub", parse.choice(FileLayout))
     ] = FileLayout.SAME
-    data_file: Annotated[str | None, Option("the file for the weights, or none", "NAME|inline", str)] = None
+    data_file: Annotated[str | None, Option("the file for the weights, or none", "NAME|inline", parse.file_name)] = None
+    keep_data_names: Annotated[bool, Option("", is_flag=False, is_keyword=False)] = False
+    """Set for the models of a folder, whose data files keep their names."""
     keep_failed: Annotated[bool, Option("write the model even if it failed")] = False
     save_plan: Annotated[Path | None, Option("write every decision as JSON", "FILE", parse.path, paths=Use.WRITTEN)] = (
         None
@@ -321,6 +325,15 @@ class Settings:
             if value is not None:
                 values[name] = OPTIONS[name].parsed(name, value)
         return cls.of(values)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The options that are set, by name."""
+        return {given.name: given.value for given in self.given}
+
+    def but(self, **values: Any) -> "Settings":
+        """The same settings with some parsed values replaced."""
+        return self.of(self.values | values)
 
     def has(self, name: str) -> bool:
         return any(given.name == name for given in self.given)

@@ -5,64 +5,134 @@ from __future__ import annotations
 import gc
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 from amp.choices import Dtype, Verdict
 from amp.cli.config import Config, Values, overlay, read_config
 from amp.cli.exits import BAD_INPUT, DONE, FAILED, INCONCLUSIVE, INTERNAL, report_bug, say
-from amp.errors import AmpError, InputError, one_line
+from amp.cli.work import conversions
+from amp.errors import AmpError, one_line
 from amp.files import WouldOverwriteInput
-from amp.pipeline.convert import convert
-from amp.pipeline.destinations import check_destinations
+from amp.pipeline.destinations import check_together
 from amp.pipeline.inspect import inspect
+from amp.pipeline.jobs import Job, run_job
 from amp.pipeline.request import Request
+from amp.pipeline.staging import convert_bundle
 from amp.pipeline.verify import verify
 from amp.policy.lists import load_lists
 from amp.report import terminal
+from amp.report.escaping import log_text
 from amp.report.json_format import to_json
 from amp.report.report import Report
 from amp.report.writers import write_reports
-from amp.settings import Command, Settings, options_for
+from amp.settings import Command, Progress, Settings, options_for
 
 _WORST_FIRST = (INTERNAL, BAD_INPUT, FAILED, INCONCLUSIVE, DONE)
 
 
-@dataclass(frozen=True)
-class _Job:
-    command: Command
-    models: list[Path]
-    request: Request
+class _Run:
+    """The reports of one command, and the exit code that they add up to."""
+
+    def __init__(self, command: Command, *, as_json: bool) -> None:
+        self._command, self._as_json = command, as_json
+        self._reports: list[tuple[Report, Settings]] = []
+        self._codes = [DONE]
+
+    def attempt(self, model: Path, settings: Settings, work: Callable[[Progress], Report]) -> Report:
+        """An error becomes a report, so that the other models still get their turn."""
+        if (settings.judging.provider or "").lower().removesuffix("executionprovider") == "cpu":
+            say("warning: the CPU provider computes most 16-bit nodes in fp32, which hides their error")
+        try:
+            # A metric's own prints must not end up in the results.
+            with terminal.progress(sys.stderr) as progress, redirect_stdout(sys.stderr), _log(settings.reporting.debug):
+                return work(progress)
+        except WouldOverwriteInput:
+            raise  # and write no report either, since that may be the file in question
+        except AmpError as error:
+            say(f"error: {error}")
+            return self._unusable(model, settings, str(error), BAD_INPUT)
+        except Exception as error:
+            report_bug()
+            return self._unusable(model, settings, f"internal error: {one_line(error)}", INTERNAL)
+
+    def convert(self, job: Job) -> Report:
+        if job.is_one_of_several:
+            say(f"converting {job.model}")
+            gc.collect()  # the last model's weights
+        return self.attempt(job.model, job.settings, lambda progress: run_job(job, progress))
+
+    def add(self, report: Report, settings: Settings) -> None:
+        if report.census and not self._as_json:
+            print(end="\n" if self._reports else "")
+            terminal.print_summary(report, sys.stdout)
+        self._reports.append((report, settings))
+        if report.verdict is Verdict.FAILED:
+            self._codes.append(FAILED)
+        elif report.verdict is Verdict.INCONCLUSIVE and settings.gates.strict:
+            self._codes.append(INCONCLUSIVE)
+
+    def finish(self) -> int:
+        reports = [report for report, _ in self._reports]
+        by_path: dict[Path, list[Report]] = {}  # each file covers all the models that name it
+        for report, settings in self._reports:
+            for path in dict.fromkeys(path.resolve() for path in settings.reporting.report):
+                by_path.setdefault(path, []).append(report)
+        for path, covered in by_path.items():
+            write_reports(covered, path)
+        if self._as_json:
+            sys.stdout.write(to_json(reports))
+        elif len(reports) > 1:
+            print(f"\n{log_text(_total(reports), sys.stdout.encoding or 'utf-8')}")
+        return min(self._codes, key=_WORST_FIRST.index)
+
+    def _unusable(self, model: Path, settings: Settings, problem: str, code: int) -> Report:
+        assert self._command != "lists"
+        self._codes.append(code)
+        dtype, target = settings.op_lists.dtype or Dtype.FP16, settings.running.target or "onnx"
+        return Report(self._command, str(model), dtype.value, str(target), Verdict.FAILED, (problem,))
 
 
 def run(command: Command, models: list[str], flags: Values, config_path: str | None) -> int:
-    config = read_config(config_path)
+    config, paths = read_config(config_path), [Path(model) for model in models]
     if command == "lists":
         chosen = Settings.of(_taken_by(command, overlay(config.shared, flags))).op_lists
         sys.stdout.write(load_lists(chosen.dtype or Dtype.FP16, chosen).to_toml())
         return DONE
-    jobs = _jobs(command, [Path(model) for model in models], flags, config)
-    _check_destinations(jobs)
-    if any(job.request.settings.judging.metric for job in jobs):
+    if any("metric" in values for values in (flags, config.shared, *(entry.values for entry in config.models))):
         sys.path[:0] = dict.fromkeys([str(Path.cwd()), str((config.path or Path()).parent.resolve())])
+    if command == "convert":
+        return _convert(paths, flags, config)
+    return _examine(command, paths, flags, config)
 
-    as_json = any(job.request.settings.reporting.json for job in jobs)
-    reports, codes = list[Report](), list[int]()
-    for job in jobs:
-        if reports:
-            gc.collect()  # the last model's weights
-        report, code = _run_one(job)
-        if report.census and not as_json:
-            print(end="\n" if reports else "")
-            terminal.print_summary(report, sys.stdout)
-        reports.append(report)
-        codes.append(code)
-    _write_reports(jobs, reports)
-    if as_json:
-        sys.stdout.write(to_json(reports))
-    return min(codes, key=_WORST_FIRST.index)
+
+def _convert(models: list[Path], flags: Values, config: Config) -> int:
+    work = conversions(models, flags, config)
+    as_json = any(entry.values.get("json") for entry in config.entries(models, flags))
+    run = _Run("convert", as_json=as_json)
+    for item in work:
+        if isinstance(item, Job):
+            run.add(run.convert(item), item.settings)
+            continue
+        for job, report in zip(item.jobs, convert_bundle(item, run.convert), strict=True):
+            run.add(report, job.settings)
+    return run.finish()
+
+
+def _examine(command: Command, models: list[Path], flags: Values, config: Config) -> int:
+    """`amp verify` and `amp inspect`. The configuration's reports are those of the conversion, and are not written."""
+    values = config.entries(models[:1], flags)[0].values | {"report": flags.get("report", ())}
+    settings = Settings.of(_taken_by(command, values)).but(also_read=(config.path,))
+    check_together([settings], models)  # reports are written even when a model cannot be read
+
+    def work(progress: Progress) -> Report:
+        request = Request(settings.but(progress=progress))
+        return verify(models[0], models[1], request) if command == "verify" else inspect(models[0], request)
+
+    run = _Run(command, as_json=settings.reporting.json)
+    run.add(run.attempt(models[0], settings, work), settings)
+    return run.finish()
 
 
 def _taken_by(command: Command, values: Values) -> Values:
@@ -70,79 +140,15 @@ def _taken_by(command: Command, values: Values) -> Values:
     return {name: value for name, value in values.items() if name in taken}
 
 
-def _jobs(command: Command, models: list[Path], flags: Values, config: Config) -> list[_Job]:
-    if command != "convert":
-        # The configuration's reports are those of the conversion.
-        values = config.entries(models[:1], flags)[0].values | {"report": flags.get("report", ())}
-        return [_Job(command, models, Request(Settings.of(_taken_by(command, values))))]
-    entries = config.entries(models, flags)
-    if not entries:
-        raise InputError("name a MODEL, or list models under [tool.amp] in pyproject.toml; see `amp convert --help`")
-    return [_Job(command, [model], Request(Settings.of(values)).with_output_beside(model)) for model, values in entries]
-
-
-def _check_destinations(jobs: list[_Job]) -> None:
-    """Reports are written even when a model cannot be read, so their paths are checked first."""
-    written, reports = list[Path](), set[Path]()
-    for job in jobs:
-        settings = job.request.settings
-        check_destinations(replace(settings, writing=replace(settings.writing, output=None)), [])
-        written += [path.resolve() for path in (settings.writing.output, settings.writing.save_plan) if path]
-        reports.update(path.resolve() for path in settings.reporting.report)
-    models = {model.resolve() for job in jobs for model in job.models}
-    written += reports
-    for path in written:
-        if path in models:
-            raise WouldOverwriteInput(path)
-        if written.count(path) > 1:
-            raise InputError(f"{path}: it would be written twice; give each model its own output and plan")
-
-
-def _run_one(job: _Job) -> tuple[Report, int]:
-    settings = job.request.settings
-    if (settings.judging.provider or "").lower().removesuffix("executionprovider") == "cpu":
-        say("warning: the CPU provider computes most 16-bit nodes in fp32, which hides their error")
-    try:
-        # A metric's own prints must not end up in the results.
-        with terminal.progress(sys.stderr) as progress, redirect_stdout(sys.stderr), _log(settings.reporting.debug):
-            job.request.progress = progress
-            report = _report_of(job)
-    except WouldOverwriteInput:
-        raise  # and write no report either, since that may be the file in question
-    except AmpError as error:
-        say(f"error: {error}")
-        return _unusable(job, str(error)), BAD_INPUT
-    except Exception as error:  # the other models still get their turn
-        report_bug()
-        return _unusable(job, f"internal error: {one_line(error)}"), INTERNAL
-    if report.verdict is Verdict.INCONCLUSIVE and settings.gates.strict:
-        return report, INCONCLUSIVE
-    return report, FAILED if report.verdict is Verdict.FAILED else DONE
-
-
-def _report_of(job: _Job) -> Report:
-    if job.command == "convert":
-        return convert(job.models[0], job.request).report
-    if job.command == "verify":
-        return verify(job.models[0], job.models[1], job.request)
-    return inspect(job.models[0], job.request)
-
-
-def _unusable(job: _Job, problem: str) -> Report:
-    assert job.command != "lists"
-    settings = job.request.settings
-    dtype, target = settings.op_lists.dtype or Dtype.FP16, settings.running.target or "onnx"
-    return Report(job.command, str(job.models[0]), dtype.value, str(target), Verdict.FAILED, (problem,))
-
-
-def _write_reports(jobs: list[_Job], reports: list[Report]) -> None:
-    """Each file covers all the models that name it."""
-    by_path: dict[Path, list[Report]] = {}
-    for job, report in zip(jobs, reports, strict=True):
-        for path in job.request.settings.reporting.report:
-            by_path.setdefault(path, []).append(report)
-    for path, covered in by_path.items():
-        write_reports(covered, path)
+def _total(reports: list[Report]) -> str:
+    """Such as "3 models: 1 inconclusive (b.onnx), 2 passed"."""
+    parts = []
+    for verdict in Verdict:
+        names = [report.model for report in reports if report.verdict is verdict]
+        which = f" ({', '.join(names)})" if verdict in (Verdict.FAILED, Verdict.INCONCLUSIVE) else ""
+        if names:
+            parts.append(f"{len(names)} {verdict}{which}")
+    return f"{len(reports)} models: {', '.join(parts)}"
 
 
 class _Sayer(logging.Handler):

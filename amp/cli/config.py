@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,14 +34,17 @@ class Config:
 
     def entries(self, named: list[Path], flags: Values) -> list[Listed]:
         """The models to work on. Flags beat a model's own options, which beat the shared ones."""
-        chosen = [entry for model in named for entry in self._entries_of(model, flags)] if named else self.models
+        chosen = [] if named else self.models
+        for model in named:
+            chosen += [Listed(model, own) for own in self.options_of(model, flags)]
         return [Listed(model, overlay(overlay(self.shared, own), flags)) for model, own in chosen]
 
-    def _entries_of(self, model: Path, flags: Values) -> list[Listed]:
-        found = [entry.values for entry in self.models if entry.model.resolve() == model.resolve()]
+    def options_of(self, model: Path, flags: Values) -> list[Values]:
+        """A model's own options, once for each time that it is listed, or once empty."""
+        found = [entry.values for entry in self.models if os.path.realpath(entry.model) == os.path.realpath(model)]
         if "dtype" in flags:  # one model may be listed once for each dtype
             found = [own for own in found if own.get("dtype") == flags["dtype"]] or found
-        return [Listed(model, own) for own in found or [{}]]
+        return found or [{}]
 
 
 def overlay(weak: Values, strong: Values) -> Values:
@@ -66,7 +70,7 @@ def read_config(given: str | None) -> Config:
         tools = document.get("tool")
         table = tools.get("amp") if isinstance(tools, dict) else None
     if table is None and given is None:
-        return Config()
+        return Config(path)
     if not isinstance(table, dict):
         raise InputError(f"{path}: there is no [tool.amp] table")
     check_format(table, str(path))
@@ -84,7 +88,7 @@ def _listed_models(table: Mapping[str, Any], folder: Path) -> list[Listed]:
     listed = []
     for entry in entries:
         own = {"model": entry} if isinstance(entry, str) else entry
-        if not isinstance(own, dict) or not isinstance(own.get("model"), str):
+        if not isinstance(own, dict) or not isinstance(own.get("model"), str) or "\0" in own["model"]:
             raise InputError('each entry of models needs model = "PATH"')
         listed.append(Listed(folder / own["model"], _values(own, folder)))
     return listed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -23,7 +24,7 @@ class _ModelCommand(click.Command):
     """A command whose options are those that `amp.settings` declares for it, shown in sections."""
 
     def __init__(self, command: Command, summary: str, arguments: Sequence[click.Argument] = ()) -> None:
-        self._command = command
+        self._command, self._arguments = command, arguments
         self._options = {name: option for name, option in options_for(command).items() if option.is_flag}
         config = click.Option(
             ["--config"],
@@ -49,9 +50,10 @@ class _ModelCommand(click.Command):
         for name, option in self._options.items():
             if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE:
                 flags[name] = option.parsed(name, ctx.params[name])
-        models = [
-            ctx.params[parameter.name or ""] for parameter in self.params if isinstance(parameter, click.Argument)
-        ]
+        models: list[str] = []
+        for argument in self._arguments:
+            given = ctx.params[argument.name or ""]
+            models += given if argument.nargs == -1 else [given]
         try:
             return run(self._command, [model for model in models if model], flags, ctx.params["config"])
         except BrokenPipeError:  # as in `amp lists | head`; click would exit with 1, which means "failed"
@@ -66,8 +68,8 @@ def _flag(name: str, option: Option) -> click.Option:
     return click.Option(spellings, type=kind, metavar=option.metavar, multiple=option.repeats, help=option.help)
 
 
-def _model(name: str, *, required: bool = True) -> click.Argument:
-    return click.Argument([name], type=click.Path(readable=False), required=required)
+def _model(name: str) -> click.Argument:
+    return click.Argument([name], type=click.Path(readable=False))
 
 
 @click.group(no_args_is_help=False, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EXIT_CODES)
@@ -79,8 +81,9 @@ def amp() -> None:
 amp.add_command(
     _ModelCommand(
         "convert",
-        "Convert a model, and verify the result.\n\nWithout MODEL, every model in the configuration is converted.",
-        [_model("model", required=False)],
+        "Convert models, or a folder of them, and verify the results.\n\n"
+        "Without MODEL or FOLDER, every model in the configuration is converted.",
+        [click.Argument(["models"], type=click.Path(readable=False), nargs=-1, metavar="[MODEL... | FOLDER]")],
     )
 )
 amp.add_command(
@@ -92,8 +95,25 @@ amp.add_command(_ModelCommand("inspect", "Show a model's precisions, and why nod
 amp.add_command(_ModelCommand("lists", "Print the op lists in force."))
 
 
+@amp.command(context_settings={"allow_interspersed_args": False})
+@click.option("-o", "--output", type=click.Path(readable=False), metavar="DIR", default="samples", show_default=True)
+@click.argument("script", type=click.Path(readable=False))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
+def record(output: str, script: str, arguments: tuple[str, ...]) -> int:
+    """Run a Python script, and save samples of what it feeds to its models.
+
+    DIR gets a folder for each model file, and is what `amp convert --data` takes. The samples hold the data
+    that the script was given. The exit code is the script's own, or 2 if nothing was recorded.
+    """
+    from amp.cli.script import record_script
+
+    return record_script(Path(output), script, arguments)
+
+
 def with_long_output_flag(arguments: Sequence[str]) -> list[str]:
     """`-o=FILE` names FILE, but click would take the equals sign for a part of the name."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
+    if list(arguments[:1]) == ["record"]:  # what follows the script's name is the script's
+        end = 2
     flags = [f"--output={word[3:]}" if word.startswith("-o=") else word for word in arguments[:end]]
     return [*flags, *arguments[end:]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import stat
 import warnings
 from dataclasses import replace
@@ -48,7 +49,7 @@ def load(source: ModelSource) -> Model:
         path, model = None, Model(source, {}, f"<{source.graph.name or 'model'}>").copy()
     elif isinstance(source, str) or hasattr(source, "__fspath__"):
         path = Path(source)
-        model = Model(_parse(path), {}, str(path))
+        model = Model(parse(path), {}, str(path))
     else:
         raise InputError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
     if not model.proto.graph.output or not model.proto.opset_import:
@@ -61,11 +62,28 @@ def load(source: ModelSource) -> Model:
         model,
         files=frozenset([path, *data_files] if path else []),
         external=bool(data_files),
+        data_names=data_files,
         renamed=make_names_unique(model.proto.graph),
     )
 
 
-def _parse(path: Path) -> ModelProto:
+def data_names_in(path: Path) -> set[str]:
+    """The data files that the model at `path` refers to; none if it cannot be read."""
+    try:
+        return data_names_of(parse(path))
+    except InputError:
+        return set()
+
+
+def data_names_of(proto: ModelProto) -> set[str]:
+    names: set[str] = set()
+    for tensor in walk.tensors(proto):
+        names.update(entry.value for entry in tensor.external_data if entry.key == "location")
+    return names
+
+
+def parse(path: Path) -> ModelProto:
+    """The file as it is, without its external data."""
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -84,7 +102,7 @@ def _parse(path: Path) -> ModelProto:
         raise InputError(f"{path}: not an ONNX model, or cut short ({one_line(error, 160)})") from error
 
 
-def _detach_weights(model: Model, path: Path | None) -> set[Path]:
+def _detach_weights(model: Model, path: Path | None) -> dict[Path, str]:
     data_files: dict[str, Path] = {}
     for tensor in walk.tensors(model.proto):
         limit = _INLINE_INT64_BYTES if tensor.data_type == TensorProto.INT64 else INLINE_BYTES
@@ -110,7 +128,7 @@ def _detach_weights(model: Model, path: Path | None) -> set[Path]:
             model.detach(tensor, Blob(source))
         elif isinstance(source, FileSpan):
             embed(tensor, Blob(source).read())
-    return set(data_files.values())
+    return {file: location for location, file in data_files.items()}
 
 
 def _byte_count(tensor: TensorProto) -> int | None:
@@ -145,11 +163,31 @@ def _external_span(tensor: TensorProto, model_path: Path, known: dict[str, Path]
 
 
 def _data_file(model_path: Path, location: str) -> Path:
-    folder = model_path.parent.resolve()
-    real = (folder / location).resolve()
-    plain = not PurePath(location).is_absolute() and ".." not in PurePath(location).parts
-    # In the Hugging Face cache, the model and its data are both links into one folder of blobs.
-    cached = model_path.is_symlink() and real.parent == model_path.resolve().parent
-    if not (plain and (real.is_relative_to(folder) or cached)):
+    is_plain = not PurePath(location).is_absolute() and ".." not in PurePath(location).parts
+    if not (is_plain and belongs_to(model_path, model_path.parent / location)):
         raise InputError(f"{model_path}: external data {location!r} lies outside the model's folder")
-    return real
+    return (model_path.parent / location).resolve()
+
+
+def belongs_to(model_path: Path, file: Path, folder: Path | None = None) -> bool:
+    """Whether `file` lies in the model's folder once links are followed, or with the model in the Hub's cache."""
+    real = Path(os.path.realpath(file))
+    if real.is_relative_to((folder or model_path.parent).resolve()):
+        return True
+    if not model_path.is_symlink():
+        return False
+    # A snapshot's files are links to REPO/blobs/ETAG. That is the file, or a link to the store that all
+    # repositories share, CACHE/blobs/<2 hex digits>/HASH.
+    if real.parent == model_path.resolve().parent:
+        return True
+    blobs = _link_target(model_path).parent
+    if blobs.name != "blobs" or not file.is_symlink() or _link_target(file).parent != blobs:
+        return False
+    store = (blobs.parent.parent / "blobs").resolve()
+    return real.parent in (blobs, store / real.name[:2])
+
+
+def _link_target(link: Path) -> Path:
+    """Where a link points, which may be another link."""
+    target = link.parent / link.readlink()
+    return Path(os.path.realpath(target.parent)) / target.name

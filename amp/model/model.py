@@ -32,6 +32,8 @@ class Model:
     """The files that it was read from."""
     external: bool = False
     """Whether it came with external data."""
+    data_names: dict[Path, str] = field(default_factory=dict)
+    """The name by which it refers to each of its data files."""
     renamed: dict[str, str] = field(default_factory=dict)
     """The first names of subgraph values that were renamed to be unique."""
 

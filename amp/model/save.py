@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-import onnx
-from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from amp import files
-from amp.model import walk
-from amp.model.blobs import Blob
+from amp.errors import InputError
+from amp.model.blobs import Blob, FileSpan
+from amp.model.load import data_names_in
 from amp.model.model import Model, point_at
 from amp.model.structure import rename_everywhere
+from amp.options import INLINE
 
 _PROTOBUF_LIMIT = 2**31 - 2**20
 _THREADED_FROM = 1 << 16
@@ -35,43 +36,126 @@ def with_first_names(model: Model) -> Model:
     return model
 
 
-def save(model: Model, path: Path) -> int:
+def save(
+    model: Model,
+    path: Path,
+    data_file: str | None = None,
+    *,
+    keep_data_names: bool = False,
+    protected: Collection[Path] = (),
+) -> int:
     """Write the model, and return the bytes written.
 
-    Two files cannot be replaced in one step. So the data file is named after its content and is
-    complete before the model that points at it appears, and the earlier one is removed last.
+    Two files cannot be replaced in one step. So by default the data file is named after its content and is
+    complete before the model that points at it appears, and the earlier one is removed last. Where its name
+    is fixed, the earlier model has to go first.
     """
-    files.check_writable(path, model.files)
+    protected = {*protected, *model.files}
+    files.check_writable(path, protected)
     model = with_first_names(model)
-    expendable = _data_files_of(path)
+    fixed = _by_fixed_name(model, path, data_file, keep_data_names)
+    for name in fixed:
+        check_data_file(path, name, protected)
+    is_hashed = not fixed and data_file != INLINE and model.blobs and (model.external or _is_too_large(model))
+
+    with ExitStack() as drafts:
+        moves, places = [], {}
+        for name, blobs in ({"": _blobs_of(model)} if is_hashed else fixed).items():
+            temporary, file = drafts.enter_context(files.draft(path))
+            digest = hashlib.sha256() if is_hashed else None
+            offsets = write_blobs(model, file, digest, blobs)
+            files.complete(file)
+            location = f"{path.name}.{digest.hexdigest()[:12]}.data" if digest else name
+            places.update({blob: (location, offset) for blob, offset in offsets.items()})
+            moves.append((temporary, path.parent / location))
+        temporary, file = drafts.enter_context(files.draft(path))
+        file.write(_serialised(model, places))
+        files.complete(file)
+        moves.append((temporary, path))
+        size = sum(temporary.stat().st_size for temporary, _ in moves)
+        with files.locked(path.parent):
+            _put_in_place(moves, protected, names_are_fixed=bool(fixed))
+    return size
+
+
+def check_data_file(path: Path, name: str, protected: Collection[Path]) -> None:
+    """Refuse a data file for the model at `path` that would replace an input, or another model's weights."""
+    data_path = path.parent / name
+    if name == path.name:
+        raise InputError(f"{path}: the model and its data file need a name each")
+    files.check_writable(data_path, protected)
+    check_unshared(data_path, [path])
+
+
+def check_unshared(data_path: Path, replaced: Collection[Path]) -> None:
+    """Refuse to replace a file in which a model that stays has its weights."""
+    if not data_path.exists():
+        return
+    for other in data_path.parent.glob("*.onnx"):
+        if other not in replaced and data_path.name in data_names_in(other):
+            raise InputError(f"{data_path}: cannot write: it holds the weights of {other}; choose another name")
+
+
+def _is_too_large(model: Model) -> bool:
+    return model.size() > _PROTOBUF_LIMIT
+
+
+def _blobs_of(model: Model) -> list[Blob]:
+    return list(dict.fromkeys(blob for _, blob in model.detached()))
+
+
+def _by_fixed_name(model: Model, path: Path, data_file: str | None, keep_names: bool) -> dict[str, list[Blob]]:
+    """The weights that go into each data file whose name is given."""
+    if data_file == INLINE:
+        if _is_too_large(model):
+            raise InputError(
+                f"{path}: --data-file inline: the model takes {model.size() / 1e9:.2f} GB, and one file holds 2 GB"
+            )
+        return {}
+    if data_file:
+        return {data_file: _blobs_of(model)} if model.blobs else {}
+    if not keep_names:
+        return {}
+    if not model.data_names:
+        return {f"{path.name}_data": _blobs_of(model)} if _is_too_large(model) else {}
+    # A weight stays in the file that it came from. One that amp has computed goes into the first.
+    first = next(iter(model.data_names.values()))
+    by_name: dict[str, list[Blob]] = {first: []}
+    for blob in _blobs_of(model):
+        name = model.data_names.get(blob.source.path, first) if isinstance(blob.source, FileSpan) else first
+        by_name.setdefault(name, []).append(blob)
+    return by_name
+
+
+def _serialised(model: Model, places: dict[Blob, tuple[str, int]]) -> bytes:
+    if not places:
+        return model.to_proto().SerializeToString(deterministic=True)
+    proto = model.copy().proto
+    link_blobs(model, proto, places)
+    return proto.SerializeToString(deterministic=True)
+
+
+def _put_in_place(moves: list[tuple[Path, Path]], protected: Collection[Path], *, names_are_fixed: bool) -> None:
+    """The model is the last of `moves`. The folder is locked, or another run could remove its data file."""
+    *data_paths, path = [destination for _, destination in moves]
+    expendable = _hashed_files_of(path)
     try:
-        if model.blobs and (model.external or model.size() > _PROTOBUF_LIMIT):
-            _save_with_data(model, path, expendable)
+        if names_are_fixed:
+            files.replace_together(moves)
         else:
-            files.write(path, model.to_proto().SerializeToString(deterministic=True))
+            expendable.update(data_path for data_path in data_paths if not data_path.exists())
+            for temporary, destination in moves:
+                temporary.replace(destination)
     finally:
-        used = _data_files_of(path)  # by the new model, or after a failure by the earlier one
-        for unused in expendable - used:
-            if unused.resolve() not in model.files:
+        for unused in expendable - _hashed_files_of(path):  # of the new model, or after a failure of the earlier one
+            if not files.is_among(unused, protected):
                 with suppress(OSError):  # a leftover file does the model no harm
                     unused.unlink()
-    return sum(file.stat().st_size for file in (path, *used))
 
 
-def _save_with_data(model: Model, path: Path, expendable: set[Path]) -> None:
-    proto = model.copy().proto
-    with files.draft(path) as (data_draft, data_file):
-        digest = hashlib.sha256()
-        offsets = write_blobs(model, data_file, digest)
-        data_path = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
-        if not data_path.exists():
-            expendable.add(data_path)
-        files.publish(data_draft, data_file, data_path)
-    link_blobs(model, proto, {blob: (data_path.name, offset) for blob, offset in offsets.items()})
-    files.write(path, proto.SerializeToString(deterministic=True))
-
-
-def write_blobs(model: Model, file: BinaryIO, digest: hashlib._Hash | None = None) -> dict[Blob, int]:
+def write_blobs(
+    model: Model, file: BinaryIO, digest: hashlib._Hash | None = None, only: list[Blob] | None = None
+) -> dict[Blob, int]:
     """Stream the weights into `file`. Returns where each one starts."""
     offsets: dict[Blob, int] = {}
     end = 0
@@ -84,7 +168,7 @@ def write_blobs(model: Model, file: BinaryIO, digest: hashlib._Hash | None = Non
     # One chunk is written while the next is read and converted.
     with ThreadPoolExecutor(1) as writer:
         writing = writer.submit(write, b"")
-        for blob in dict.fromkeys(blob for _, blob in model.detached()):
+        for blob in _blobs_of(model) if only is None else only:
             padding = bytes(-end % (_PAGE if len(blob) >= _ALIGN_FROM else 64))
             offsets[blob] = end + len(padding)
             end = offsets[blob] + len(blob)
@@ -105,15 +189,10 @@ def link_blobs(model: Model, proto: ModelProto, places: dict[Blob, tuple[str, in
         point_at(tensor, location=location, offset=offset, length=len(blob))
 
 
-def _data_files_of(path: Path) -> set[Path]:
-    """The data file that amp wrote for the model now at `path`, if there is one."""
+def _hashed_files_of(path: Path) -> set[Path]:
+    """The data file that amp named for the model now at `path`, if there is one."""
     ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{12}\.data")
     beside = {other.name for other in path.parent.iterdir() if ours.fullmatch(other.name)}
-    if not beside or not path.exists():
+    if not beside:
         return set()
-    try:
-        earlier = onnx.load_model_from_string(path.read_bytes())
-    except DecodeError:
-        return set()
-    used = {entry.value for tensor in walk.tensors(earlier) for entry in tensor.external_data}
-    return {path.with_name(name) for name in beside & used}
+    return {path.with_name(name) for name in beside & data_names_in(path)}

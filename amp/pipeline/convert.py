@@ -57,7 +57,7 @@ def convert(source: ModelSource, request: Request) -> Result:
 
     # 5. Verify.
     outcome = _verified(conversion, evidence, trace=request.wants_trace)
-    result = Result(conversion, conversion_report(original, draft, conversion, outcome, request))
+    result = Result(conversion, conversion_report(original, draft, conversion, outcome, request), settings)
     _log.debug("verdict: %s", result.report.verdict)
 
     # 6. Save.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from amp.choices import Dtype
 from amp.errors import InputError
@@ -26,14 +25,6 @@ class Request:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.progress = settings.running.progress
-
-    def with_output_beside(self, model: Path) -> Request:
-        """Give the run the command line's default output, unless it names one."""
-        writing = self.settings.writing
-        if writing.output is None:
-            output = model.parent / f"{model.stem}.{self.dtype}.onnx"
-            self.settings = replace(self.settings, writing=replace(writing, output=output))
-        return self
 
     @cached_property
     def saved(self) -> SavedPlan | None:

@@ -9,20 +9,32 @@ from pathlib import Path
 from onnx import ModelProto
 
 from amp import files
-from amp.errors import AmpError
+from amp.choices import Verdict
+from amp.errors import AmpError, InputError
 from amp.files import PathLike
 from amp.model.save import save, with_first_names
 from amp.pipeline.conversion import Conversion
+from amp.pipeline.destinations import but_the_plan, inputs_of
 from amp.plan.planfile import SavedPlan
 from amp.report.report import Report
+from amp.settings import Settings
+
+_NOT_KEPT = "the models of a folder are not kept in memory; pass output= and save_plan= to amp.convert"
 
 
 class Result:
     """A converted model with its report. Weights are read from the original's files when needed."""
 
-    def __init__(self, conversion: Conversion, report: Report) -> None:
+    def __init__(self, conversion: Conversion, report: Report, settings: Settings) -> None:
         self.report = report
         self._model, self._plan, self._sites = conversion.view.model, conversion.plan, conversion.facts.sites
+        self._writing, self._inputs = settings.writing, inputs_of(settings, [self._model])
+        self._inputs_but_the_plan = but_the_plan(self._inputs, settings)
+
+    @property
+    def reports(self) -> tuple[Report, ...]:
+        """One for each model."""
+        return (self.report,)
 
     @cached_property
     def model(self) -> ModelProto:
@@ -31,13 +43,39 @@ class Result:
 
     def save(self, path: PathLike) -> None:
         """Write the model as it was verified, streaming the weights. Edits to `model` are not included."""
-        size = save(self._model, Path(path))
+        data_file, keep_names = self._writing.data_file, self._writing.keep_data_names
+        size = save(self._model, Path(path), data_file, keep_data_names=keep_names, protected=self._inputs)
         census = self.report.census and replace(self.report.census, size=size)
         self.report = replace(self.report, output=str(path), census=census)
 
     def save_plan(self, path: PathLike) -> None:
-        files.check_writable(Path(path), self._model.files)
+        files.check_writable(Path(path), self._inputs_but_the_plan)
         files.write(Path(path), SavedPlan.of(self._plan, self._sites).to_json().encode())
+
+
+class FolderResult(Result):
+    """Of a folder: `reports` has one for each model, and `report` is the one with the gravest verdict."""
+
+    def __init__(self, reports: list[Report]) -> None:
+        self.report, self._reports = gravest(reports), tuple(reports)
+
+    @property
+    def reports(self) -> tuple[Report, ...]:
+        return self._reports
+
+    @cached_property
+    def model(self) -> ModelProto:
+        raise InputError(_NOT_KEPT)
+
+    def save(self, path: PathLike) -> None:
+        raise InputError(_NOT_KEPT)
+
+    def save_plan(self, path: PathLike) -> None:
+        raise InputError(_NOT_KEPT)
+
+
+def gravest(reports: list[Report]) -> Report:
+    return min(reports, key=lambda report: list(Verdict).index(report.verdict))
 
 
 class VerificationError(AmpError):

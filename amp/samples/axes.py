@@ -26,6 +26,10 @@ _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
 _SUMS = {"total_sequence_length": "past_sequence_length + sequence_length"}
 
 
+class CannotMakeUp(InputError):
+    """No inputs were found on which the model runs."""
+
+
 class Lengths(NamedTuple):
     """The sizes of the dynamic axes in one sample."""
 
@@ -95,7 +99,7 @@ def _dims_of(value: ValueInfoProto, is_given: bool) -> Sequence[TensorShapeProto
     while declared.WhichOneof("value") in ("sequence_type", "optional_type"):
         declared = getattr(declared, str(declared.WhichOneof("value"))).elem_type
     if not (is_given or declared.tensor_type.HasField("shape")):
-        raise InputError(f"cannot make up a value for {describe(value)}; pass --shape {value.name}=... or --data")
+        raise CannotMakeUp(f"cannot make up a value for {describe(value)}; pass --shape {value.name}=... or --data")
     return declared.tensor_type.shape.dim
 
 

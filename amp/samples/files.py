@@ -9,39 +9,70 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import ValueInfoProto, numpy_helper
 
 from amp import files
 from amp.errors import InputError, one_line
+from amp.samples.archives import UNNAMED, member_name, read_arrays
 
-UNNAMED = "arr_0"
-"""numpy's name for an array that was saved without one."""
+SOURCE_FILE = "source.json"
+"""Beside recorded samples: which model they are for."""
 
 _SUFFIXES = (".npz", ".npy", ".json")
 _KINDS = ".npz or .npy files, test_data_set_* folders or Polygraphy's JSON"
-_CORRUPT = (ValueError, TypeError, EOFError, KeyError, zipfile.BadZipFile, zlib.error, DecodeError)
+_CORRUPT = (
+    ValueError,
+    TypeError,
+    EOFError,
+    LookupError,
+    OverflowError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    DecodeError,
+)
+
+
+def samples_in(folder: Path) -> list[Path]:
+    """The files, or folders of .pb files, that are the samples in a folder."""
+    if any(folder.glob("input_*.pb")):
+        return [folder]
+    # Hidden files are passed over: macOS leaves a "._" twin beside each file on foreign disks.
+    visible = [child for child in folder.iterdir() if not child.name.startswith(".")]
+    found = [child for child in visible if child.is_dir() and child.name.startswith("test_data_set_")]
+    for suffixes in (_SUFFIXES[:2], _SUFFIXES[2:]):
+        found = found or [child for child in visible if child.suffix.lower() in suffixes and child.is_file()]
+    return sorted(found, key=lambda child: re.sub(r"\d+", lambda digits: digits[0].zfill(12), child.name))
 
 
 def sample_paths(path: Path) -> list[Path]:
-    """The files, or folders of .pb files, that `path` stands for."""
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder")
-    if not path.is_dir() or any(path.glob("input_*.pb")):
-        return [path]
-    # Hidden files are passed over: macOS leaves a "._" twin beside each file on foreign disks.
-    visible = [child for child in path.iterdir() if not child.name.startswith(".")]
-    found = [child for child in visible if child.is_dir() and child.name.startswith("test_data_set_")]
-    for suffixes in (_SUFFIXES[:2], _SUFFIXES[2:]):
-        found = found or [child for child in visible if child.suffix.lower() in suffixes]
+    """The samples that `path` stands for."""
+    try:
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder")
+        found = samples_in(path) if path.is_dir() else [path]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
     if not found:
         raise InputError(f"{path}: no samples here; expected {_KINDS}")
-    return sorted(found, key=lambda child: re.sub(r"\d+", lambda digits: digits[0].zfill(12), child.name))
+    return found
+
+
+def files_of_samples(path: Path) -> list[Path]:
+    """The files that may be read when `path` is given, so that none of them is overwritten."""
+    if not files.is_folder(path):
+        return [path]
+    found = [child for child in path.rglob("*") if child.suffix.lower() in (".npz", ".npy", ".pb")]
+    found += path.rglob(SOURCE_FILE)
+    with suppress(InputError):
+        found += sample_paths(path)
+    return found
 
 
 def read_samples(path: Path, inputs: Sequence[ValueInfoProto]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -51,10 +82,10 @@ def read_samples(path: Path, inputs: Sequence[ValueInfoProto]) -> Iterator[tuple
             samples = _read(source, inputs)
         except OSError as error:
             raise InputError(f"{source}: {error.strerror or one_line(error)}") from error
+        except MemoryError as error:
+            raise InputError(f"{source}: there is not enough memory to read it") from error
         except _CORRUPT as error:
-            pickled = "pickle" in str(error)
-            cause = "not plain arrays, and amp unpickles nothing" if pickled else one_line(error, 160)
-            raise InputError(f"{source}: cannot be read as a sample: {cause}") from error
+            raise InputError(f"{source}: cannot be read as a sample: {one_line(error, 160)}") from error
         for index, sample in enumerate(samples):
             yield (f"{source}[{index}]" if len(samples) > 1 else str(source)), sample
 
@@ -69,8 +100,18 @@ def _read(path: Path, inputs: Sequence[ValueInfoProto]) -> list[dict[str, Any]]:
     if path.suffix.lower() == ".json":
         return _polygraphy(path)
     with path.open("rb") as file:
-        loaded = np.load(file, allow_pickle=False)
-        return [{UNNAMED: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)]
+        return [_with_sequences(read_arrays(file, path.stat().st_size), inputs)]
+
+
+def _with_sequences(arrays: dict[str, Any], inputs: Sequence[ValueInfoProto]) -> dict[str, Any]:
+    """Gather the tensors NAME[0], NAME[1] and so on of each input that is a sequence."""
+    for value in inputs:
+        members: list[Any] = []
+        while not value.type.HasField("tensor_type") and member_name(value.name, len(members)) in arrays:
+            members.append(arrays.pop(member_name(value.name, len(members))))
+        if members:
+            arrays[value.name] = members
+    return arrays
 
 
 def _test_data_set(folder: Path, inputs: Sequence[ValueInfoProto]) -> dict[str, Any]:
@@ -101,6 +142,7 @@ def _polygraphy(path: Path) -> list[dict[str, Any]]:
     def decode(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return np.load(io.BytesIO(base64.b64decode(value["array"])), allow_pickle=False)
+        content = base64.b64decode(value["array"])
+        return read_arrays(io.BytesIO(content), len(content))[UNNAMED]
 
     return [{name: decode(value) for name, value in feed.items()} for feed in feeds]

@@ -11,12 +11,12 @@ import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
 from amp.choices import Origin
-from amp.errors import InputError, unknown
+from amp.errors import unknown
 from amp.graph.ops import MOVES
 from amp.graph.view import Step, View
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT_TYPES, Array
-from amp.samples.axes import Axes, Lengths
+from amp.samples.axes import Axes, CannotMakeUp, Lengths
 from amp.samples.samples import Samples, required_inputs
 
 MAX_ELEMENTS = 1 << 28
@@ -38,7 +38,7 @@ def candidates(view: View, shapes: Mapping[str, Sequence[int]]) -> Iterator[Samp
         chosen = [axes.shapes(one) for one in lengths]
         total = max(sum(map(math.prod, shaped.values())) for shaped, _ in chosen)
         if total > MAX_ELEMENTS and not tried:
-            raise InputError(
+            raise CannotMakeUp(
                 f"{view.model.label}: made-up inputs would hold {total} elements, and the limit is "
                 f"{MAX_ELEMENTS}; pass --data, a smaller --shape, or --no-verify"
             )

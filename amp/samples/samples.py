@@ -13,9 +13,11 @@ from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 from amp.choices import Origin
 from amp.errors import InputError, one_line
 from amp.files import PathLike
-from amp.model.formats import FLOAT_TYPES, Array
+from amp.model.formats import BF16, FLOAT_TYPES, Array
 from amp.model.model import Model
-from amp.samples.files import UNNAMED, read_samples
+from amp.samples.archives import MAX_BYTES, UNNAMED
+from amp.samples.files import read_samples
+from amp.samples.recordings import assign, recordings_in
 from amp.samples.spool import Spool, Values
 
 Data = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
@@ -48,7 +50,7 @@ class Samples:
 
 def load_samples(model: Model, sources: Iterable[Data], origin: Origin = Origin.GIVEN) -> Samples:
     samples = Samples(model, origin)
-    for source in sources:
+    for source in _with_own_recordings(model, sources):
         before = len(samples)
         for label, sample in _labelled(model, source):
             samples.add(label, sample)
@@ -79,7 +81,7 @@ def fit_sample(model: Model, label: str, sample: Mapping[str, Any]) -> Values:
         if missing := [v.name for v in required if v.name not in sample and not v.type.HasField("optional_type")]:
             raise ValueError(f"input {missing[0]!r} is missing")
         return {name: _fit(name, value, declared[name].type) for name, value in sample.items()}
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         expected = ", ".join(map(describe, required)) or "no inputs"
         raise InputError(f"{label}: {one_line(error)}; the model expects {expected}") from error
 
@@ -91,6 +93,20 @@ def describe(value: ValueInfoProto) -> str:
     axes = (str(dim.dim_value) if dim.HasField("dim_value") else dim.dim_param or "?" for dim in tensor.shape.dim)
     shape = f"[{', '.join(axes)}]" if tensor.HasField("shape") else ""
     return f"{value.name}: {helper.tensor_dtype_to_np_dtype(tensor.elem_type).name}{shape}"
+
+
+def _with_own_recordings(model: Model, sources: Iterable[Data]) -> Iterator[Data]:
+    """A folder that `amp.record` wrote stands for the samples of this model in it."""
+    for source in sources:
+        recordings = recordings_in(source)
+        if not recordings:
+            yield source
+            continue
+        own = assign(recordings, [Path(model.label)])[0]
+        if not own:
+            names = ", ".join(recording.name for recording in recordings[:8])
+            raise InputError(f"{source}: no samples here for {model.label}, only for {names}; name one such folder")
+        yield from own
 
 
 def _labelled(model: Model, data: Data) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -125,6 +141,12 @@ def _as_type(name: str, array: Array, elem_type: int) -> Array:
     wanted = helper.tensor_dtype_to_np_dtype(elem_type)
     if array.dtype == wanted:
         return array
+    if array.dtype.kind == "V" and not issubclass(array.dtype.type, np.void):  # bfloat16 in memory
+        array = array.astype(np.float32)
+    elif array.dtype.kind == "V":
+        return _as_type(name, _from_bits(name, array, elem_type), elem_type)
+    if array.size * wanted.itemsize > max(MAX_BYTES, 2 * array.nbytes):
+        raise ValueError(f"{name!r} is {array.dtype.name}, and would pass {MAX_BYTES >> 30} GiB as {wanted.name}")
     if (elem_type == TensorProto.STRING) != (array.dtype.kind in "USO") or array.dtype.kind == "c":
         raise ValueError(f"{name!r} is {array.dtype.name}")
     if elem_type == TensorProto.STRING:
@@ -140,3 +162,14 @@ def _as_type(name: str, array: Array, elem_type: int) -> Array:
     if not np.all(kept):
         raise ValueError(f"{name!r} is {array.dtype.name}, with values that {wanted.name} cannot hold")
     return cast
+
+
+def _from_bits(name: str, array: Array, elem_type: int) -> Array:
+    """numpy saves bfloat16 and the 8-bit floats as bytes without a type, so the input's type says what they are."""
+    wanted = helper.tensor_dtype_to_np_dtype(elem_type)
+    if array.dtype.names is None:
+        if wanted.kind == "V" and wanted.itemsize == array.itemsize:
+            return array.view(wanted)
+        if elem_type in FLOAT_TYPES and array.itemsize == 2:  # no other type of two bytes is saved in this way
+            return array.view(BF16.numpy_type)
+    raise ValueError(f"{name!r} holds values of {array.itemsize} bytes with no number type")

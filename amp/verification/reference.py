@@ -19,6 +19,7 @@ from amp.runtime.explaining import SampleError, explained
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import CPU, Runtime
 from amp.samples import made_up
+from amp.samples.axes import CannotMakeUp
 from amp.samples.samples import Samples, fit_sample
 from amp.samples.spool import Spool, Values
 from amp.settings import Progress
@@ -71,7 +72,7 @@ class Reference:
                 return cls(view, samples, bench)
             except SampleError as error:
                 failures.append(error)
-        raise InputError(f"{failures[0]}; pass real inputs with --data, or other sizes with --shape")
+        raise CannotMakeUp(f"{failures[0]}; pass real inputs with --data, or other sizes with --shape")
 
     def tallies(self, default_tolerance: float, *, ignoring_metric: bool = False) -> list[Tally]:
         floats = {name: is_float(value) for name, value in self.outputs[0].items()}

@@ -1,0 +1,94 @@
+"""The names under which transformers.js loads a model, and what it has to be told in `config.json`.
+
+It fetches `onnx/NAME_fp16.onnx`, and the data file beside it only if `use_external_data_format` says that
+there is one. Before version 4.2 it takes the cache's type from `kv_cache_dtype`, and not from the model.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from onnx import TensorProto
+
+from amp import files
+from amp.choices import Dtype
+from amp.errors import InputError
+from amp.model.load import data_names_of, parse
+from amp.options import INLINE
+from amp.pipeline.request import Request
+from amp.settings import Settings
+
+CONFIG = "config.json"
+_SUFFIX, _SECTION = "_fp16", "transformers.js_config"
+_DTYPES = ("fp32", "fp16", "q8", "int8", "uint8", "q4", "q4f16", "bnb4")
+
+
+def hub_path(model: Path) -> Path:
+    """The converted model's place in the repository that holds `model`."""
+    folder = model.parent if model.parent.name == "onnx" else model.parent / "onnx"
+    return folder / f"{model.stem}{_SUFFIX}.onnx"
+
+
+def with_hub_names(settings: Settings, output: Path) -> Settings:
+    if Request(settings).dtype != Dtype.FP16:
+        raise InputError("--layout hub: transformers.js has no name for bf16; use fp16, or --layout same")
+    data_file = settings.writing.data_file or f"{output.name}_data"
+    if data_file not in (INLINE, f"{output.name}_data"):
+        raise InputError(f"--layout hub names the data file {output.name}_data; --data-file can only be inline")
+    return settings.but(output=output, data_file=data_file)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config = files.parse(path, json.loads)
+    if not isinstance(config, dict) or not isinstance(config.get(_SECTION) or {}, dict):
+        raise InputError(f"{path}: expected an object, with an object or nothing under {_SECTION!r}")
+    return config
+
+
+def updated_config(path: Path, converted: Sequence[Path]) -> bytes:
+    """The configuration at `path`, with what transformers.js has to know of the `converted` models."""
+    chunks, cache_types = {}, set[int]()
+    for model in converted:
+        proto = parse(model)
+        chunks[model.name] = len(data_names_of(proto))
+        cache = (value for value in proto.graph.input if value.name.startswith("past_key_values"))
+        cache_types.update(value.type.tensor_type.elem_type for value in cache)
+    if len(cache_types) > 1:
+        raise InputError("--layout hub: transformers.js takes one type for the whole cache; name all of it in --io")
+    config = read_config(path)
+    section = config[_SECTION] = config.get(_SECTION) or {}
+    devices = section.get("device_config")
+    overrides = [table for table in devices.values() if isinstance(table, dict)] if isinstance(devices, dict) else []
+    for table in (section, *overrides):
+        if table is section or "use_external_data_format" in table:
+            _set_chunks(table, chunks)
+        if cache_types and (table is section or "kv_cache_dtype" in table):
+            _set_cache_type(table, "float16" if cache_types == {TensorProto.FLOAT16} else "float32")
+    return f"{json.dumps(config, indent=2)}\n".encode()
+
+
+def _set_chunks(table: dict[str, Any], chunks: dict[str, int]) -> None:
+    """What held for all files goes on holding for the other variants, which a model's bare name stands for."""
+    earlier = table.get("use_external_data_format") or {}
+    if not isinstance(earlier, dict):
+        earlier = dict.fromkeys((name.removesuffix(f"{_SUFFIX}.onnx") for name in chunks), earlier)
+    table["use_external_data_format"] = earlier | chunks
+
+
+def _set_cache_type(table: dict[str, Any], name: str) -> None:
+    earlier = table.get("kv_cache_dtype")
+    if earlier is False:  # the model is to be run without a cache
+        return
+    if not isinstance(earlier, dict):
+        earlier = dict.fromkeys(_DTYPES, earlier) if earlier else {}
+    table["kv_cache_dtype"] = earlier | {"fp16": name}
+
+
+def advice_without_config(output: Path) -> str:
+    return (
+        f'transformers.js fetches {output.name}_data only if {CONFIG} has "{_SECTION}": '
+        f'{{"use_external_data_format": {{"{output.name}": 1}}}}; amp sets that when it converts their folder'
+    )

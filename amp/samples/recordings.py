@@ -1,0 +1,96 @@
+"""The folder that `amp.record` writes: a folder of samples for each model, and which model each is for."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from amp import files
+from amp.errors import InputError
+from amp.samples.files import SOURCE_FILE, samples_in
+
+_FORMAT, _VERSION = "amp-recording", 1
+_NOTICE = "These samples hold the data that the application was given. Share them only as you would share that data."
+_CERTAIN = 1000
+
+
+@dataclass(frozen=True)
+class Source:
+    """The model that samples were recorded from: its file, or for a session made from bytes, their hash."""
+
+    path: str = ""
+    sha256: str = ""
+
+    def write(self, folder: Path) -> None:
+        record = {"format": _FORMAT, "version": _VERSION, **asdict(self), "notice": _NOTICE}
+        files.write(folder / SOURCE_FILE, f"{json.dumps(record, indent=2)}\n".encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> Source | None:
+        """None for a folder that was filled by hand."""
+        path = folder / SOURCE_FILE
+        if not path.is_file():
+            return None
+        record = files.parse(path, json.loads)
+        if not isinstance(record, dict) or record.get("format") != _FORMAT:
+            return None
+        if record.get("version") != _VERSION:
+            raise InputError(f"{path}: version {record.get('version')!r} is unknown; this amp reads version {_VERSION}")
+        return cls(str(record.get("path", "")).replace("\0", ""), str(record.get("sha256", "")))
+
+
+def recordings_in(root: object) -> list[Path]:
+    """The folders of samples in `root`. There are none if it holds samples itself, or is no folder."""
+    with suppress(OSError):  # reading the samples will say what is wrong
+        if isinstance(root, Path) and root.is_dir() and not samples_in(root):
+            folders = (child for child in root.iterdir() if child.is_dir() and not child.name.startswith("."))
+            return sorted(filter(samples_in, folders))
+    return []
+
+
+def assign(recordings: Sequence[Path], models: Sequence[Path]) -> list[list[Path]]:
+    """The recordings of each model.
+
+    Files may have moved since they were recorded, and may share a name, as `unet/model.onnx` and
+    `vae/model.onnx` do. So a model and a recording belong together if neither has a closer match.
+    """
+    candidates = [_Candidate(model) for model in models]
+    closeness = {}
+    for recording in recordings:
+        source = Source.read(recording)
+        closeness[recording] = [candidate.closeness(recording, source) for candidate in candidates]
+    assigned = []
+    for index in range(len(models)):
+        own = {recording: row[index] for recording, row in closeness.items() if 0 < row[index] == max(row)}
+        assigned.append([recording for recording in own if own[recording] == max(own.values())])
+    return assigned
+
+
+@dataclass
+class _Candidate:
+    path: Path
+
+    def closeness(self, recording: Path, source: Source | None) -> int:
+        by_name = int(recording.name == self.path.stem)
+        if source is None:
+            return by_name
+        if source.sha256:
+            return _CERTAIN if source.sha256 == self._sha256 else by_name
+        if files.is_among(self.path, [Path(source.path)]):
+            return _CERTAIN
+        recorded, own = PurePosixPath(source.path).parts, self.path.absolute().parts
+        shared = 0  # how many parts the two paths end with alike
+        while shared < min(len(recorded), len(own)) and recorded[-1 - shared] == own[-1 - shared]:
+            shared += 1
+        return max(shared, by_name)
+
+    @cached_property
+    def _sha256(self) -> str | None:
+        with suppress(OSError), self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        return None
