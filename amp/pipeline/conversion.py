@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from amp.choices import Level
 from amp.errors import InputError
 from amp.graph.census import take_census
-from amp.graph.sites import Sites
 from amp.graph.view import View
+from amp.pipeline.attempts import attempted, rewritten
+from amp.pipeline.repair import Repairer
+from amp.pipeline.troubles import would_mislead_tuner
 from amp.plan.hazard import Facts
 from amp.plan.plan import Plan
 from amp.plan.planfile import SavedPlan
 from amp.plan.planner import Planner
 from amp.plan.replay import recheck
-from amp.rewrite.casts import apply_plan
-from amp.rewrite.stamp import stamp
-from amp.tune.trials import Attempt
 from amp.tune.tuner import Tuner
 from amp.verification.findings import Tuning
 from amp.verification.reference import Reference
-from amp.verification.verifier import Outcome, Verifier
+from amp.verification.verifier import Outcome
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def replayed(facts: Facts, saved: SavedPlan) -> Conversion:
     if not plan.stored_weights <= facts.view.constants.keys():
         plan = _with_weights_found_again(plan, facts, saved.path)
     plan, notes = recheck(plan, facts, saved.path)
-    return Conversion(facts, plan, _converted(facts.sites, plan), notes=tuple(notes))
+    return Conversion(facts, plan, rewritten(facts.sites, plan), notes=tuple(notes))
 
 
 def _with_weights_found_again(plan: Plan, facts: Facts, where: str) -> Plan:
@@ -56,36 +56,43 @@ def _with_weights_found_again(plan: Plan, facts: Facts, where: str) -> Plan:
     return replace(plan, stored_weights=storable)
 
 
-def planned(facts: Facts) -> Conversion:
-    plan = Planner(facts).plan({}, () if facts.policy.stores_weights else None)
-    return Conversion(facts, plan, _converted(facts.sites, plan))
-
-
-def tuned(facts: Facts, reference: Reference, max_trials: int) -> Conversion:
-    def attempt(plan: Plan) -> Attempt:
-        view = _converted(facts.sites, plan)
-        return Attempt(plan, view, Verifier(reference, view, plan.form, plan.preparation.loss_scaling).run())
-
+def unverified(facts: Facts, original: View) -> Conversion:
+    """Nothing is run, so only an invalid result can be repaired."""
     planner = Planner(facts)
-    tuner = Tuner(planner, reference, attempt, max_trials)
-    if facts.policy.level is Level.WEIGHTS:
-        first = attempt(planner.plan({}, ()))
-        best = tuner.tune_weights(first)
-    else:
-        first = attempt(planner.plan({}))
-        best = tuner.tune_nodes(first)
-        if facts.policy.stores_weights and best.outcome.score <= 1:
-            stored = tuner.tune_weights(attempt(planner.plan(tuner.tuned, ())))
-            best = stored if stored.outcome.score <= 1 else best
+    repairer = Repairer(planner, original)
+    plan, view = repairer.made_valid(_first_plan(planner))
+    return Conversion(facts, plan, view, problem=repairer.problem, notes=tuple(repairer.notes))
+
+
+def untuned(facts: Facts, original: View, reference: Reference) -> Conversion:
+    planner = Planner(facts)
+    repairer = Repairer(planner, original)
+    best = repairer.made_sound(attempted(facts.sites, reference, _first_plan(planner)), reference, with_results=False)
+    return Conversion(facts, best.plan, best.view, best.outcome, None, repairer.problem, tuple(repairer.notes))
+
+
+def tuned(facts: Facts, original: View, reference: Reference, max_trials: int) -> Conversion:
+    planner, attempt = Planner(facts), partial(attempted, facts.sites, reference)
+    tuner, repairer = Tuner(planner, reference, attempt, max_trials), Repairer(planner, original)
+    weights_only = facts.policy.level is Level.WEIGHTS
+
+    first = attempt(planner.plan({}, () if weights_only else None))
+    if would_mislead_tuner(first.outcome, reference):
+        first = repairer.made_sound(first, reference, with_results=True)
+
+    best = tuner.tune_weights(first) if weights_only else tuner.tune_nodes(first)
+    if not weights_only and facts.policy.stores_weights and best.outcome.score <= 1:
+        stored = tuner.tune_weights(attempt(planner.plan(tuner.tuned, ())))
+        best = stored if stored.outcome.score <= 1 else best
     tuning = None
     if tuner.budget.used:
         before = take_census(first.view, first.outcome.measures).work_share
         tuning = Tuning(tuner.budget.used, len(first.plan.low - best.plan.low), before)
-    problem = tuner.problem if best.outcome.score > 1 else None
-    return Conversion(facts, best.plan, best.view, best.outcome, tuning, problem)
+
+    best = repairer.made_sound(best, reference, with_results=True)
+    problem = repairer.problem or (tuner.problem if best.outcome.score > 1 else None)
+    return Conversion(facts, best.plan, best.view, best.outcome, tuning, problem, tuple(repairer.notes))
 
 
-def _converted(sites: Sites, plan: Plan) -> View:
-    model = apply_plan(sites, plan)
-    stamp(model, plan)
-    return View(model)
+def _first_plan(planner: Planner) -> Plan:
+    return planner.plan({}, () if planner.facts.policy.stores_weights else None)

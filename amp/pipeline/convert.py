@@ -11,7 +11,7 @@ import logging
 from amp.choices import Verdict
 from amp.graph.sites import Sites
 from amp.model.load import ModelSource
-from amp.pipeline.conversion import Conversion, planned, replayed, tuned
+from amp.pipeline.conversion import Conversion, replayed, tuned, untuned, unverified
 from amp.pipeline.destinations import check_destinations
 from amp.pipeline.evidence import Evidence
 from amp.pipeline.preparing import prepared
@@ -21,6 +21,7 @@ from amp.pipeline.result import Result
 from amp.plan.hazard import Facts
 from amp.prepare.inlining import open_model
 from amp.runtime.sessions import start_worker
+from amp.verification.reference import Reference
 from amp.verification.verifier import Outcome, Verifier
 
 _log = logging.getLogger(__name__)
@@ -44,19 +45,22 @@ def convert(source: ModelSource, request: Request) -> Result:
     sites, max_shapes = Sites(draft.view, brief.policy.form), dict(settings.judging.max_shape)
     facts = Facts(sites, brief.policy, draft.record, measures, bench.criteria.forgives, max_shapes)
 
-    # 4. Plan and rewrite.
+    # 4. Plan and rewrite. A new plan is tried, tuned and repaired on the way.
     bench.progress("planning", 0, None)
+    tried_on = evidence.for_tuning if settings.converting.tune else evidence.for_verdict
     if saved:
         conversion = replayed(facts, saved)
-    elif settings.converting.tune and evidence.for_tuning:
-        conversion = tuned(facts, evidence.for_tuning, settings.converting.max_trials)
+    elif tried_on is None:
+        conversion = unverified(facts, original)
+    elif settings.converting.tune:
+        conversion = tuned(facts, original, tried_on, settings.converting.max_trials)
     else:
-        conversion = planned(facts)
+        conversion = untuned(facts, original, tried_on)
     for key, why in conversion.plan.fp32.items():
         _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
 
     # 5. Verify.
-    outcome = _verified(conversion, evidence, trace=request.wants_trace)
+    outcome = _verified(conversion, tried_on, evidence, trace=request.wants_trace)
     result = Result(conversion, conversion_report(original, draft, conversion, outcome, request), settings)
     _log.debug("verdict: %s", result.report.verdict)
 
@@ -70,13 +74,14 @@ def convert(source: ModelSource, request: Request) -> Result:
     return result
 
 
-def _verified(conversion: Conversion, evidence: Evidence, *, trace: bool) -> Outcome | None:
+def _verified(conversion: Conversion, tried_on: Reference | None, evidence: Evidence, *, trace: bool) -> Outcome | None:
     """The verdict comes from the held-out samples if there are any, unless the others already fail."""
     outcome = conversion.outcome
-    reference = evidence.for_tuning if outcome and outcome.score > 1 else evidence.for_verdict
+    has_failed = outcome is not None and (outcome.score > 1 or conversion.problem is not None)
+    reference = tried_on if has_failed else evidence.for_verdict
     if reference is None:
         return None
     verifier = Verifier(reference, conversion.view, conversion.plan.form, conversion.plan.preparation.loss_scaling)
-    if outcome is None or reference is not evidence.for_tuning:
+    if outcome is None or reference is not tried_on:
         outcome = verifier.run()
     return verifier.conclude(outcome, trace=trace)

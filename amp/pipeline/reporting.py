@@ -23,7 +23,7 @@ from amp.policy.releases import oldest_onnxruntime
 from amp.prepare.draft import Draft
 from amp.report import wording
 from amp.report.report import NodeReason, Report, TensorRange
-from amp.verification.faults import validity_faults
+from amp.verification.shipped import file_faults
 from amp.verification.verifier import Outcome
 
 
@@ -31,7 +31,7 @@ def conversion_report(
     original: View, draft: Draft, conversion: Conversion, outcome: Outcome | None, request: Request
 ) -> Report:
     plan, facts = conversion.plan, conversion.facts
-    problems = outcome.verification.problems if outcome else validity_faults(original, conversion.view)
+    problems = outcome.verification.problems if outcome else file_faults(original, conversion.view)
     rescaled = {
         key: Why(Rule.RESCALED, f"by 2^{-rescale.shifts[2]}, as its {rescale.reason}")
         for key, rescale in plan.rescales.items()

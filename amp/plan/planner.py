@@ -42,11 +42,13 @@ class Planner:
         self.units = norms + activations
         """Spelled-out norms and activations, as their sites. A Cast inside one would break its fusion."""
         self._hazards = survey(facts, all_hazards())
+        self.repairs: dict[str, Why] = {}
+        """Sites that were found to break the model, which every later plan keeps in fp32."""
 
     def plan(self, tuned: Mapping[str, Why], exact_weights: Collection[str] | None = None) -> Plan:
         """Weights of fp32 nodes are stored in 16 bits unless `exact_weights` names the node, or is None."""
         sites, policy = self.sites, self.facts.policy
-        pins = pin(sites, policy, {**tuned, **self._hazards.pins}, self._in_activations)
+        pins = pin(sites, policy, {**tuned, **self.repairs, **self._hazards.pins}, self._in_activations)
         rescales = {key: rescale for key, rescale in self._hazards.rescales.items() if key not in pins.fp32}
         Placement(sites, self.costs, pins, rescales, self._low_io).run(self.units)
         low = frozenset(key for key in sites.all if key not in pins.fp32)
@@ -94,7 +96,12 @@ class Planner:
 
         # What goes with a pinned site, as a part of one unit, has its rule without being found itself.
         rules = {hazard.rule for hazard in all_hazards() if hazard.exact_weights}
-        needs_exact = {*exact, *self._hazards.exact_weights, *(key for key in fp32 if fp32[key].rule in rules)}
+        needs_exact = {
+            *exact,
+            *self.repairs,
+            *self._hazards.exact_weights,
+            *(key for key in fp32 if fp32[key].rule in rules),
+        }
         view, constants, stored = self.sites.view, self.facts.constants, set()
         for name in constants.extents:
             readers = [site.key for site in self.sites.readers[name] if site.key in fp32]

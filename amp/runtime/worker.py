@@ -37,6 +37,7 @@ _IMPORT_PATH = [str(Path(entry).absolute()) for entry in sys.path]
 # Status codes, and places in onnxruntime's own source with their C++ signatures
 _PREAMBLE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|Non-zero status code returned while running (?=\w+ node)|Name:'' |Status Message: "
     r"|\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\(.*?\)(?: const)? (?:\[with .*?\] )?)?"
 )
 

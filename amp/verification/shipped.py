@@ -1,30 +1,119 @@
-"""Checking the file that is shipped, which the twin cannot speak for."""
+"""Checking the file that is shipped, which the twin cannot speak for.
+
+The twin knows nothing of onnxruntime's optimiser, nor of what a 16-bit kernel does inside. So the file itself is
+run as a user would run it, on every sample, and is held to the same tolerance as the twin.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import weakref
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from amp.graph.view import View
 from amp.model.formats import BF16, Format
 from amp.policy.loss_scaling import LossScaling
-from amp.runtime.runner import open_runner
-from amp.runtime.sessions import RunError
+from amp.runtime.noise import with_fixed_draws
 from amp.verification.faults import validity_faults
-from amp.verification.findings import Verification
+from amp.verification.findings import OutputCheck, Verification
 from amp.verification.reference import Reference
+from amp.verification.runs import Run, Runs
+
+
+class Examined(NamedTuple):
+    run: Run
+    optimised: bool
+    """False if the optimiser had to be left out, because it spoils the original too."""
 
 
 def check_file(
     reference: Reference, converted: View, form: Format, scaling: LossScaling | None, verification: Verification
 ) -> Verification:
-    bench, faults = reference.bench, validity_faults(reference.view, converted)
+    """The verification, with what only the file itself shows."""
+    if faults := file_faults(reference.view, converted):
+        return replace(verification, faults=(*faults, *verification.faults))
+    if not verification.outputs:  # it did not run, and the verification says why
+        return verification
+    on_provider = reference.bench.on_provider
+    if on_provider and with_fixed_draws(converted) is converted.model:  # this very file gave the verification
+        return verification
+    compare = not verification.problems and not on_provider
+    examined = examine(reference, converted, form, scaling, compare=compare)
+    if examined is None:
+        return verification
+    if not examined.optimised:
+        spot = "the file ran with onnxruntime's optimiser off, since the original too fails with it on"
+        verification = replace(verification, blind_spots=(*verification.blind_spots, spot))
+    if examined.run.error:
+        return replace(verification, faults=(_failure(examined, reference), *verification.faults))
+    return _with_results_of(examined.run, reference, verification) if compare else verification
+
+
+def file_faults(original: View, converted: View) -> tuple[str, ...]:
+    """What makes the file invalid. The checker runs once, however often this is asked."""
+    return converted.once(_Validation(original))
+
+
+def examine(
+    reference: Reference, converted: View, form: Format, scaling: LossScaling | None, *, compare: bool
+) -> Examined | None:
+    """Run the file, once however often this is asked. Unless `compare`, it only has to run on the first sample."""
     has_bf16 = any(kind.elem == BF16.elem_type for kind in converted.types.values())
-    if not faults and not has_bf16 and not bench.on_provider:
-        bench.progress("loading the result", 0, None)
-        try:
-            with open_runner(converted.model, bench.cpu, scaling, as_deployed=True) as runner:
-                if not verification.problems:
-                    runner.run(reference.samples[0])
-        except RunError as error:
-            faults = (f"onnxruntime refuses the converted model with default optimisation: {error}",)
-    return replace(verification, faults=(*faults, *verification.faults))
+    if has_bf16 and not reference.bench.on_provider:
+        return None
+    return converted.once(_Examination(weakref.ref(reference), form, scaling, compare))
+
+
+def _failure(examined: Examined, reference: Reference) -> str:
+    """A sentence for a run of the file that ended in an error."""
+    run, how = examined.run, " with default optimisation" if examined.optimised else ""
+    if not run.loaded:
+        return f"the converted file does not load{how}: {run.error}"
+    where = "an input from the metric" if run.sample is None else reference.samples.labels[run.sample]
+    return f"the converted file does not run on {where}{how}: {run.error}"
+
+
+@dataclass(frozen=True)
+class _Validation:
+    original: View
+
+    def __call__(self, converted: View) -> tuple[str, ...]:
+        return validity_faults(self.original, converted)
+
+
+@dataclass(frozen=True)
+class _Examination:
+    reference: weakref.ref[Reference]
+    """Weak, or a result would keep the samples and the original's outputs for as long as it lives."""
+    form: Format
+    scaling: LossScaling | None
+    compare: bool
+
+    def __call__(self, converted: View) -> Examined:
+        reference = self.reference()
+        assert reference is not None
+        runs, only = Runs(reference, self.form, self.scaling, "running the result"), None if self.compare else 0
+        run = runs.of_file(converted, only)
+        failed = run.error or (self.compare and run.score > 1)
+        if failed and not reference.bench.on_provider:
+            original = replace(runs, scaling=None).of_file(reference.view, run.sample)
+            if original.score > 1 and type(original.error) is type(run.error):
+                return Examined(runs.of_file(converted, only, as_deployed=False), optimised=False)
+        return Examined(run, optimised=True)
+
+
+def _with_results_of(run: Run, reference: Reference, verification: Verification) -> Verification:
+    """Where the file is clearly worse than its twin, its figures are the ones to report."""
+    of_file = {check.name: check for check in run.checks}
+    outputs = tuple(_worse(check, of_file[check.name]) for check in verification.outputs)
+    metric, faults = verification.metric, verification.faults
+    if metric and run.metric is not None and reference.metric_score(run.metric) > 1:
+        metric = replace(metric, converted=run.metric, passed=False)
+    if run.score > 1:
+        faults = ("the twin is within tolerance, but the file itself, on onnxruntime's CPU provider, is not", *faults)
+    return replace(verification, outputs=outputs, metric=metric, faults=faults)
+
+
+def _worse(twin: OutputCheck, file: OutputCheck) -> OutputCheck:
+    beyond_noise = file.error > max(2 * twin.error, (file.tolerance or 0) / 10)
+    return file if beyond_noise or not file.passed else twin
