@@ -28,11 +28,11 @@ class Layout:
     def is_as(self, spelt: str) -> bool:
         return self.axes == Layout.of(spelt, self.sizes).axes
 
-    def permutation_to(self, spelt: str) -> list[int] | None:
+    def permutation_to(self, other: Layout) -> list[int] | None:
         """The Transpose that gives that layout, if one does."""
         left = list(range(len(self.axes)))
         permutation = []
-        for wanted in Layout.of(spelt, self.sizes).axes:
+        for wanted in other.axes:
             source = next((axis for axis in left if self.axes[axis] == wanted), None)
             if source is None:
                 return None

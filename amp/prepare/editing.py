@@ -39,12 +39,22 @@ class Emitter(Builder):
         node.output[:] = outputs
         while not node.output[-1]:
             node.output.pop()
-        earlier = self.view.producer.get(outputs[0])
-        if earlier:
-            if earlier.proto.name:
-                node.name = earlier.proto.name
-            node.metadata_props.extend(earlier.proto.metadata_props)
-        for name in outputs if node.domain else ():  # onnx's inference stops at ops of other domains
+        self.name_last(outputs[0], after=self.view.producer.get(outputs[0]))
+        if node.domain:
+            self.annotate(*outputs)
+
+    def name_last(self, output: str, after: Node | None) -> None:
+        """Let the last node make a known value, under the name of a node that it replaces."""
+        node = self.graph.node[-1]
+        node.output[0] = output
+        if after:
+            if after.proto.name:
+                node.name = after.proto.name
+            node.metadata_props.extend(after.proto.metadata_props)
+
+    def annotate(self, *names: str) -> None:
+        """State the shapes of known values, since onnx's inference stops at ops of other domains."""
+        for name in names:
             if name in symbolic(self.view).shapes:
                 sizes = [size if isinstance(size, int) else None for size in self.shape(name)]
                 self.graph.value_info.append(helper.make_tensor_value_info(name, FLOAT, sizes))

@@ -1,0 +1,159 @@
+"""Following the queries, keys or values back from their product, to where a fused op can best take them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from amp.graph.dims import Dim
+from amp.graph.layouts import REARRANGING, Layout
+from amp.graph.nodes import Node
+from amp.graph.ops import VIEWS
+from amp.graph.patterns import is_read_only_by, made_by
+from amp.graph.symbolic import symbolic
+from amp.graph.view import View
+from amp.model.builder import attribute
+from amp.prepare.editing import Emitter
+from amp.prepare.fusions import rotary
+from amp.prepare.fusions.attention.arranging import FLAT, SPLIT, can_be_rearranged, needs_transpose, rearranged
+from amp.prepare.fusions.scores import scale_factor
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A tensor on the way, which holds the operand in some layout."""
+
+    name: str
+    layout: Layout
+    scale: float = 1.0
+    """What it is still multiplied by before the product."""
+    is_private: bool = True
+    """Whether only the attention reads it, and all that follows it."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    stops: tuple[Stop, ...]
+    """From the product backwards. The last may be made in one of the three ways below."""
+    grouped: Heads | None = None
+    """The fewer heads of which each is repeated."""
+    cache: Node | None = None
+    """The Concat that appends `inner` to the past."""
+    turn: rotary.Rotary | None = None
+    """The rotary embedding of `inner`."""
+    inner: Heads | None = None
+
+    @property
+    def sizes(self) -> Mapping[str, Dim]:
+        return self.stops[0].layout.sizes
+
+    def best_stop(self, spelt: str) -> Stop:
+        wanted = Layout.of(spelt, self.sizes)
+        return min(
+            reversed(self.stops), key=lambda stop: (needs_transpose(stop.layout, wanted), not stop.layout.is_as(spelt))
+        )
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A way to give an operand to a fused op."""
+
+    stop: Stop
+    spelt: str
+    turn: rotary.Rotary | None = None
+    repeats: int = 1
+
+    @property
+    def transposes(self) -> bool:
+        return needs_transpose(self.stop.layout, Layout.of(self.spelt, self.stop.layout.sizes))
+
+    @property
+    def is_as_it_stands(self) -> bool:
+        return self.stop.layout.is_as(self.spelt) and self.turn is None and self.repeats == 1
+
+    def emit(self, out: Emitter, rotary_op: str) -> str:
+        sizes = self.stop.layout.sizes
+        name = rearranged(out, self.stop.name, self.stop.layout, Layout.of(self.spelt, sizes))
+        if self.turn:
+            heads: dict[str, Any] = {"num_heads": sizes["H"]} if rotary_op == rotary.STANDARD else {}
+            name = out.op(rotary_op, *self.turn.inputs(out, rotary_op, name), **heads)
+        if self.repeats > 1:
+            assert isinstance(sizes["D"], int)
+            tiled = out.op("Tile", out.reshape(name, [0, 0, -1, sizes["D"]]), out.ints([1, 1, 1, self.repeats]))
+            name = out.reshape(tiled, [0, 0, -1])
+        return name
+
+
+def flat(heads: Heads, *, turning: bool) -> Operand:
+    """With the heads side by side, as the projection made them. `turning` takes a rotary embedding along."""
+    if heads.grouped:
+        repeats = int(heads.sizes["H"]) // int(heads.grouped.sizes["H"])  # type: ignore[arg-type]
+        return replace(flat(heads.grouped, turning=turning), repeats=repeats)
+    if turning and heads.turn and heads.inner and heads.stops[-1].is_private:
+        return Operand(heads.inner.best_stop(FLAT), FLAT, heads.turn)
+    return Operand(heads.best_stop(FLAT), FLAT)
+
+
+def split(heads: Heads) -> Operand:
+    return Operand(heads.best_stop(SPLIT), SPLIT)
+
+
+def follow(view: View, stop: Stop, readers: tuple[Node, ...], *, may_scale: bool = True) -> Heads:
+    shapes, stops = symbolic(view).shapes, []
+    while True:
+        stop = replace(stop, is_private=stop.is_private and is_read_only_by(view, stop.name, readers))
+        if can_be_rearranged(stop.layout):
+            stops.append(stop)
+        node = view.producer.get(stop.name)
+        if node is None or not node.inputs:
+            break
+        if stop.layout.is_as(SPLIT):
+            made = _made_in_a_known_way(view, Heads(tuple(stops)), node, may_scale=may_scale)
+            if made:
+                return made
+        scaling = scale_factor(view, node) if may_scale else None
+        if scaling and shapes.get(scaling[0]) == shapes.get(stop.name):
+            stop = replace(stop, name=scaling[0], scale=stop.scale * scaling[1])
+        elif node.op in REARRANGING and node.inputs[0] in shapes:
+            layout = stop.layout.across(node, shapes[node.inputs[0]], forwards=False)
+            if layout is None:
+                break
+            stop = replace(stop, name=node.inputs[0], layout=layout)
+        else:
+            break
+        readers = (node,)
+    return Heads(tuple(stops))
+
+
+def _made_in_a_known_way(view: View, heads: Heads, node: Node, *, may_scale: bool) -> Heads | None:
+    stop, shapes = heads.stops[-1], symbolic(view).shapes
+
+    def inner(name: str, readers: tuple[Node, ...], *, may_scale: bool) -> Heads:
+        layout = Layout.of(SPLIT, {**heads.sizes, "H": shapes[name][1], "S": shapes[name][2]})
+        return follow(view, replace(stop, name=name, layout=layout), readers, may_scale=may_scale)
+
+    turn = view.once(rotary.rotaries).get(stop.name)
+    if turn and turn.shape == shapes[stop.name]:
+        return replace(heads, turn=turn, inner=inner(turn.source, turn.nodes, may_scale=may_scale))
+    if node.op == "Concat" and len(node.inputs) == 2 and attribute(node.proto, "axis") in (2, -2):
+        return replace(heads, cache=node, inner=inner(node.inputs[1], (node,), may_scale=False))
+    opening = _opening_for_repeats(view, node)
+    if opening:
+        return replace(heads, grouped=inner(opening.inputs[0], (opening,), may_scale=may_scale))
+    return None
+
+
+def _opening_for_repeats(view: View, merge: Node) -> Node | None:
+    """In [B, G, S, D] -> [B, G, 1, S, D] -> [B, G, R, S, D] -> [B, G * R, S, D], the first node."""
+    repeat = made_by(view, merge.inputs[0], "Expand", "Tile") if merge.op == "Reshape" else None
+    opening = made_by(view, repeat.inputs[0], *VIEWS) if repeat else None
+    if repeat is None or opening is None:
+        return None
+    shapes = symbolic(view).shapes
+    source, repeated = shapes.get(opening.inputs[0], ()), shapes.get(repeat.outputs[0], ())
+    if len(source) != 4 or len(repeated) != 5 or not isinstance(source[1], int):
+        return None
+    batch, groups, *rest = source
+    expected = (batch, groups, 1, *rest), (batch, groups, repeated[2], *rest), (batch, groups * repeated[2], *rest)
+    return opening if expected == (shapes.get(opening.outputs[0]), repeated, shapes.get(merge.outputs[0])) else None

@@ -1,0 +1,206 @@
+"""All that is done to the scores before a Softmax, as one tensor to add: what it holds, and forms of it that fit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from amp.graph.cases import Cases, combined
+from amp.graph.dims import Dims
+from amp.graph.elements import ARITHMETIC, Elements, position
+from amp.graph.ops import MOVES
+from amp.graph.patterns import other_input
+from amp.graph.symbolic import symbolic
+from amp.graph.view import Step as Edge
+from amp.graph.view import View
+from amp.model.formats import FLOAT, FP16
+from amp.prepare.editing import Emitter
+from amp.prepare.fusions.scores import MASKING, Step, uniform_value
+
+SWALLOWING = -1e8
+"""Added to a score in fp32, this leaves nothing of it, so a row that is masked whole is uniform."""
+BATCH, HEAD, QUERY, KEY = map(position, ("batch", "head", "query", "key"))
+_LOWEST = float(np.finfo(np.float32).min)
+_PASS_ON = MOVES | {"Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Cast", "CastLike", "ScatterND"}
+
+
+class Mask:
+    def __init__(self, view: View, steps: Sequence[Step], heads: int = 0) -> None:
+        """With `heads`, scores of three axes have the batch and that many heads together in the first."""
+        self._view, self._heads = view, heads
+        self.steps: list[Step] = []
+        for step in steps:
+            is_nothing = (
+                step.node.op in ("Add", "Sub") and uniform_value(view, other_input(step.node, step.scores)) == 0
+            )
+            if step.node.op != "Reshape" and not is_nothing and (self.steps or step.is_masking):
+                self.steps.append(step)
+
+    @cached_property
+    def cases(self) -> Cases | None:
+        total: Cases | None = Cases.always(0)
+        for step in self.steps:
+            operands = []
+            for name in step.node.inputs:
+                if name == step.scores:
+                    operands.append(total)
+                elif self._is_soft_fill(step, name):
+                    operands.append(Cases.always(2 * SWALLOWING))
+                else:
+                    operands.append(self._view.once(Elements).cases(name, self._index(step)))
+            total = combined(ARITHMETIC[step.node.op], operands)
+        return total
+
+    @cached_property
+    def masking_levels(self) -> tuple[float, ...]:
+        """What it adds to a masked score, lowest first, if it is known to add 0 to all others; otherwise nothing."""
+        levels = self.cases.levels if self.cases else ()
+        if all(level == 0 or level <= MASKING for level in levels):
+            return tuple(level for level in levels if level)
+        return ()
+
+    def may_hold(self, lowest: float, highest: float) -> bool:
+        """Whether it may hold a masking value from this range."""
+        if self.cases:
+            return any(lowest <= level <= highest for level in self.cases.levels)
+        return not self._view.once(_possibly_masking).isdisjoint(self.terms)
+
+    @property
+    def may_mask(self) -> bool:
+        return self.may_hold(-math.inf, MASKING)
+
+    @property
+    def may_swallow(self) -> bool:
+        return self.may_hold(_LOWEST, SWALLOWING)
+
+    @property
+    def may_be_infinite(self) -> bool:
+        return self.may_hold(-math.inf, -math.inf)
+
+    @property
+    def terms(self) -> list[str]:
+        """The tensors that it is made from."""
+        terms = []
+        for step in self.steps:
+            terms += [name for name in step.node.inputs if name != step.scores]
+        return terms
+
+    def term_shapes(self) -> list[Dims | None]:
+        """Each with four axes, of which the first two only say whether it varies along them."""
+        padded: list[Dims | None] = []
+        for name in self.terms:
+            shape = symbolic(self._view).shapes.get(name)
+            if shape is not None and self._has_joined_heads(name):
+                shape = (shape[0], *shape)
+            padded.append(None if shape is None else (1, 1, 1, 1, *shape)[-4:])
+        return padded
+
+    def total(self, out: Emitter) -> str:
+        """In fp32: what the steps would make of scores that are all 0."""
+
+        def make() -> str:
+            total = ""
+            for step in self.steps:
+                inputs = [total if name == step.scores else self._term(out, step, name) for name in step.node.inputs]
+                if step.node.op == "Add" and not total:
+                    total = "".join(inputs)
+                else:
+                    total = out.op(step.node.op, *(name or out.constant(0.0) for name in inputs))
+            return total
+
+        return self.shared(out, "total", make)
+
+    def clipped(self, out: Emitter) -> str:
+        """It fits 16 bits, but a row that is masked whole is not the original's."""
+        if not self.may_mask:
+            return self.total(out)
+        return self.shared(out, "clipped", lambda: _clip(out, self.total(out)))
+
+    def levelled(self, out: Emitter) -> str:
+        """It fits 16 bits, and gives the same weights: a Softmax does not see what is taken from a whole row."""
+
+        def make() -> str:
+            finite_top = out.op("Max", self.top(out), out.constant(_LOWEST)) if self.may_be_infinite else self.top(out)
+            return _clip(out, out.op("Sub", self.total(out), finite_top))
+
+        return self.shared(out, "levelled", make)
+
+    def top(self, out: Emitter) -> str:
+        """The largest value of each row."""
+        return self.shared(out, "top", lambda: out.reduce("ReduceMax", self.total(out), [self.rank - 1], keepdims=1))
+
+    def rows_above(self, out: Emitter, level: float) -> str:
+        """1 for each row with a value above the level, and 0 for the others."""
+        return self.shared(
+            out, ("above", level), lambda: out.cast(out.op("Greater", self.top(out), out.constant(level)), FLOAT)
+        )
+
+    @cached_property
+    def rank(self) -> int:
+        """Of the total."""
+        shapes = symbolic(self._view).shapes
+        return max(len(shapes[name]) + self._has_joined_heads(name) for name in self.terms)
+
+    def shared(self, out: Emitter, what: Hashable, make: Callable[[], str]) -> str:
+        """Layers with the same mask share each form of it."""
+        return out.shared((what, self._identity), make)
+
+    @cached_property
+    def _identity(self) -> Hashable:
+        parts: list[Hashable] = [self._heads]
+        for step in self.steps:
+            parts.append(step.node.op)
+            for name in step.node.inputs:
+                stored = self._view.small_constant(name)
+                parts.append(None if name == step.scores else name if stored is None else (stored.shape, *stored.flat))
+        return tuple(parts)
+
+    def _term(self, out: Emitter, step: Step, name: str) -> str:
+        if self._is_soft_fill(step, name):
+            return out.constant(2 * SWALLOWING)
+        if self._has_joined_heads(name):
+            sizes = out.op("Concat", out.ints([-1, self._heads]), out.sizes(name, [1, 2]), axis=0)
+            return out.op("Reshape", name, sizes)
+        return name
+
+    def _is_soft_fill(self, step: Step, name: str) -> bool:
+        """A fill replaces a score, which only a swallowing value does by being added."""
+        is_fill = step.node.op == "Where" and name != step.node.inputs[0]
+        return is_fill and (uniform_value(self._view, name) or 0) > SWALLOWING
+
+    def _has_joined_heads(self, name: str) -> bool:
+        shapes = symbolic(self._view).shapes
+        step = next(step for step in self.steps if name in step.node.inputs)
+        is_joined = self._heads > 0 and len(shapes.get(step.scores, ())) == 3
+        return is_joined and len(shapes.get(name, ())) == 3 and shapes[name][0] != 1
+
+    def _index(self, step: Step) -> Dims:
+        if len(symbolic(self._view).shapes.get(step.scores, ())) == 3:
+            return (BATCH if self._heads <= 1 else BATCH * self._heads + HEAD, QUERY, KEY)
+        return BATCH, HEAD, QUERY, KEY
+
+
+def _clip(out: Emitter, name: str) -> str:
+    """To what leaves room for the scores, and for the headroom that amp keeps."""
+    limit = 16000.0 if out.form is FP16 else 1e30
+    if out.opset < 11:
+        return out.op("Clip", name, min=-limit, max=limit)
+    return out.op("Clip", name, out.constant(-limit), out.constant(limit))
+
+
+def _possibly_masking(view: View) -> set[str]:
+    """The values that a masking constant, a float input or a logarithm can reach at its full size."""
+    sources = [value.name for scope in view.scopes for value in scope.graph.input if view.elem(value.name) == FLOAT]
+    sources += [node.outputs[0] for node in view.nodes if node.op in ("Log", "ConstantOfShape")]
+    for name, tensor in view.constants.items():
+        is_read_whole = any(reader.op in _PASS_ON - {"Gather"} for reader in view.readers.get(name, []))
+        if tensor.data_type == FLOAT and is_read_whole and np.abs(view.model.array(tensor)).max(initial=0) >= -MASKING:
+            sources.append(name)
+
+    def passes_on(edge: Edge) -> bool:
+        return edge.node.op in _PASS_ON and view.elem(edge.result) == FLOAT
+
+    return view.downstream(sources, passes_on)

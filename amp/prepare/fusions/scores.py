@@ -1,0 +1,119 @@
+"""The way from a product of queries and keys to its Softmax: the scalings, masks and biases in between."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from amp.graph.elements import Elements
+from amp.graph.nodes import Node
+from amp.graph.patterns import is_read_only_by, made_by, other_input, readers_of, scalar
+from amp.graph.symbolic import symbolic
+from amp.graph.types import FP32
+from amp.graph.view import View
+from amp.model.builder import attribute
+
+MASKING = -5000.0
+"""A key whose score gets this or less added has no weight, unless its whole row is masked."""
+_MOST_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Step:
+    node: Node
+    scores: str
+    """The input that holds the scores."""
+    factor: float = 1.0
+
+    @property
+    def is_masking(self) -> bool:
+        return self.node.op in ("Add", "Sub", "Where")
+
+
+@dataclass(frozen=True)
+class Scores:
+    softmax: Node
+    steps: tuple[Step, ...]
+    """In the order in which they run."""
+    guard: tuple[Node, ...]
+    """The IsNaN and the Where that give zeros for a row of -inf, if there are any."""
+
+    @property
+    def source(self) -> str:
+        return self.steps[0].scores if self.steps else self.softmax.inputs[0]
+
+    @property
+    def weights(self) -> str:
+        return (self.guard or (self.softmax,))[-1].outputs[0]
+
+
+def all_scores(view: View) -> list[Scores]:
+    found = []
+    for node in view.nodes:
+        if node.op == "Softmax" and view.types.get(node.inputs[0]) == FP32:
+            rank = len(symbolic(view).shapes.get(node.inputs[0], ()))
+            if attribute(node.proto, "axis", -1 if view.model.opset >= 13 else 1) in (-1, rank - 1):
+                found.append(Scores(node, tuple(_steps_to(view, node.inputs[0], _MOST_STEPS)), _guard(view, node)))
+    return found
+
+
+def scale_factor(view: View, node: Node) -> tuple[str, float] | None:
+    """What a node multiplies by a positive number, and the number."""
+    if node.op not in ("Mul", "Div"):
+        return None
+    for value, by in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else (node.inputs,):
+        number = scalar(view, by)
+        if number is not None and 0 < number < math.inf:
+            return value, number if node.op == "Mul" else 1 / number
+    return None
+
+
+def uniform_value(view: View, name: str) -> float | None:
+    """The value of a tensor whose elements are all the same, for every input."""
+    cases = view.once(Elements).cases(name)
+    return float(cases.values) if cases and not cases.facts else None
+
+
+def _steps_to(view: View, name: str, most: int) -> list[Step]:
+    node = view.producer.get(name)
+    if node is None or not most:
+        return []
+    ways = [[*_steps_to(view, step.scores, most - 1), step] for step in _possible_steps(view, node)]
+    for way in ways:
+        if len(ways) == 1 or made_by(view, way[0].scores, "MatMul"):
+            return way
+    for way in ways:  # of two terms, the scores are the one that is no mask
+        if view.once(Elements).cases(other_input(node, way[-1].scores)):
+            return way
+    return []
+
+
+def _possible_steps(view: View, node: Node) -> Iterator[Step]:
+    scaling, shapes = scale_factor(view, node), symbolic(view).shapes
+    if scaling:
+        yield Step(node, *scaling)
+    elif node.op == "Add" and node.inputs[0] != node.inputs[1]:
+        yield from (Step(node, name) for name in node.inputs)
+    elif node.op == "Sub" and node.inputs[0] != node.inputs[1]:
+        yield Step(node, node.inputs[0])
+    elif node.op == "Reshape":
+        before, after = shapes.get(node.inputs[0], ()), shapes.get(node.outputs[0], ())
+        if len(before) > 2 and len(after) > 2 and before[-2:] == after[-2:]:
+            yield Step(node, node.inputs[0])
+    elif node.op in ("Where", "Max") and len(node.inputs) == (3 if node.op == "Where" else 2):
+        for scores, other in (node.inputs[-2:], node.inputs[:-3:-1]):
+            if (uniform_value(view, other) or 0) <= MASKING:
+                yield Step(node, scores)
+                return
+
+
+def _guard(view: View, softmax: Node) -> tuple[Node, ...]:
+    weights = softmax.outputs[0]
+    for where in readers_of(view, weights):
+        test = made_by(view, where.inputs[0], "IsNaN") if where.op == "Where" else None
+        if test is None or (test.inputs[0], where.inputs[2]) != (weights, weights):
+            continue
+        if scalar(view, where.inputs[1]) == 0 and is_read_only_by(view, weights, (test, where)):
+            return test, where
+    return ()
