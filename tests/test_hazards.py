@@ -37,7 +37,7 @@ def test_a_mask_in_constant_of_shape_is_found():
     body = (
         "s = MatMul(x, w) n = Shape(s) f = ConstantOfShape<value = float[1] {-3e38}>(n) p = Trilu(f, k) m = Add(s, p)"
     )
-    result = converted(model(f"{body} a = Softmax(m) y = MatMul(a, w)", k=1), verify=False)
+    result = converted(model(f"{body} a = Softmax(m) y = MatMul(a, w)", k=1), verify=False, fuse=False)
     assert {"f", "p", "m", "a"} <= reasons(result).keys()
 
 

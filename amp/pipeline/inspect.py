@@ -12,6 +12,7 @@ from amp.measure.calibrate import calibrate
 from amp.model.formats import FP16, LOW_TYPES
 from amp.model.load import ModelSource
 from amp.pipeline.destinations import check_destinations
+from amp.pipeline.preparing import prepared
 from amp.pipeline.reporting import largest_inputs, node_reasons, tensor_ranges
 from amp.pipeline.request import Request
 from amp.plan.hazard import Facts
@@ -19,7 +20,6 @@ from amp.plan.planner import Planner
 from amp.plan.reasons import Rule, Why
 from amp.prepare.draft import Draft
 from amp.prepare.inlining import open_model
-from amp.prepare.passes import prepare
 from amp.prepare.record import Preparation
 from amp.report.report import Report
 from amp.rewrite.casts import apply_plan
@@ -36,15 +36,14 @@ def inspect(source: ModelSource, request: Request) -> Report:
     brief = request.brief(settings.op_lists.dtype or (used or FP16).name)
 
     # A model that is all fp32 is shown as a conversion would see it; any other, as it is.
-    draft = Draft(view, Preparation(view.model.opset))
+    samples = load_samples(view.model, settings.running.data) if settings.running.data else None
+    shapes = largest_inputs(samples.shapes if samples else ())
+    draft, measures = Draft(view, Preparation(view.model.opset)), Measures()
     if not used:
         brief.policy.check_patterns(view)
-        draft = prepare(view, brief)
-    measures, shapes = Measures(), largest_inputs(())
-    if settings.running.data:
-        samples = load_samples(view.model, settings.running.data)
-        shapes = largest_inputs(samples.shapes)
-        measures = calibrate(draft.view, samples, request.bench.cpu, request.progress)
+        draft, measures = prepared(view, brief, samples, None, request.bench)
+    elif samples:
+        measures = calibrate(view, samples, request.bench.cpu, request.progress)
     sites = Sites(draft.view, brief.policy.form)
     plan = Planner(Facts(sites, brief.policy, draft.record, measures, tolerated=lambda name: False)).plan({})
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from amp.choices import Level
 from amp.graph.costs import Measures
 from amp.graph.view import View
 from amp.measure.calibrate import calibrate
+from amp.pipeline.fusion_check import checked
+from amp.plan.stream_shifts import stream_shifts
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.passes import prepare
+from amp.prepare.streams import scale_streams
 from amp.samples.samples import Samples
 from amp.verification.reference import Bench, Reference
 
@@ -15,7 +20,21 @@ from amp.verification.reference import Bench, Reference
 def prepared(
     original: View, brief: Brief, samples: Samples | None, reference: Reference | None, bench: Bench
 ) -> tuple[Draft, Measures]:
+    """Fuse, check the fusions, calibrate, and scale the residual streams that turn out too large."""
     draft = prepare(original, brief)
+    if draft.rewrites and not brief.recorded:
+        if samples:
+            draft, brief = checked(original, draft, brief, reference or Reference(original, samples, bench))
+        else:
+            draft = draft.noting("the fusions were not checked against the original, since there are no samples")
     if brief.policy.level is Level.WEIGHTS or not samples:
         return draft, Measures()
-    return draft, calibrate(draft.view, samples, bench.cpu, bench.progress, draft.record.loss_scaling)
+
+    measures = calibrate(draft.view, samples, bench.cpu, bench.progress, draft.record.loss_scaling)
+    if brief.recorded or draft.record.loss_scaling or not brief.preparing.fuse:
+        return draft, measures
+    shifts = stream_shifts(draft.view, measures, brief.policy.form)
+    if not shifts:
+        return draft, measures
+    draft = scale_streams(draft, replace(brief, stream_shifts=shifts))
+    return draft, calibrate(draft.view, samples, bench.cpu, bench.progress)

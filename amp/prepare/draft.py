@@ -37,8 +37,10 @@ class Brief:
     scaling: LossScaling | None = None
     recorded: Preparation | None = None
     """In a replay, what was done the first time. A pass then chooses nothing, and does the same again."""
-    dropped: frozenset[tuple[str, str]] = frozenset()
-    """The forms, each with a value, that the check on the samples has ruled out."""
+    dropped: frozenset[str] = frozenset()
+    """The values whose rewrite the check on the samples has ruled out."""
+    most_rewrites: int | None = None
+    """Only so many rewrites are made, the first ones, to find the one that is to blame."""
     exact_rows: bool = False
     """Whether fused attention must match the original even on a row that is masked whole, which costs a kernel."""
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
@@ -57,6 +59,10 @@ class Draft:
     notes: tuple[str, ...] = ()
     fused: tuple[Fused, ...] = ()
     unfused: tuple[Unfused, ...] = ()
+    rewrites: tuple[tuple[str, str], ...] = ()
+    """Each form with its value, in the order in which they were chosen."""
+    inexact_rows: bool = False
+    """Whether some fused attention differs from the original on a row that is masked whole."""
 
     def after(self, model: Model, record: Preparation) -> Draft:
         return replace(self, view=self.view if model is self.view.model else View(model), record=record)

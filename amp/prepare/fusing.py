@@ -57,6 +57,8 @@ def _rewritten(
     matches = [match for find in finders for match in find(view)]
     if recorded is None:
         chosen, unfused = _Chooser(view, brief).choose(matches)
+        if brief.most_rewrites is not None:
+            chosen = chosen[: brief.most_rewrites - len(draft.rewrites)]
     else:
         chosen, unfused = _as_recorded(matches, recorded), []
     done: dict[str, list[str]] = {}
@@ -66,8 +68,9 @@ def _rewritten(
     counts = Counter((match.kind, form.name) for match, form in chosen)
     fused = [Fused(kind.value, name, count) for (kind, name), count in counts.items() if kind is not Kind.SHORTCUT]
     draft = replace(draft, fused=(*draft.fused, *fused), unfused=(*draft.unfused, *unfused))
+    draft = replace(draft, rewrites=(*draft.rewrites, *((form.name, match.result) for match, form in chosen)))
     if any(form.inexact_rows for _, form in chosen):
-        draft = draft.noting(_ROWS_NOTE)
+        draft = replace(draft.noting(_ROWS_NOTE), inexact_rows=True)
     if chosen:
         forms = {view.producer[match.result]: form for match, form in chosen}
         changes = [(node, forms[node].build) for node in view.nodes if node in forms]
@@ -117,6 +120,8 @@ class _Chooser:
     def _objection(self, match: Match) -> str:
         if self._policy.level is Level.WEIGHTS and match.kind is not Kind.CONSTANT:
             return "--level weights changes no computation"
+        if match.result in self._brief.dropped:
+            return "fused, it did not give the original's results on the samples"
         if match.kind is Kind.NORM and not self._brief.preparing.fuse_norms:
             return "--no-fuse-norms keeps it"
         if match.kind is Kind.MASK and not self._has_kernel("Softmax"):
@@ -139,7 +144,6 @@ class _Chooser:
             form
             for form in match.forms
             if self._is_possible(form)
-            and (form.name, match.result) not in brief.dropped
             and not (form.inexact_rows if brief.exact_rows else form.for_exact_rows)
             and self._taken.isdisjoint(form.absorbs)
             and not self._users_claim(form.absorbs)
@@ -163,8 +167,6 @@ class _Chooser:
 
     def _why_no_form(self, match: Match) -> str:
         target, opset = self._policy.target, self._view.model.opset
-        if any((form.name, match.result) in self._brief.dropped for form in match.forms):
-            return "fused, it did not give the original's results on the samples"
         if any(form.ops and self._has(form.ops[0]) for form in match.forms):
             return f"{target.name}'s kernels do not take its mask or its bias"
         for form in match.forms:

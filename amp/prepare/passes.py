@@ -11,10 +11,11 @@ from amp.prepare.fusing import fuse, tidy
 from amp.prepare.loss_scaling import add_loss_scaling
 from amp.prepare.opset import raise_opset
 from amp.prepare.record import Preparation
+from amp.prepare.streams import scale_streams
 
 _log = logging.getLogger(__name__)
 
-_PASSES: tuple[Pass, ...] = (freeze_initializers, raise_opset, tidy, fuse, add_loss_scaling)
+_PASSES: tuple[Pass, ...] = (freeze_initializers, raise_opset, tidy, fuse, add_loss_scaling, scale_streams)
 
 
 def prepare(original: View, brief: Brief) -> Draft:

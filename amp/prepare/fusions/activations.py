@@ -93,7 +93,8 @@ def _forms(view: View, source: str, result: str, curve: Array, used: list[Node])
         if biased is None:
             return []
         inputs = [biased.value, biased.bias]
-        return [Form(f"{op} with bias", lambda out: out.define(op, inputs, [result]), (op,), [biased.node])]
+        name = op if "Bias" in op else f"{op} with bias"
+        return [Form(name, lambda out: out.define(op, inputs, [result]), (op,), [biased.node])]
 
     if is_like(_GELU):
         return [*with_bias("com.microsoft.BiasGelu"), plain("Gelu"), plain("com.microsoft.Gelu")]

@@ -1,0 +1,34 @@
+"""Which residual streams to scale, and by how much."""
+
+from __future__ import annotations
+
+import math
+
+from amp.graph.costs import Measures
+from amp.graph.streams import Stream, find_streams
+from amp.graph.view import View
+from amp.model.formats import Format
+from amp.plan.hazard import HEADROOM
+
+_CLEARANCE = 16  # a scaled tensor's peak stays this many times above the least that is safe
+
+
+def stream_shifts(view: View, measures: Measures, form: Format) -> dict[str, int]:
+    """For each stream that is too large, the smallest k for which 2**-k times it fits, if one does."""
+    top, bottom = form.largest / HEADROOM, form.smallest_normal * HEADROOM * _CLEARANCE
+    if all(seen.largest <= top for seen in measures.ranges.values()):
+        return {}
+    shifts = {}
+    for stream in filter(_is_worth_scaling, find_streams(view)):
+        peaks = [measures.ranges[name].largest for name in stream.values if name in measures.ranges]
+        peaks += [measures.inside.get(node.outputs[0], 0.0) for node in stream.norms]  # a skip norm's own sum
+        if max(peaks) > top:
+            shift = math.ceil(math.log2(max(peaks) / top))
+            if math.ldexp(min(filter(None, peaks)), -shift) >= bottom:
+                shifts[stream.values[0]] = shift
+    return shifts
+
+
+def _is_worth_scaling(stream: Stream) -> bool:
+    """A fence costs two Casts for each norm, and scaling costs a Mul wherever no weight can take it."""
+    return len(stream.norms) > 1 and len(stream.entering) + len(stream.leaving) < 2 * len(stream.norms)
