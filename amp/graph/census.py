@@ -65,10 +65,23 @@ def take_census(view: View, measures: Measures) -> Census:
 
 
 def low_format(view: View, original: View | None = None) -> Format | None:
-    """The 16-bit format that the model uses most, beyond what `original` had."""
-    counts = Counter(kind.elem for kind in view.types.values() if kind.elem in LOW_TYPES)
-    new = counts - Counter(kind.elem for kind in original.types.values()) if original else counts
-    return LOW_TYPES[(new or counts).most_common(1)[0][0]] if counts else None
+    """The 16-bit format that the outputs owe most to, beyond what `original` had."""
+    usage = _low_usage(view)
+    new = usage - _low_usage(original) if original else usage
+    return LOW_TYPES[(new or usage).most_common(1)[0][0]] if usage else None
+
+
+def _low_usage(view: View) -> Counter[int]:
+    """By type: the multiply-adds, or without any the elements. What no output depends on does not count."""
+    live = view.upstream(value.name for value in view.root.graph.output)
+    low = {name: view.types[name].elem for name in live if view.elem(name) in LOW_TYPES}
+    costs = Costs(view, Measures())
+    work: Counter[int] = Counter()
+    elements: Counter[int] = Counter()
+    for name, elem in low.items():
+        elements[elem] += costs.size(name) or 1
+        work[elem] += costs.work(view.producer[name]) if name in view.producer else 0
+    return +work or elements
 
 
 def precision_of(view: View, node: Node) -> int | None:

@@ -16,6 +16,7 @@ class Evidence:
         settings, model = request.settings, original.model
         self._original, self._verify, self.bench = original, settings.converting.verify, request.bench
         self.bench.criteria.check_names([value.name for value in original.root.graph.output])
+        self._tunes = settings.converting.tune and not settings.converting.plan
         self._shapes = dict(settings.judging.shape)
         data, held_out = settings.running.data, settings.converting.eval_data
         self._given = load_samples(model, data) if data else None
@@ -36,4 +37,6 @@ class Evidence:
 
     @cached_property
     def for_verdict(self) -> Reference | None:
-        return Reference(self._original, self._held_out, self.bench) if self._held_out else self.for_tuning
+        if not self._held_out:
+            return self.for_tuning
+        return Reference(self._original, self._held_out, self.bench, beside=self.for_tuning if self._tunes else None)

@@ -45,17 +45,20 @@ def outputs(report: Report) -> Table:
     rows = [
         (
             check.name,
+            str(check.kind),
             "agrees" if check.passed else "differs",
             number(check.error),
             number(check.tolerance),
             number(check.max_abs_error),
             wording.cosine(check.cosine),
-            percent(check.top1_agreement),
+            ", ".join(wording.in_users_units(check)) or "-",
+            check.worst_part or "-",
         )
         for check in wording.worst_outputs_first(report)
     ]
-    columns: dict[str, Kind] = {"output": "name", "result": "text"}
-    columns |= dict.fromkeys(("error", "tolerance", "max abs", "cosine", "top-1"), "figure")
+    columns: dict[str, Kind] = {"output": "name", "kind": "text", "result": "text"}
+    columns |= dict.fromkeys(("error", "tolerance", "max abs", "cosine"), "figure")
+    columns |= {"in its own units": "text", "worst part": "text"}
     return Table("Outputs", columns, rows)
 
 

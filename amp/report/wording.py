@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from amp.choices import Verdict
+from amp.choices import OutputKind, Verdict
 from amp.graph.census import Census
 from amp.graph.traffic import Traffic
 from amp.model.formats import FORMATS
@@ -221,13 +221,26 @@ def cosine(value: float | None) -> str:
     return "-" if value is None else f"{value:.6f}"
 
 
+def in_users_units(check: OutputCheck) -> list[str]:
+    """What the output's users would measure."""
+    parts = []
+    if check.top1_agreement is not None:
+        parts.append(f"top-1 {percent(check.top1_agreement)}")
+    if check.boxes is not None:
+        parts.append(f"{check.matched_boxes or 0:,} of {check.boxes:,} boxes matched")
+    if check.decibels is not None:
+        parts.append(f"{'PSNR' if check.kind is OutputKind.IMAGE else 'SNR'} {check.decibels:.1f} dB")
+    return parts
+
+
 def output_result(check: OutputCheck) -> str:
     tolerance = "" if check.tolerance is None else f" (tolerance {number(check.tolerance)})"
     parts = [f"error {number(check.error)}{tolerance}", f"max abs {number(check.max_abs_error)}"]
-    if check.cosine is not None:
+    if check.kind is not OutputKind.TENSOR:
+        parts[0] = f"{check.kind}, {parts[0]}"
+    if check.cosine is not None and check.kind in (OutputKind.TENSOR, OutputKind.EMBEDDINGS):
         parts.append(f"cosine {cosine(check.cosine)}")
-    if check.top1_agreement is not None:
-        parts.append(f"top-1 {percent(check.top1_agreement)}")
+    parts += in_users_units(check)
     if check.new_nonfinite:
         parts.append(f"{check.new_nonfinite:,} new NaN or inf")
     return ", ".join(parts)

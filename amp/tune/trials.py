@@ -16,7 +16,6 @@ from amp.runtime.runner import Runner, open_runner
 from amp.runtime.sessions import RunError
 from amp.samples.spool import Values
 from amp.tune.switches import make_switchable
-from amp.verification.error import Tally
 from amp.verification.reference import Reference
 from amp.verification.verifier import Outcome
 
@@ -74,12 +73,11 @@ class Trials:
 
     def _score(self, rounded: frozenset[int], samples: list[int], *, ranking: bool) -> float:
         reference, worst = self._reference, 0.0
-        tallies: list[Tally] = reference.tallies(self._plan.form.tolerance, ignoring_metric=ranking)
+        card = reference.scorecard(self._plan.form.tolerance, ignoring_metric=ranking)
         for index in samples:
             try:
                 outputs = self._runner.run(reference.samples[index] | self._feeds(rounded))
             except RunError:
                 return math.inf  # rounding changed a shape or an index
-            expected = reference.outputs[index]
-            worst = max(worst, *(tally.add(index, expected[tally.name], outputs[tally.name]) for tally in tallies))
+            worst = max(worst, card.add(index, outputs))
         return worst

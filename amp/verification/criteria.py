@@ -6,12 +6,14 @@ import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
+from amp.choices import OutputKind
 from amp.errors import InputError, one_line, unknown
 from amp.policy.policy import matches
 from amp.settings import Judging
 
+_Value = TypeVar("_Value")
 Run = Callable[[Mapping[str, Any]], dict[str, Any]]
 Metric = Callable[[Run], float]
 """Takes a function that runs the model on one dict of inputs, and returns a score."""
@@ -24,6 +26,8 @@ class Bound:
     tolerance: float | None
     elementwise: tuple[float, float] | None = None
     """atol and rtol."""
+    inexact: float | None = None
+    """The share of a float output's whole numbers, such as ids, that may differ; None for any."""
 
 
 class Criteria:
@@ -31,15 +35,21 @@ class Criteria:
         self.judging = judging
         self.metric: Metric | None = _imported(judging.metric) if isinstance(judging.metric, str) else judging.metric
         self._tolerances = dict(judging.tolerance)
+        self._kinds = dict(judging.judge)
 
     def check_names(self, outputs: Sequence[str]) -> None:
-        for pattern in self._tolerances:
-            if not any(matches(pattern, [name]) for name in outputs):
-                raise unknown("output", pattern, outputs, where="--tolerance")
+        for flag, patterns in (("--tolerance", self._tolerances), ("--judge", self._kinds)):
+            for pattern in patterns:
+                if not any(matches(pattern, [name]) for name in outputs):
+                    raise unknown("output", pattern, outputs, where=flag)
+
+    def kind_of(self, name: str) -> OutputKind | None:
+        """What the user says that the output is."""
+        return _named(self._kinds, name) or self._kinds.get("*")
 
     def forgives(self, name: str) -> bool:
         """Whether the user accepts differences in this output, should it hold integers."""
-        return bool(self.metric or self._named_tolerance(name))
+        return bool(self.metric or _named(self._tolerances, name))
 
     def bounds(self, is_float: Mapping[str, bool], default: float, *, ignoring_metric: bool) -> dict[str, Bound]:
         """What each output must meet. A metric takes the place of the defaults."""
@@ -47,16 +57,17 @@ class Criteria:
         atol, rtol = self.judging.atol, self.judging.rtol
         bounds = {}
         for name in is_float:
-            tolerance = self._named_tolerance(name)
+            tolerance = named = _named(self._tolerances, name)
             # A bare tolerance is for the float outputs; where there are none, it can only be meant for the others.
             if tolerance is None and (is_float[name] or not any(is_float.values())):
                 tolerance = self._tolerances.get("*")
+            inexact = named if named is not None or by_metric else 0.0
             if is_float[name] and (atol is not None or rtol is not None):
                 bounds[name] = Bound(tolerance, (atol or 0.0, rtol or 0.0))
             elif tolerance is not None or by_metric:
-                bounds[name] = Bound(tolerance)
+                bounds[name] = Bound(tolerance, inexact=inexact)
             else:
-                bounds[name] = Bound(default if is_float[name] else 0.0)
+                bounds[name] = Bound(default if is_float[name] else 0.0, inexact=inexact)
         return bounds
 
     def metric_score(self, original: float, converted: float) -> float:
@@ -68,11 +79,13 @@ class Criteria:
             return 0.0
         return round(drop / self.judging.max_drop, 9) if self.judging.max_drop else 2 + drop
 
-    def _named_tolerance(self, name: str) -> float | None:
-        if name in self._tolerances:
-            return self._tolerances[name]
-        found = [value for pattern, value in self._tolerances.items() if pattern != "*" and matches(pattern, [name])]
-        return found[-1] if found else None
+
+def _named(by_pattern: Mapping[str, _Value], name: str) -> _Value | None:
+    """The value given for the name itself, or else for the last pattern that matches it; never the bare one."""
+    if name in by_pattern:
+        return by_pattern[name]
+    found = [value for pattern, value in by_pattern.items() if pattern != "*" and matches(pattern, [name])]
+    return found[-1] if found else None
 
 
 def _imported(spelt: str) -> Metric:

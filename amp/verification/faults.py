@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from amp.graph.types import Type
 from amp.graph.view import View
 from amp.model.checker import new_fault
 from amp.model.formats import FLOAT_TYPES
@@ -30,10 +31,15 @@ def interface_faults(before: View, after: View, new_inputs: Collection[str]) -> 
         if shared != [name for name in now if name in then]:
             faults.append(f"the order of the {what}s changed")
         for name in shared:
-            types = {before.elem(name), after.elem(name)}
-            if len(types - {None}) > 1 and not types <= FLOAT_TYPES:
+            if _changed_type(before.types.get(name), after.types.get(name)):
                 faults.append(f"{name!r} changed type from {before.types[name].spelt()} to {after.types[name].spelt()}")
             axes = zip(before.shapes.get(name, ()), after.shapes.get(name, ()), strict=False)
             if what == "input" and any(old is None and new is not None for old, new in axes):
                 faults.append(f"a dynamic axis of the input {name!r} became fixed")
     return (*faults, *(f"the converted model needs an input {name!r} that the original lacks" for name in added))
+
+
+def _changed_type(old: Type | None, new: Type | None) -> bool:
+    if old is None or new is None:
+        return False
+    return old.container != new.container or (old.elem != new.elem and not {old.elem, new.elem} <= FLOAT_TYPES)

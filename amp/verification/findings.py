@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from amp.choices import Origin, Verdict
+from amp.choices import Origin, OutputKind, Verdict
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class OutputCheck:
     name: str
     passed: bool
     error: float
-    """Relative L2 error; the share of differing elements for integers; inf for a changed shape or new NaN."""
+    """Of its worst part; the share of differing elements for integers; inf for a changed shape or new NaN."""
     tolerance: float | None
     """None when atol and rtol, or the user's metric, judge in its place."""
     max_abs_error: float
@@ -24,6 +24,14 @@ class OutputCheck:
     worst_sample: int
     problem: str | None
     """Why it did not pass, as a phrase that follows the output's name."""
+    kind: OutputKind = OutputKind.TENSOR
+    worst_part: str | None = None
+    """Where the error is largest, such as "channel 4 of axis 1"; None for the output as a whole."""
+    decibels: float | None = None
+    """The signal-to-noise ratio of audio, or the peak signal-to-noise ratio of an image."""
+    boxes: int | None = None
+    """The original's confident detections, over all samples."""
+    matched_boxes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from amp.choices import Origin
 from amp.errors import AmpError, InputError, one_line
-from amp.graph.norms import find_norms
-from amp.graph.ops import NORMS
+from amp.graph.state import find_pairs
 from amp.graph.view import View
 from amp.policy.targets import Arithmetic, Target
 from amp.runtime.explaining import SampleError, explained
@@ -21,10 +21,12 @@ from amp.runtime.sessions import CPU, Runtime
 from amp.samples import made_up
 from amp.samples.axes import CannotMakeUp
 from amp.samples.samples import Samples, fit_sample
-from amp.samples.spool import Spool, Values
+from amp.samples.spool import Values
 from amp.settings import Progress
 from amp.verification.criteria import Criteria
-from amp.verification.error import Tally, arrays_in, is_float
+from amp.verification.doubts import idle_samples
+from amp.verification.error import arrays_in
+from amp.verification.expected import Expected, Guide
 from amp.verification.scorecard import Scorecard
 
 _SAMPLES_FROM_METRIC = 32
@@ -47,12 +49,18 @@ class Bench:
 
 
 class Reference:
-    def __init__(self, view: View, samples: Samples, bench: Bench) -> None:
-        """Runs the original, as its own twin, since it may have 16-bit parts already."""
+    def __init__(self, view: View, samples: Samples, bench: Bench, beside: Reference | None = None) -> None:
+        """Runs the original, as its own twin, since it may have 16-bit parts already.
+
+        `beside` holds other samples, on which the same models are judged too.
+        """
+        self._beside = beside
         self.view, self.samples, self.bench = view, samples, bench
-        self.outputs = Spool()
+        self.pairs = find_pairs(view, bench.criteria.judging.state)
+        twin = emulated(view, Arithmetic())
+        self.outputs = Expected(Guide(view, twin, bench.criteria, [pair.output for pair in self.pairs]))
         self.metric: float | None = None
-        with explained(view), open_runner(emulated(view, Arithmetic()), bench.cpu, original=True) as runner:
+        with explained(view), open_runner(twin, bench.cpu, original=True) as runner:
             if bench.criteria.metric:
                 self.metric = self.evaluate(runner, {}, keep_inputs=not len(samples))
                 if not (len(samples) and math.isfinite(self.metric)):
@@ -74,16 +82,15 @@ class Reference:
                 failures.append(error)
         raise CannotMakeUp(f"{failures[0]}; pass real inputs with --data, or other sizes with --shape")
 
-    def tallies(self, default_tolerance: float, *, ignoring_metric: bool = False) -> list[Tally]:
-        floats = {name: is_float(value) for name, value in self.outputs[0].items()}
-        bounds = self.bench.criteria.bounds(floats, default_tolerance, ignoring_metric=ignoring_metric)
-        return [
-            Tally(name, bound, is_float=floats[name], is_scores=name not in self._normed)
-            for name, bound in bounds.items()
-        ]
+    @cached_property
+    def doubts(self) -> tuple[str, ...]:
+        """Those that the samples leave, whatever the converted model is."""
+        if self._beside and self._beside.samples.origin is Origin.GIVEN and not self._beside.doubts:
+            return ()
+        return tuple(idle_samples(self.samples, self.outputs, [pair.input for pair in self.pairs]))
 
     def scorecard(self, default_tolerance: float, *, ignoring_metric: bool = False) -> Scorecard:
-        return Scorecard(self.outputs, self.tallies(default_tolerance, ignoring_metric=ignoring_metric))
+        return Scorecard(self.outputs, self.bench.criteria, default_tolerance, ignoring_metric=ignoring_metric)
 
     def metric_score(self, value: float) -> float:
         assert self.metric is not None
@@ -107,16 +114,7 @@ class Reference:
         except Exception as error:
             raise InputError(f"the metric raised {type(error).__name__}: {one_line(error)}") from error
 
-    @cached_property
-    def _normed(self) -> set[str]:
-        """Hidden states, for which the place of the largest value means nothing."""
-        normed = {norm.result for norm in find_norms(self.view)}
-        for node in self.view.root.nodes:
-            if node.op in NORMS or (node.op in ("Identity", "Cast") and node.inputs[0] in normed):
-                normed.update(node.outputs)
-        return normed
-
     def _refuse_nan(self, outputs: Values, label: str) -> None:
-        for name, value in outputs.items():
-            if any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays_in(value)):
+        for name in self.outputs.guide.readings:
+            if any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays_in(outputs[name])):
                 raise SampleError(f"{self.view.model.label}: the original itself gives NaN in {name!r} on {label}")

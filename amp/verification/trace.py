@@ -18,8 +18,9 @@ from amp.policy.loss_scaling import SCALED_SEED, LossScaling
 from amp.policy.targets import Arithmetic
 from amp.runtime.runner import emulated, open_runner
 from amp.runtime.sessions import RunError
-from amp.verification.error import SENTINEL, compare
+from amp.verification.error import compare
 from amp.verification.findings import TensorError, Verification
+from amp.verification.masks import SENTINEL
 from amp.verification.reference import Reference
 
 _SKETCH = 509

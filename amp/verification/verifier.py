@@ -21,6 +21,7 @@ from amp.policy.loss_scaling import STATE, LossScaling
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import CPU, RunError
+from amp.verification.doubts import unrun_nodes
 from amp.verification.faults import interface_faults
 from amp.verification.findings import MetricCheck, ProviderRun, Verification
 from amp.verification.reference import Reference
@@ -76,7 +77,7 @@ class Verifier:
         bench, reference = self._bench, self._reference
         twin, watcher = emulated(self._view, bench.target.arithmetic), Watcher(self._view, ranges=False)
         probes = Probes(twin, watcher)
-        tallies = reference.tallies(self._form.tolerance)
+        card = reference.scorecard(self._form.tolerance)
         scores, metric, provider = [], None, None
 
         def judge(runner: Runner, *, counts: bool, probed: bool) -> MetricCheck | None:
@@ -86,8 +87,7 @@ class Verifier:
                 if probed:
                     watcher.absorb(probes.read(outputs[probes.output]))
                 if counts:
-                    expected = reference.outputs[index]
-                    scores.append(max(t.add(index, expected[t.name], outputs[t.name]) for t in tallies))
+                    scores.append(card.add(index, outputs))
             return self._metric(runner) if counts else None
 
         # On a provider the twin still runs: only it can tell which branches the samples reach.
@@ -102,10 +102,10 @@ class Verifier:
 
         measures = watcher.measures()
         faults = () if bench.on_provider else self._inner_overflows(measures)
-        checks = tuple(tally.check() for tally in tallies)
-        untried = self._untried(watcher.graphs_run)
+        checks = card.checks()
+        untried = unrun_nodes(self._view, watcher.graphs_run)
         doubts = self._doubts(untried, provider)
-        doubts += tuple(f"output {tally.name!r} is empty on every sample" for tally in tallies if tally.always_empty)
+        doubts += reference.doubts
         found = replace(blank, outputs=checks, faults=faults, doubts=doubts, metric=metric, provider=provider)
         found = replace(found, unrun_nodes=len(untried))
         worst = math.inf if faults else max(*scores, reference.metric_score(metric.converted) if metric else 0.0)
@@ -147,19 +147,14 @@ class Verifier:
             if (form := LOW_TYPES.get(view.elem(name) or 0)) and largest > form.largest
         )
 
-    def _untried(self, graphs_run: set[int]) -> list[Node]:
-        view = self._view
-        scopes = [scope for position, scope in enumerate(view.scopes) if position not in graphs_run]
-        nodes = [node for scope in scopes for node in scope.nodes]
-        return [node for node in nodes if any(view.elem(name) in LOW_TYPES for name in (*node.inputs, *node.outputs))]
-
     def _doubts(self, untried: list[Node], provider: ProviderRun | None) -> tuple[str, ...]:
         view, doubts = self._view, []
         if self._reference.samples.origin is Origin.MADE_UP:
             doubts.append("the inputs were made up; real ones may reach other ranges")
         if untried:
             doubts.append(
-                f"no sample was seen to run {len(untried)} 16-bit nodes, such as {untried[0].op} {untried[0].label!r}"
+                f"a branch that no sample ran works on rounded values, "
+                f"in {untried[0].op} {untried[0].label!r}" + f" and {len(untried) - 1} more nodes" * (len(untried) > 1)
             )
         untyped = [name for node in view.nodes for name in node.outputs if name and name not in view.types]
         if untyped and not provider:

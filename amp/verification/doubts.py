@@ -1,0 +1,73 @@
+"""Where the samples say too little for a result within tolerance to count as passed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from amp.graph.nodes import Node
+from amp.graph.view import View
+from amp.model.formats import FLOAT_TYPES, LOW_TYPES, Array
+from amp.samples.samples import Samples
+from amp.samples.spool import Values
+from amp.verification.error import arrays_in
+from amp.verification.expected import Expected
+
+_MANY = 512  # values; so many that are all the same are a blank picture, or the like
+_HELPERS = ("mask", "position", "token_type")
+
+
+def unrun_nodes(converted: View, graphs_run: Collection[int]) -> list[Node]:
+    """The nodes that no sample ran, and that read something rounded or give something to be rounded."""
+    scopes = [scope for position, scope in enumerate(converted.scopes) if position not in graphs_run]
+    if not scopes:
+        return []
+    low = [name for name, kind in converted.types.items() if kind.elem in LOW_TYPES]
+    rounded = converted.downstream(low)
+    to_be_rounded = converted.upstream(low, lambda step: converted.elem(step.source) in FLOAT_TYPES)
+
+    def matters(node: Node) -> bool:
+        reads_rounded = any(name in rounded and converted.elem(name) in FLOAT_TYPES for name in node.inputs)
+        return reads_rounded or not to_be_rounded.isdisjoint(node.outputs)
+
+    return [node for scope in scopes for node in scope.nodes if matters(node)]
+
+
+def idle_samples(samples: Samples, expected: Expected, state: Collection[str]) -> Iterator[str]:
+    """`state` names the inputs that may well start as zeros."""
+    blank: str | None = None
+    for index in range(len(samples)):
+        blank = _blank_input(samples[index], state)
+        if blank is None:
+            break
+    if blank:
+        yield f"the samples exercise next to nothing: in each, the input {blank!r} holds a single value, such as 0"
+
+    empty, silent = set(expected.floats), all(expected.floats.values())
+    for index in range(len(expected)):
+        if not (empty or silent):
+            break
+        for name, value in expected[index].items():
+            arrays = arrays_in(value)
+            silent = silent and not any(array.any() for array in arrays)
+            if any(array.size for array in arrays):
+                empty.discard(name)
+    yield from (f"output {name!r} is empty on every sample" for name in expected.floats if name in empty)
+    if silent and not empty and not blank:
+        yield "the samples exercise next to nothing: the original gives only zeros on them"
+
+
+def _blank_input(sample: Values, state: Collection[str]) -> str | None:
+    """The largest input, if it and all of its size are blank. Small ones, such as a picture's size, say nothing."""
+    arrays = {name: value for name, value in sample.items() if isinstance(value, np.ndarray) and name not in state}
+    data = {name: array for name, array in arrays.items() if not any(word in name.lower() for word in _HELPERS)}
+    size = max((array.size for array in data.values()), default=0)
+    largest = [name for name, array in data.items() if array.size == size]
+    return largest[0] if size and all(_is_blank(data[name]) for name in largest) else None
+
+
+def _is_blank(values: Array) -> bool:
+    if values.dtype.kind not in "fiu":
+        return False
+    return not values.any() or (values.size >= _MANY and values.min() == values.max())

@@ -1,0 +1,130 @@
+"""The original's outputs, with all that is needed to read them as their users do."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from amp.choices import OutputKind
+from amp.graph.view import View
+from amp.model.builder import Builder, Names
+from amp.model.formats import Array
+from amp.model.model import Model
+from amp.samples.spool import Spool, Values
+from amp.verification.criteria import Criteria
+from amp.verification.detections import Detections, Layout, find_layout
+from amp.verification.error import arrays_in, is_float
+from amp.verification.kinds import read_output
+from amp.verification.pieces import add_labels
+from amp.verification.scales import Scales
+from amp.verification.selection import find_selection, leads
+
+_LEADS = "\0leads"
+_BOX = 4
+
+
+class Guide:
+    """What the graph tells of the outputs. It adds to the original the outputs that tell the rest."""
+
+    def __init__(self, view: View, model: Model, criteria: Criteria, state: Collection[str]) -> None:
+        """Edits `model`, which is the twin of the view's."""
+        names = list(dict.fromkeys(value.name for value in view.root.graph.output))
+        self.told = {name: kind for name in names if (kind := criteria.kind_of(name))}
+        """The kinds that the user gave."""
+        self.readings = {name: read_output(view, name, self.told.get(name), is_state=name in state) for name in names}
+        self.selection = find_selection(view)
+        out = Builder(model.proto, model.proto.graph, Names(model.proto.graph))
+        self.labels = {}
+        """For each packed output, the added one that tells its pieces apart."""
+        for name, reading in self.readings.items():
+            if reading.packing.nodes:
+                self.labels[name] = add_labels(out, reading.packing, name)
+        top_k = self.selection.top_k
+        self._ranking = [out.op("Identity", name) for name in (top_k.inputs[0], top_k.outputs[0])] if top_k else []
+        out.graph.output.extend(ValueInfoProto(name=name) for name in self._ranking)
+
+    def compact(self, results: Values) -> Values:
+        """The results of a run of the edited model, as they are kept."""
+        kept = {name: results[name] for name in self.readings if name in results}
+        for name in kept.keys() & self.labels.keys():
+            pieces = len(self.readings[name].chances)
+            kept[self.labels[name]] = results[self.labels[name]].astype(np.min_scalar_type(pieces))
+        if self.selection.top_k:
+            kept[_LEADS] = leads(self.selection.top_k, *(results[name] for name in self._ranking))
+        return kept
+
+
+class Expected:
+    """A list of results. Nothing may be added once they have been judged against."""
+
+    def __init__(self, guide: Guide) -> None:
+        self.guide = guide
+        self._spool = Spool()
+
+    def __len__(self) -> int:
+        return len(self._spool)
+
+    def __getitem__(self, index: int) -> Values:
+        return {name: value for name, value in self._spool[index].items() if name in self.guide.readings}
+
+    def append(self, results: Values) -> None:
+        self._spool.append(self.guide.compact(results))
+
+    def with_aids(self, index: int) -> tuple[Values, Array | None]:
+        """The outputs and their labels, and the lead of each row that a TopK chose."""
+        kept = self._spool[index]
+        return kept, kept.get(_LEADS)
+
+    @cached_property
+    def floats(self) -> dict[str, bool]:
+        """For each output, whether it holds floats."""
+        return {name: is_float(value) for name, value in self[0].items()}
+
+    @cached_property
+    def scales(self) -> dict[str, Scales]:
+        detections = self.detections.layout.names if self.detections else ()
+        scales = {}
+        for name, reading in self.guide.readings.items():
+            kind = OutputKind.DETECTIONS if name in detections else reading.kind
+            scales[name] = Scales(replace(reading, kind=kind))
+        for kept in self._all():
+            for name in scales.keys() & kept.keys():
+                for array in arrays_in(kept[name]):
+                    scales[name].learn(array, kept.get(self.guide.labels.get(name, "")))
+        return scales
+
+    @cached_property
+    def detections(self) -> Detections | None:
+        guide, first = self.guide, self._spool[len(self) - 1]
+        told = [name for name, kind in guide.told.items() if kind is OutputKind.DETECTIONS]
+        chosen = [name for name in guide.selection.outputs if name not in guide.told or name in told]
+        layout = find_layout(first, list(dict.fromkeys(told + chosen)), chosen=bool(chosen))
+        if layout and (told or self._holds_boxes(layout, first)):
+            return Detections(layout, self._all(), guide.selection.thresholds, may_move=True)
+        heads = (self._as_head(name, first) for name in guide.labels if name not in guide.told)
+        layout = next(filter(None, heads), None)
+        return Detections(layout, self._all(), (), may_move=False) if layout else None
+
+    def _all(self) -> Iterator[Values]:
+        return (self._spool[index] for index in range(len(self)))
+
+    def _holds_boxes(self, layout: Layout, kept: Values) -> bool:
+        table = layout.table(kept)
+        is_ranked = _LEADS not in kept or kept[_LEADS].shape[-1] == table.shape[1]
+        return bool(is_ranked and table.shape[-1] >= _BOX)
+
+    def _as_head(self, name: str, kept: Values) -> Layout | None:
+        """A detector's raw head packs a box and some scores for each of its fixed places."""
+        is_score = np.array(self.guide.readings[name].chances)[kept[self.guide.labels[name]]]
+        if is_score.ndim not in (2, 3) or not is_score.size:
+            return None
+        for transposed in (False, True):
+            layout = Layout((name,), is_score.ndim - 2, transposed)
+            rows = layout.columns(is_score)[0]
+            if (rows == rows[0]).all() and rows[0].any() and np.count_nonzero(~rows[0]) >= _BOX:
+                return layout
+        return None

@@ -1,0 +1,202 @@
+"""What the graph tells of how each output is read."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from amp.choices import OutputKind
+from amp.graph.nodes import Node, Scope
+from amp.graph.norms import find_norms
+from amp.graph.ops import DOT_PRODUCTS, MOVES, NORMS, REORDERINGS, ROUNDINGS
+from amp.graph.patterns import made_by, scalar
+from amp.graph.view import Step, View
+from amp.model.formats import FLOAT_TYPES, WIDE_INTEGERS
+from amp.verification.masks import mask_levels
+from amp.verification.pieces import Packing, find_packing
+
+_NAMES = {
+    OutputKind.LOGITS: r"logit",
+    OutputKind.EMBEDDINGS: r"embed|hidden_state|pooler",
+    OutputKind.AUDIO: r"audio|waveform|(?<![a-z])wav(?![a-z])",
+}
+_SQUASHES = frozenset({"Sigmoid", "HardSigmoid", "Softmax"})
+_KEEP_CHANCES = MOVES | {"Cast", "ReduceMax", "ReduceMin", "ReduceMean", "MaxPool", "TopK", "ai.onnx.ml.ZipMap"}
+_STEPS = ROUNDINGS | {"Hardmax", "Sign"}
+_VOCABULARY = 1000  # a product this wide, at the end of a model, scores classes or tokens
+_SMALLEST_PICTURE = 16
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one output is read. The default is a plain tensor of which nothing is known."""
+
+    kind: OutputKind = OutputKind.TENSOR
+    packing: Packing = Packing(("",))  # noqa: RUF009
+    chances: tuple[bool, ...] = (False,)
+    """For each piece, whether it holds probabilities."""
+    from_integers: tuple[bool, ...] = (False,)
+    """For each piece, whether it was an integer tensor."""
+    quantised: tuple[bool, ...] = (False,)
+    """For each piece, whether it is a computed value rounded to whole numbers, as pixels are."""
+    summed: tuple[bool, ...] = (False,)
+    """For each piece, whether it comes from a product of float inputs, and so is whole only by chance."""
+    mask_levels: tuple[float, ...] = ()
+    """The magnitudes of the graph's masks that can reach the output."""
+    is_state: bool = False
+
+
+def read_output(view: View, name: str, kind: OutputKind | None, *, is_state: bool) -> Reading:
+    """`kind` is the user's word, if there is one."""
+    packing = find_packing(view, name)
+    chances = tuple(source in view.once(_chances) for source in packing.sources)
+    if kind is None:
+        kind = OutputKind.TENSOR if is_state else _inferred(view, name)
+    elif kind is not OutputKind.DETECTIONS:
+        chances = (kind is OutputKind.PROBABILITIES,) * len(chances)
+    makers = [_makers(view, source) for source in packing.sources]
+    return Reading(
+        kind=kind,
+        packing=packing,
+        chances=chances,
+        from_integers=tuple(bool(nodes) and all(_casts_integers(view, node) for node in nodes) for nodes in makers),
+        quantised=tuple(any(_quantises(view, node) for node in nodes) for nodes in makers),
+        summed=tuple(source in view.once(_summed) for source in packing.sources),
+        mask_levels=mask_levels(view, name),
+        is_state=is_state,
+    )
+
+
+def _inferred(view: View, name: str) -> OutputKind:
+    if name in view.once(_chances):
+        return OutputKind.PROBABILITIES
+    for kind, pattern in _NAMES.items():
+        if re.search(pattern, name.lower()):
+            return kind
+    same = view.upstream([name], lambda step: _keeps_values(view, step))
+    if any(value in view.once(_normed) for value in same):
+        return OutputKind.EMBEDDINGS
+    if any(_holds_logits(view, value) for value in same):
+        return OutputKind.LOGITS
+    if any(_holds_sound(view, value) for value in same):
+        return OutputKind.AUDIO
+    return OutputKind.IMAGE if _is_picture(view, name) else OutputKind.TENSOR
+
+
+def _keeps_values(view: View, step: Step) -> bool:
+    moves = step.node.op in REORDERINGS or step.node.op in ("Cast", "If")
+    return moves and view.elem(step.source) in FLOAT_TYPES
+
+
+def _makers(view: View, name: str) -> list[Node]:
+    """The nodes that compute a value, behind those that only move or clip it."""
+
+    def passes_on(node: Node) -> bool:
+        if node.op == "Cast":
+            return view.elem(node.inputs[0]) in FLOAT_TYPES
+        return node.op in MOVES or node.op in ("Clip", "Constant")
+
+    behind = view.upstream([name], lambda step: passes_on(step.node) and view.elem(step.source) in FLOAT_TYPES)
+    return [view.producer[value] for value in behind if value in view.producer and not passes_on(view.producer[value])]
+
+
+def _casts_integers(view: View, node: Node) -> bool:
+    return node.op == "Cast" and view.elem(node.inputs[0]) in WIDE_INTEGERS and not _quantises(view, node)
+
+
+def _quantises(view: View, node: Node) -> bool:
+    if node.op == "Cast":
+        earlier = made_by(view, node.inputs[0], "Cast")
+        return earlier is not None and view.elem(earlier.inputs[0]) in FLOAT_TYPES
+    return node.op in ("Round", "Floor", "Ceil", "DequantizeLinear")
+
+
+def _summed(view: View) -> set[str]:
+    def is_smooth(step: Step) -> bool:
+        return view.elem(step.source) in FLOAT_TYPES and step.node.op not in _STEPS
+
+    smooth = view.downstream([value.name for value in view.root.graph.input], is_smooth)
+    products = [name for node in view.nodes if node.op in DOT_PRODUCTS for name in node.outputs if name in smooth]
+    return view.downstream(products, is_smooth)
+
+
+def _chances(view: View) -> set[str]:
+    """The values that lie between 0 and 1 because a Sigmoid or a Softmax made them."""
+    found: set[str] = set()
+
+    def visit(scope: Scope) -> None:
+        for node in scope.nodes:
+            for body in node.bodies:
+                visit(body)
+            for lane in node.lanes:
+                if lane.reads and found.issuperset(lane.reads):
+                    found.update(lane.writes)
+            if not node.bodies and _gives_chances(view, node, found):
+                found.update(name for name in node.outputs if view.elem(name) in (*FLOAT_TYPES, 0))
+
+    visit(view.root)
+    return found
+
+
+def _gives_chances(view: View, node: Node, chances: set[str]) -> bool:
+    if node.op in _SQUASHES:
+        return True
+    if node.op == "Exp":
+        return made_by(view, node.inputs[0], "LogSoftmax") is not None
+    if node.op == "Div":  # a Softmax that is spelled out
+        total = made_by(view, node.inputs[1], "ReduceSum")
+        return total is not None and total.inputs[0] == node.inputs[0] and bool(made_by(view, node.inputs[0], "Exp"))
+    if chances.isdisjoint(node.inputs):
+        return False
+    if node.op == "Sub":
+        return scalar(view, node.inputs[0]) == 1
+    floats = [name for name in node.inputs if view.elem(name) in FLOAT_TYPES and scalar(view, name) != 0]
+    return (node.op in _KEEP_CHANCES or node.op in ("Mul", "Max", "Min", "Mean")) and chances.issuperset(floats)
+
+
+def _normed(view: View) -> set[str]:
+    normed = {norm.result for norm in find_norms(view)}
+    for node in view.nodes:
+        if node.op in NORMS or (node.op == "Div" and _is_length(view, node.inputs[1])):
+            normed.add(node.outputs[0])
+    return normed
+
+
+def _is_length(view: View, name: str) -> bool:
+    while node := made_by(view, name, "Expand", "Clip", "Max"):
+        name = node.inputs[0]
+    return made_by(view, name, "ReduceL2") is not None
+
+
+def _holds_logits(view: View, name: str) -> bool:
+    if made_by(view, name, "LogSoftmax") or any(node.op == "Softmax" for node in view.readers.get(name, [])):
+        return True
+    width = (view.shapes.get(name) or (None,))[-1] or 0
+    product = _product_behind(view, name)
+    return width >= _VOCABULARY and product is not None and product.op in ("MatMul", "Gemm")
+
+
+def _holds_sound(view: View, name: str) -> bool:
+    """A vocoder ends in a Tanh of a one-dimensional convolution with one channel."""
+    squash = made_by(view, name, "Tanh")
+    product = _product_behind(view, squash.inputs[0]) if squash else None
+    if product is None or product.op not in ("Conv", "ConvTranspose"):
+        return False
+    kernel = view.shapes.get(product.inputs[1], ())
+    return len(kernel) == 3 and kernel[0 if product.op == "Conv" else 1] == 1
+
+
+def _product_behind(view: View, name: str) -> Node | None:
+    """The product that makes the value, perhaps with a bias."""
+    bias = made_by(view, name, "Add")
+    products = (made_by(view, term, *DOT_PRODUCTS) for term in (bias.inputs if bias else [name]))
+    return next(filter(None, products), None)
+
+
+def _is_picture(view: View, name: str) -> bool:
+    shape = view.shapes.get(name, ())
+    if len(shape) != 4 or 3 not in (shape[1], shape[3]):
+        return False
+    sides = shape[2:] if shape[1] == 3 else shape[1:3]
+    is_large = all(side is None or side >= _SMALLEST_PICTURE for side in sides)
+    return is_large and any(node.op in ("Conv", "ConvTranspose") for node in view.nodes)

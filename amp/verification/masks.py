@@ -1,0 +1,64 @@
+"""Masks in an output: huge values that mean "left out", and that would drown every other difference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from amp.graph.ops import MOVES
+from amp.graph.view import Step, View
+from amp.model.formats import FLOAT_TYPES, FP16, Array
+
+SENTINEL = 1e38
+"""Only the ends of fp32's range lie beyond this."""
+SMALLEST_MASK = 5e3
+_GAP = 20  # a mask, such as -1e4 or -1e9, is at least this many times larger than all the rest
+_KEEP_MASKS = MOVES | {"Cast", "Add", "Sub", "Mul", "Neg", "Sum", "Min", "LogSoftmax", "ScatterND", "ScatterElements"}
+
+
+def mask_levels(view: View, output: str) -> tuple[float, ...]:
+    """The magnitudes of the huge constants that are added to the output, or put in its place."""
+
+    def keeps_mask(step: Step) -> bool:
+        return step.node.op in _KEEP_MASKS and view.elem(step.source) in FLOAT_TYPES
+
+    levels: set[float] = set()
+    for name in view.upstream([output], keeps_mask):
+        if name in view.constants and view.elem(name) in FLOAT_TYPES:
+            stored = view.small_constant(name)
+            if stored is None and _is_added_whole(view, name):
+                stored = view.model.array(view.constants[name])
+            sizes = np.abs(np.asarray(0 if stored is None else stored, np.float64))
+            huge = np.unique(sizes[sizes >= SMALLEST_MASK])
+            if len(huge) == 1:  # several huge values are data
+                levels.add(float(huge[0]))
+    return tuple(sorted(levels))
+
+
+def _is_added_whole(view: View, name: str) -> bool:
+    """As a causal mask is, and an embedding table, which is too large to read for this, is not."""
+    return all(node.op != "Gather" for node in view.readers.get(name, []))
+
+
+def far_values(values: Array) -> Array | None:
+    """Where the values are not finite, or far below all the others; None if there is no such place."""
+    if values.min() > -SMALLEST_MASK and values.max() < SENTINEL:
+        return None
+    far = ~(np.abs(values) < SENTINEL)
+    low = (values <= -SMALLEST_MASK) & ~far
+    rest = np.abs(values[~low & ~far])
+    if low.any() and rest.size and _GAP * rest.max() < -values[low].max():
+        far |= low
+    return far if far.any() else None
+
+
+def far_error(want: Array, got: Array, levels: Sequence[float]) -> float:
+    """The error of finite far values, each on its own scale. A real mask may saturate: it still masks."""
+    is_mask = np.abs(want) >= SENTINEL
+    for level in levels:
+        is_mask |= np.abs(want + level) <= 0.01 * level
+    saturated = (np.abs(want) > FP16.largest) & (np.abs(got * np.sign(want) / FP16.largest - 1) < 0.01)
+    errors = np.abs(got / want - 1)
+    harmless = is_mask & (saturated | (errors <= 0.01))
+    return float(errors[~harmless].max(initial=0))
