@@ -7,8 +7,9 @@ from amp.graph.view import View
 from amp.measure.probes import Probes
 from amp.measure.watchers import Watcher
 from amp.policy.loss_scaling import LossScaling
-from amp.policy.targets import Arithmetic
+from amp.policy.targets import Arithmetic, Inside
 from amp.runtime.explaining import explained
+from amp.runtime.insides.opening import open_fp32_kernels
 from amp.runtime.runner import emulated, open_runner
 from amp.runtime.sessions import Runtime
 from amp.samples.samples import Samples
@@ -16,9 +17,17 @@ from amp.settings import Progress
 
 
 def calibrate(
-    view: View, samples: Samples, cpu: Runtime, progress: Progress, scaling: LossScaling | None = None
+    view: View,
+    samples: Samples,
+    cpu: Runtime,
+    progress: Progress,
+    scaling: LossScaling | None = None,
+    *,
+    inside: Inside,
 ) -> Measures:
-    model, watcher = emulated(view, Arithmetic()), Watcher(view, ranges=True)
+    """`inside` says which totals the target's kernels hold in 16 bits."""
+    model, watcher = emulated(view, Arithmetic(inside=inside)), Watcher(view, ranges=True)
+    open_fp32_kernels(model, view, inside)
     probes = Probes(model, watcher)
     with explained(view), open_runner(model, cpu, scaling) as runner:
         for index in range(len(samples)):

@@ -12,6 +12,7 @@ from amp.model import walk
 from amp.model.builder import Builder, Names, attribute, set_attribute
 from amp.model.formats import FLOAT, Array
 from amp.model.model import Model
+from amp.runtime.insides.kernel import is_written_out
 
 Key = tuple[str, str]
 """What is measured, and of which tensor."""
@@ -68,7 +69,7 @@ class Probes:
             self._watch(recorder, value.name, None)
         for node in nodes:
             kept, made = out.keep(node), list(node.output)
-            if kept.attribute and any(walk.subgraphs(kept)):
+            if kept.attribute and any(walk.subgraphs(kept)) and not is_written_out(kept):
                 self._export(kept, recorder)
             for name in made:
                 self._watch(recorder, name, node)

@@ -10,17 +10,18 @@ from amp.graph.ops import DOT_PRODUCTS, REORDERINGS
 from amp.graph.view import View
 from amp.measure.probes import RAN, Key, Recorder
 from amp.model.formats import FLOAT, LOW_TYPES, Array
-from amp.runtime.insides import inner_products
+from amp.runtime.insides.kernel import inside_of
 
 
 class Watcher:
-    """Records sizes around dot products and the products inside fused ops; with `ranges`, every tensor."""
+    """Records sizes around dot products and the tensors inside kernels; with `ranges`, every tensor."""
 
     def __init__(self, view: View, *, ranges: bool) -> None:
         self._view, self._ranges = view, ranges
         dots = [node for node in view.nodes if node.op in DOT_PRODUCTS]
         self._operands = {name for node in dots for name in (*node.inputs[:2], *node.outputs[:1])}
         self._same_as: dict[str, str] = {}
+        self._owners: dict[str, str] = {}  # for a tensor inside a kernel, the op's result
         self._lowest: dict[str, float] = {}
         self._highest: dict[str, float] = {}
         self._counts: dict[Key, int] = {}
@@ -32,6 +33,10 @@ class Watcher:
         return is_float and name not in self._view.constants
 
     def __call__(self, recorder: Recorder, name: str, maker: NodeProto | None) -> None:
+        owner = inside_of(maker) if maker else None
+        if owner and not self.watches(name):
+            self._owners[name] = owner
+            _record_extremes(recorder, name, recorder.out.reshape(name, [-1]))
         if not self.watches(name) or not (self._ranges or name in self._operands):
             return
         out, node = recorder.out, self._view.producer.get(name)
@@ -45,9 +50,6 @@ class Watcher:
         recorder.record(("size", name), out.op("Shape", flat), channel="integer")
         if self._ranges:
             _record_extremes(recorder, name, flat)
-        if node and name == node.outputs[0]:
-            for product in inner_products(self._view, node, list(node.inputs), out):
-                _record_extremes(recorder, f"{_INSIDE}{name}", out.reshape(product, [-1]))
 
     def absorb(self, readings: dict[Key, Array]) -> None:
         """Take in one sample. An infinity, as in a mask, does not hide the finite extremes of other samples."""
@@ -66,18 +68,15 @@ class Watcher:
 
     def measures(self) -> Measures:
         ranges = {name: Range(-self._lowest.get(name, 0.0), highest) for name, highest in self._highest.items()}
-        inside = {
-            name.removeprefix(_INSIDE): ranges.pop(name).largest for name in list(ranges) if name.startswith(_INSIDE)
-        }
-        sizes, axes = (
-            {name: n for (kind, name), n in self._counts.items() if kind == what} for what in ("size", "last axis")
-        )
+        inside: dict[str, float] = {}
+        for name in self._owners.keys() & ranges.keys():
+            owner = self._owners[name]
+            inside[owner] = max(inside.get(owner, 0.0), ranges.pop(name).largest)
+        sizes = {name: count for (what, name), count in self._counts.items() if what == "size"}
+        axes = {name: count for (what, name), count in self._counts.items() if what == "last axis"}
         ranges.update({name: ranges[source] for name, source in self._same_as.items() if source in ranges})
         sizes.update({name: sizes[source] for name, source in self._same_as.items() if source in sizes})
         return Measures(ranges, sizes, axes, inside)
-
-
-_INSIDE = "\0inside "
 
 
 def _record_extremes(recorder: Recorder, name: str, flat: str) -> None:

@@ -43,7 +43,9 @@ def inspect(source: ModelSource, request: Request) -> Report:
         brief.policy.check_patterns(view)
         draft, measures = prepared(view, brief, samples, None, request.bench)
     elif samples:
-        measures = calibrate(view, samples, request.bench.cpu, request.progress)
+        measures = calibrate(
+            view, samples, request.bench.cpu, request.progress, inside=request.target.arithmetic.inside
+        )
     sites = Sites(draft.view, brief.policy.form)
     plan = Planner(Facts(sites, brief.policy, draft.record, measures, tolerated=lambda name: False)).plan({})
 

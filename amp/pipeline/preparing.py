@@ -30,11 +30,12 @@ def prepared(
     if brief.policy.level is Level.WEIGHTS or not samples:
         return draft, Measures()
 
-    measures = calibrate(draft.view, samples, bench.cpu, bench.progress, draft.record.loss_scaling)
+    inside = bench.target.arithmetic.inside
+    measures = calibrate(draft.view, samples, bench.cpu, bench.progress, draft.record.loss_scaling, inside=inside)
     if brief.recorded or draft.record.loss_scaling or not brief.preparing.fuse:
         return draft, measures
     shifts = stream_shifts(draft.view, measures, brief.policy.form)
     if not shifts:
         return draft, measures
     draft = scale_streams(draft, replace(brief, stream_shifts=shifts))
-    return draft, calibrate(draft.view, samples, bench.cpu, bench.progress)
+    return draft, calibrate(draft.view, samples, bench.cpu, bench.progress, inside=inside)

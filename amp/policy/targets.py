@@ -10,6 +10,8 @@ from typing import Any
 
 from amp.errors import InputError, unknown
 from amp.files import PathLike
+from amp.graph.fused_attention import BIAS_PORTS
+from amp.graph.ops import NORMS, RECURRENT, SKIP_NORMS
 from amp.model.formats import FORMATS
 from amp.policy.lists import check_op
 from amp.policy.tables import BUILT_IN, check_keys, check_strings, choose, read_table
@@ -35,9 +37,38 @@ class Inside:
     """The ops whose kernels lose digits on the way to their result, by how they do."""
 
     rounds_scores: tuple[str, ...] = ()
+    """Attention ops that keep their projections, scores and weights in 16 bits."""
+    rounds_sum: tuple[str, ...] = ()
+    """Fused ops that keep the sum that they begin with, of a residual or a bias, in 16 bits."""
     rounds_state: tuple[str, ...] = ()
+    """Recurrent ops that keep their state in 16 bits from step to step."""
+    rounds_totals: tuple[str, ...] = ()
+    """Ops that hold a total in 16 bits which may overflow where their result would not."""
     sums_in_fp16: tuple[str, ...] = ()
-    coarse_near_zero: tuple[str, ...] = ()
+    """Ops that add term after term in fp16. For MatMul, Gemm and Conv, `accumulate` says so."""
+    near_zero_error: Mapping[str, float] = field(default_factory=dict)
+    """Ops whose error in fp16 does not shrink with their result, each with that error as a root mean square."""
+
+
+_NORMS = (*sorted(NORMS), "com.microsoft.EmbedLayerNormalization")
+_MEANS = ("AveragePool", "GlobalAveragePool", "ReduceMean")
+_MODELLED = {
+    "rounds_scores": tuple(BIAS_PORTS),
+    "rounds_sum": (*SKIP_NORMS, _NORMS[-1], "com.microsoft.BiasGelu", "com.microsoft.FastGelu"),
+    "rounds_state": tuple(sorted(RECURRENT)),
+    "rounds_totals": (
+        *_MEANS,
+        "ReduceL2",
+        "ReduceLogSum",
+        "ReduceLogSumExp",
+        "Softmax",
+        "LogSoftmax",
+        "Asinh",
+        *_NORMS,
+    ),
+    "sums_in_fp16": (*_MEANS, "Einsum", "CumSum", "ReduceSum"),
+}
+"""The ops that each list of `Inside` may name: for any other, the twin would not know what to do."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +137,7 @@ def load_target(name_or_path: PathLike) -> Target:
     assumed = Inside()
     if path != shipped["onnx"]:
         assumed = load_target("onnx").arithmetic.inside
-    inside = replace(assumed, **_section(table, "inside", Inside, path, spelt))
+    inside = replace(assumed, **_inside(table.get("inside", {}), f"{path} [inside]", spelt))
     declared = table.get("arithmetic", {})
     check_keys(declared, {"accumulate": str, "flush_subnormals": bool, "tf32": bool}, f"{path} [arithmetic]")
     arithmetic = Arithmetic(**declared, inside=inside)
@@ -127,6 +158,21 @@ def load_target(name_or_path: PathLike) -> Target:
         fusion=Fusion(**_section(table, "fusion", Fusion, path, spelt)),
         releases=by_dtype("releases", _release),
     )
+
+
+def _inside(given: Mapping[str, Any], where: str, spelt: Callable[[str], str]) -> dict[str, Any]:
+    check_keys(given, {**dict.fromkeys(_MODELLED, list), "near_zero_error": dict}, where)
+    values: dict[str, Any] = {}
+    for key in given.keys() & _MODELLED.keys():
+        ops = check_strings(given[key], f"{where}: {key}")
+        values[key] = tuple(choose(f"op for {key}", spelt(op), _MODELLED[key], where) for op in ops)
+    if "near_zero_error" in given:
+        errors = _flat(given["near_zero_error"])
+        for op, error in errors.items():
+            if not (isinstance(error, float) and 1e-9 <= error < 1):
+                raise InputError(f"{where}: the near_zero_error of {op} must lie between 1e-9 and 1, not {error!r}")
+        values["near_zero_error"] = {spelt(op): error for op, error in errors.items()}
+    return values
 
 
 def _section(table: Mapping[str, Any], key: str, kind: Any, path: Path, spelt: Callable[[str], str]) -> dict[str, Any]:

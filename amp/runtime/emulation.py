@@ -6,21 +6,22 @@ import math
 
 from onnx import NodeProto
 
-from amp.graph.ops import SCALABLE
+from amp.graph.ops import RECURRENT, SCALABLE
+from amp.graph.view import View
 from amp.model import walk
 from amp.model.builder import Builder, attribute
 from amp.model.formats import FLOAT, FP16, Format
 from amp.policy.targets import Arithmetic
+from amp.runtime.insides.kernel import Kernel
+from amp.runtime.insides.opening import write_opened
+from amp.runtime.insides.recurrence import write_steps
 from amp.runtime.noise import Draws
-
-_ROUNDING_RMS = 2.1e-4  # the relative error of one rounding to fp16, over a binade
-_LOST_BELOW = 8e-5  # a term this much smaller than the result is half lost; fitted to sums in numpy's float16
-_TINY = 1e-30
+from amp.runtime.summing import summing_error
 
 
 class Emulation:
-    def __init__(self, root: Builder, arithmetic: Arithmetic) -> None:
-        self._arithmetic, self._draws = arithmetic, Draws(root)
+    def __init__(self, view: View, root: Builder, arithmetic: Arithmetic) -> None:
+        self.view, self._arithmetic, self._draws = view, arithmetic, Draws(root)
 
     def round(self, out: Builder, name: str, form: Format, to_name: str = "", shift: int = 0) -> str:
         """onnxruntime drops the rounding between two 16-bit nodes, but keeps an explicit pair of Casts."""
@@ -36,59 +37,65 @@ class Emulation:
         normal = out.op("Not", out.op("Less", out.op("Abs", wide), out.constant(form.smallest_normal)))
         return out.op("Mul", wide, out.cast(normal, FLOAT), to_name=to_name)
 
-    def compute(self, out: Builder, node: NodeProto, form: Format | None) -> None:
-        """Append a node whose data is fp32 here, and in `form` (None for fp32) on the target."""
-        is_product = walk.op_name(node) in SCALABLE
-        operands = list(node.input[:2])
-        if is_product and form is None and self._arithmetic.tf32:
-            operands = [_to_tf32(out, name) for name in operands]
-        kept = out.keep(node)
-        kept.input[:2] = operands
-        # Tensor cores sum bf16 products in fp32, whatever they do for fp16.
-        if is_product and form is FP16 and self._arithmetic.accumulate != "fp32":
-            kept.output[0] = out.names.fresh("amp_exact")
-            out.op("Add", kept.output[0], self._summing_error(out, node, kept.output[0]), to_name=node.output[0])
+    def compute(self, out: Builder, node: NodeProto, form: Format | None, result: str = "") -> None:
+        """Append a node whose data is fp32 here, and in `form` (None for fp32) on the target.
 
-    def _summing_error(self, out: Builder, node: NodeProto, result: str) -> str:
-        """What rounding every partial sum adds, drawn from its distribution.
-
-        On the way to a result y, the partial sums of K terms whose squares add up to Q are a random
-        bridge, with a mean square of y²/3 + Q/6. Each is rounded, and terms that are zero round nothing.
-        Terms far smaller than the sum, as most are after a Softmax, are lost outright.
+        `result` is what the view calls the node's first output, under which its inner tensors are measured.
         """
-        left, right = node.input[:2]
+        op, inside = walk.op_name(node), self._arithmetic.inside
+        if form is None:
+            operands = list(node.input[:2])
+            if op in SCALABLE and self._arithmetic.tf32:
+                operands = [_to_tf32(out, name) for name in operands]
+            out.keep(node).input[:2] = operands
+            return
+        # Tensor cores sum bf16 products in fp32, whatever they do for fp16.
+        sums_low = self._arithmetic.accumulate != "fp32" if op in SCALABLE else op in inside.sums_in_fp16
+        if form is not FP16 or not (sums_low or op in inside.near_zero_error):
+            self._kernel(out, node, form, result)
+            return
+        exact = NodeProto()
+        exact.CopyFrom(node)
+        exact.output[:] = [name and out.names.fresh("amp_exact") for name in node.output]
+        self._kernel(out, exact, form, result)
+        if sums_low:
+            error = summing_error(out, exact, self._draws, node.name or node.output[0])
+            out.op("Add", exact.output[0], error, to_name=node.output[0])
+            return
+        for fine, name in zip(exact.output, node.output, strict=True):
+            if name:
+                _on_grid(out, fine, inside.near_zero_error[op], name)
 
-        def product(first: str, second: str) -> str:
-            twin = out.keep(node)
-            twin.name = ""
-            twin.input[:] = [first, second, *([out.constant(0)] if node.op_type == "Gemm" else [])]
-            twin.output[0] = out.names.fresh("amp_product")
-            return twin.output[0]
+    def _kernel(self, out: Builder, node: NodeProto, form: Format, result: str) -> None:
+        op, inside = walk.op_name(node), self._arithmetic.inside
+        # onnxruntime's CPU provider runs no recurrent op that has the batch first, so no twin would.
+        if op in RECURRENT and op in inside.rounds_state and not attribute(node, "layout"):
+            write_steps(out, node, lambda body, state: self.round(body, state, form))
+        elif op in inside.rounds_scores or op in inside.rounds_sum:
+            write_opened(_RoundingKernel(self, form, out, result), node, inside)
+        else:
+            write_opened(Kernel(self.view, out, result), node, inside)
 
-        def square(name: str) -> str:
-            return out.op("Mul", name, name)
 
-        def present(name: str) -> str:
-            return out.cast(out.op("Greater", out.op("Abs", name), out.constant(0)), FLOAT)
+class _RoundingKernel(Kernel):
+    def __init__(self, emulation: Emulation, form: Format, out: Builder, result: str) -> None:
+        super().__init__(emulation.view, out, result)
+        self._emulation, self._form = emulation, form
 
-        gain = abs(attribute(node, "alpha", 1.0)) or 1.0
-        terms = out.op("Abs", product(present(left), present(right)))
-        squares = out.op("Abs", product(square(left), square(right)))
-        bridge = out.op(
-            "Add",
-            out.op("Mul", square(result), out.constant(1 / 3)),
-            out.op("Mul", squares, out.constant(gain / 6)),
-        )
-        variance = out.op("Mul", bridge, out.op("Mul", terms, out.constant(_ROUNDING_RMS**2 / gain)))
-        noise = self._draws.draw(out, out.op("Shape", result), node.name or node.output[0], normal=True)
-        sizes = [out.op("ReduceMean", square(name), keepdims=0) for name in (result, right)]
-        limit = out.op("Div", sizes[0], out.op("Add", sizes[1], out.constant(_TINY)))
-        limit = out.op("Add", out.op("Mul", limit, out.constant((_LOST_BELOW / gain) ** 2)), out.constant(_TINY))
-        lost = product(out.op("Mul", left, out.op("Div", limit, out.op("Add", limit, square(left)))), right)
-        # Lost terms of both signs cancel, and the noise already stands for them.
-        one_sign = out.op("Not", out.op("Less", out.reduce("ReduceMin", left), out.constant(0)))
-        lost = out.op("Mul", lost, out.cast(one_sign, FLOAT))
-        return out.op("Sub", out.op("Mul", noise, out.op("Sqrt", variance)), lost)
+    def store(self, name: str) -> str:
+        return self._emulation.round(self.out, name, self._form)
+
+    def matmul(self, left: str, right: str) -> str:
+        product = NodeProto(op_type="MatMul", input=[left, right], output=[self.out.names.fresh("amp_inside")])
+        self._emulation.compute(self.out, product, self._form)
+        return product.output[0]
+
+
+def _on_grid(out: Builder, name: str, error: float, to_name: str) -> None:
+    """Round to even steps, which are as wide as gives this root-mean-square error."""
+    step = out.constant(error * math.sqrt(12))
+    steps = out.op("Floor", out.op("Add", out.op("Div", name, step), out.constant(0.5)))
+    out.op("Mul", steps, step, to_name=to_name)
 
 
 def _to_tf32(out: Builder, name: str) -> str:

@@ -34,7 +34,7 @@ class _Twin:
         self.model = view.model.copy()
         if self._low or arithmetic.tf32:
             root = Builder(self.model.proto, self.model.proto.graph, Names(self.model.proto.graph))
-            self._emulation = Emulation(root, arithmetic)
+            self._emulation = Emulation(view, root, arithmetic)
             self._rounded_inputs: dict[str, str] = {}
             self._graph(view.root, root)
 
@@ -91,9 +91,9 @@ class _Twin:
         rounded = {name: form for name in node.outputs if not exact and (form := self._rounds(name))}
         raw = {name: out.names.fresh("amp_raw") for name in rounded}
         proto.output[:] = [raw.get(name, name) for name in node.outputs]
-        first = node.outputs[0] if node.outputs else ""
+        first = next(filter(None, node.outputs), "")
         if first in self._low or self._view.elem(first) == FLOAT:
-            self._emulation.compute(out, proto, self._low.get(first))
+            self._emulation.compute(out, proto, self._low.get(first), first)
         else:
             out.keep(proto)
         for name, form in rounded.items():

@@ -31,7 +31,7 @@ def make_switchable(sites: Sites, plan: Plan, positions: Mapping[str, int], arit
     root = Builder(model.proto, model.proto.graph, Names(model.proto.graph))
     switches = root.names.fresh("amp_switches")
     root.graph.input.append(helper.make_tensor_value_info(switches, TensorProto.BOOL, [None]))
-    emulation = Emulation(root, arithmetic)
+    emulation = Emulation(sites.view, root, arithmetic)
 
     def branch(out: Builder, site: Site, node: NodeProto, rounding: bool) -> GraphProto:
         inner = out.inside(GraphProto(name=out.names.fresh("amp_branch")))
