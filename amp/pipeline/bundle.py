@@ -13,7 +13,7 @@ from amp.errors import InputError
 from amp.model.outline import Outline, outline
 from amp.options import INLINE, Use, paths_in
 from amp.pipeline import hub
-from amp.pipeline.contents import Contents, check_copyable, contents_of
+from amp.pipeline.contents import Contents, check_copyable, contents_of, is_earlier_output
 from amp.pipeline.jobs import Job, jobs_for
 from amp.pipeline.request import Request
 from amp.samples.recordings import assign, recordings_in
@@ -87,11 +87,12 @@ def default_output(folder: Path, settings: Settings) -> Path:
 
 
 def _not_part_of_the_models(settings: Settings) -> list[Path]:
-    """Samples hold the user's data, so they must never be copied into a result."""
+    """The samples, which hold the user's data and must never be copied, and what an earlier run has written."""
     paths = [*paths_in(settings.running.data), *paths_in(settings.converting.eval_data)]
+    paths += paths_in(settings.converting.plan)
     for given in settings.given:
-        if given.option.paths is Use.WRITTEN or given.name == "plan":
-            paths += paths_in(given.value)
+        if given.option.paths is Use.WRITTEN:
+            paths += filter(is_earlier_output, paths_in(given.value))
     return paths
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from amp import files
+from amp.choices import Verdict
 from amp.errors import InputError
 from amp.model.load import belongs_to
 from amp.model.outline import Outline, outline
@@ -18,6 +20,7 @@ _OTHER_WEIGHTS = re.compile(
     r"|.*\.onnx\.[0-9a-f]{12}\.data|((diffusion_)?pytorch|openvino)_.*\.(bin|bin\.index\.json|xml)"
 )
 _VARIANT_NAME = re.compile(r".+[._-](b?fp?16|u?int[48]|q\d(f16)?|bnb4|quantized|qu?int8_\w+)")
+_START_OF_A_REPORT = re.compile(rf'"amp-report"|<testsuites .*name="amp"|(<title>|\A##? )({"|".join(Verdict)}): ')
 
 
 @dataclass
@@ -54,6 +57,15 @@ def contents_of(folder: Path, passed_over: Collection[Path]) -> Contents:
             is_weights = _OTHER_WEIGHTS.fullmatch(path.name.lower())
             (contents.other_weights if is_weights else contents.companions).append(path)
     return contents
+
+
+def is_earlier_output(path: Path) -> bool:
+    """Whether `path` may be written though it lies in the folder. Anything else there is one of the inputs."""
+    if files.is_folder(path):
+        return all(outline(model).variant for model in path.rglob("*.onnx"))
+    with suppress(OSError), path.open(errors="replace") as file:
+        return bool(_START_OF_A_REPORT.search(file.read(1000)))
+    return False
 
 
 def check_copyable(path: Path, folder: Path, model: Path) -> None:

@@ -1,0 +1,281 @@
+"""Converting a folder of models, and the names that the results get."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from graphs import mlp, model, samples
+from onnxruntime import InferenceSession
+
+import amp
+from amp.model import save
+
+DECODER = model(
+    'k = MatMul(x, v) "present.0" = Concat<axis = 0>("past_key_values.0", k) logits = MatMul(k, v)',
+    '(float[new,64] x, float[old,64] "past_key_values.0") => (float[new,64] logits, float[T,64] "present.0")',
+    v=np.random.default_rng(0).standard_normal((64, 64)) / 8,
+)
+X = samples(mlp(), 1)[0]
+
+
+def names_in(folder):
+    return {path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def snapshot():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+def save_external(graph, path, location):
+    copy = onnx.ModelProto.FromString(graph.SerializeToString())
+    onnx.save(copy, path, save_as_external_data=True, location=location)
+
+
+def application(folder):
+    encoded = InferenceSession(f"{folder}/encoder.onnx").run(None, X)[0]
+    feeds = {"x": encoded, "past_key_values.0": np.ones((1, 64), np.float32)}
+    return InferenceSession(f"{folder}/decoder.onnx").run(None, feeds)[0]
+
+
+@pytest.fixture
+def export(folder):
+    """A folder as optimum writes it, in app/, and its recording in samples/."""
+    Path("app").mkdir()
+    onnx.save(mlp(), "app/encoder.onnx")
+    save_external(DECODER, "app/decoder.onnx", "decoder.onnx_data")
+    Path("app/config.json").write_text('{"model_type": "tiny"}')
+    Path("app/tokenizer.json").write_text("{}")
+    with amp.record("samples"):
+        application("app")
+
+
+def test_a_folder_keeps_its_names_and_the_application_runs_on_it(export, cli):
+    ran = cli("convert", "app", "--data", "samples", "--strict", "--report", "report.json")
+    assert ran.code == 0
+    assert "2 models: 2 passed" in ran.out
+    assert names_in("app.fp16") == names_in("app")
+    assert Path("app.fp16/config.json").read_bytes() == Path("app/config.json").read_bytes()
+    assert Path("app.fp16/decoder.onnx_data").stat().st_size == Path("app/decoder.onnx_data").stat().st_size / 2
+    np.testing.assert_allclose(application("app.fp16"), application("app"), atol=5e-3)
+    outputs = [Path(report.output) for report in amp.load_reports("report.json")]
+    assert outputs == [Path("app.fp16/decoder.onnx"), Path("app.fp16/encoder.onnx")]
+
+
+def test_variants_other_weights_hidden_files_and_samples_are_left_out(export):
+    onnx.save(amp.convert(mlp(), verify=False).model, "app/half.onnx")
+    quantised = model("q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)", s=0.1)
+    onnx.save(quantised, "app/small.onnx")
+    Path("app/encoder_q4.onnx").write_text("version https://git-lfs.github.com/spec/v1")
+    Path("app/model.safetensors").write_text("weights")
+    Path("app/.env").write_text("private")
+    shutil.move("samples", "app/samples")
+    result = amp.convert("app", data="app/samples", output="out")
+    assert names_in("out") == {"encoder.onnx", "decoder.onnx", "decoder.onnx_data", "config.json", "tokenizer.json"}
+    notes = " ".join(result.reports[0].notes)
+    for said in ("half.onnx (converted by amp)", "small.onnx (quantised)", "encoder_q4.onnx", "model.safetensors"):
+        assert said in notes
+
+
+def test_a_variant_that_the_application_runs_is_copied(export):
+    onnx.save(amp.convert(mlp(), verify=False).model, "app/encoder.onnx")
+    amp.convert("app", data="samples", output="out")
+    assert Path("out/encoder.onnx").read_bytes() == Path("app/encoder.onnx").read_bytes()
+
+
+def test_a_model_without_samples_is_named_and_inconclusive(export, cli):
+    shutil.rmtree("samples/encoder")
+    onnx.save(
+        model("r = Reshape(x, odd) y = MatMul(r, w)", "(float[N] x) => (float[7,4] y)", odd=[7, 4]), "app/odd.onnx"
+    )
+    ran = cli("convert", "app", "--data", "samples", "--strict")
+    assert ran.code == 3
+    assert "3 models: 2 inconclusive (app/encoder.onnx, app/odd.onnx), 1 passed" in ran.out
+    assert {"encoder.onnx", "odd.onnx"} <= names_in("app.fp16")
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+@pytest.mark.parametrize(("way", "code"), [("gate", 1), ("sample", 2), ("interrupt", 130)])
+def test_a_failure_leaves_no_half_made_folder(export, cli, monkeypatch, way, code, earlier):
+    if earlier:
+        amp.convert("app", verify=False, level="weights", output="out")
+    if way == "sample":
+        Path("samples/encoder/0.npz").write_text("damaged")
+    if way == "interrupt":
+        monkeypatch.setattr(shutil, "copyfile", interrupt)
+    gate = ["--keep-fp32", "m?", "--min-work", "0.9"] if way == "gate" else []
+    before = snapshot()
+    assert cli("convert", "app", "-o", "out", "--data", "samples", *gate).code == code
+    assert snapshot() == before
+
+
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
+def test_an_existing_folder_keeps_its_other_files(export):
+    Path("out").mkdir()
+    Path("out/notes.txt").write_text("mine")
+    for _ in range(2):
+        amp.convert("app", verify=False, output="out")
+    assert names_in("out") == names_in("app") | {"notes.txt"}
+
+
+def test_an_option_that_names_a_tensor_is_for_the_models_that_have_it(export, cli):
+    decoder, encoder = amp.convert("app", data="samples", tolerance={"logits": 0.01}).reports
+    assert (decoder.verification.outputs[0].tolerance, encoder.verification.outputs[0].tolerance) == (0.01, 0.02)
+    assert cli("convert", "app", "--data", "samples", "--tolerance", "absent=0.01").code == 2
+
+
+def test_a_model_of_a_folder_may_have_its_own_configuration(export, cli):
+    Path("pyproject.toml").write_text(
+        '[tool.amp]\ndata = "samples"\nmodels = ["app", { model = "app/encoder.onnx", level = "weights" }]'
+    )
+    assert cli("convert", "--report", "report.json").code == 0
+    assert [report.census.work_share for report in amp.load_reports("report.json")] == [1, 0]
+
+
+def test_plans_are_saved_and_replayed_as_a_folder(export):
+    amp.convert("app", data="samples", output="first", save_plan="plans")
+    amp.convert("app", data="samples", output="second", plan="plans")
+    assert names_in("plans") == {"encoder.json", "decoder.json"}
+    for name in names_in("first"):
+        assert Path("second", name).read_bytes() == Path("first", name).read_bytes()
+
+
+def test_several_models_go_beside_themselves_or_into_a_folder(export, cli):
+    arguments = ["convert", "app/encoder.onnx", "app/decoder.onnx", "--data", "samples", "--strict"]
+    assert cli(*arguments, "-o", "out").code == 0
+    assert names_in("out") == {"encoder.onnx", "decoder.onnx", "decoder.onnx_data"}
+    assert cli(*arguments).code == 0
+    assert {"encoder.fp16.onnx", "decoder.fp16.onnx"} <= names_in("app")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["app", "-o", "app"], "one of the inputs"),
+        (["app", "-o", "model.onnx"], "a folder is needed"),
+        (["app", "--report", "app/config.json"], "one of the inputs"),
+        (["app", "--data-file", "weights.bin"], "a data file of its own"),
+        (["app", "--save-plan", "plan.json"], "name a folder"),
+        (["app", "--layout", "hub", "--dtype", "bf16"], "no name for bf16"),
+        (["app", "model.onnx"], "on its own"),
+        (["app/encoder.onnx", "model.onnx", "-o", "one.onnx"], "written twice"),
+        (["data"], "no fp32 .onnx model"),
+        (["model.onnx", "--data-file", "../weights.bin"], "not a plain name"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_written(export, cli, arguments, message):
+    before = snapshot()
+    ran = cli("convert", *arguments)
+    assert ran.code == 2
+    assert message in ran.err
+    assert snapshot() == before
+
+
+def test_a_link_out_of_the_folder_is_not_copied(export):
+    Path("private.txt").write_text("private")
+    Path("app/vocab.txt").symlink_to("../private.txt")
+    with pytest.raises(amp.InputError, match=r"vocab\.txt: this link leads outside the folder"):
+        amp.convert("app", output="out")
+
+
+@pytest.mark.parametrize(("io", "cache"), [("keep", "float32"), ("low", "float16")])
+def test_the_hubs_layout(export, io, cache):
+    section = {"use_external_data_format": {"decoder.onnx": 1}, "kv_cache_dtype": {"q4f16": "float16"}}
+    Path("app/config.json").write_text(json.dumps({"model_type": "tiny", "transformers.js_config": section}))
+    amp.convert("app", verify=False, output="out", layout="hub", io=io)
+    models = {f"onnx/{name}_fp16.onnx{data}" for name in ("encoder", "decoder") for data in ("", "_data")}
+    assert names_in("out") == models | {"config.json", "tokenizer.json"}
+    assert json.loads(Path("out/config.json").read_text()) == {
+        "model_type": "tiny",
+        "transformers.js_config": {
+            "use_external_data_format": {"decoder.onnx": 1, "decoder_fp16.onnx": 1, "encoder_fp16.onnx": 1},
+            "kv_cache_dtype": {"q4f16": "float16", "fp16": cache},
+        },
+    }
+    onnx.checker.check_model("out/onnx/decoder_fp16.onnx")
+
+
+def test_inline_weights_override_a_configuration_that_promises_data_files(export):
+    Path("app/config.json").write_text('{"transformers.js_config": {"use_external_data_format": true}}')
+    amp.convert("app", verify=False, output="out", layout="hub", data_file="inline")
+    chunks = json.loads(Path("out/config.json").read_text())["transformers.js_config"]["use_external_data_format"]
+    assert chunks == {"decoder": True, "encoder": True, "decoder_fp16.onnx": 0, "encoder_fp16.onnx": 0}
+    assert names_in("out/onnx") == {"decoder_fp16.onnx", "encoder_fp16.onnx"}
+
+
+def test_one_model_in_the_hubs_layout_says_what_the_configuration_needs(cli):
+    ran = cli("convert", "model.onnx", "--no-verify", "--layout", "hub")
+    assert names_in("onnx") == {"model_fp16.onnx", "model_fp16.onnx_data"}
+    assert "use_external_data_format" in ran.out
+
+
+def test_a_named_data_file_and_none(export, monkeypatch):
+    amp.convert("model.onnx", verify=False, output="named/half.onnx", data_file="weights.bin")
+    amp.convert("app/decoder.onnx", verify=False, output="inline/half.onnx", data_file="inline")
+    assert (names_in("named"), names_in("inline")) == ({"half.onnx", "weights.bin"}, {"half.onnx"})
+    np.testing.assert_allclose(
+        InferenceSession("named/half.onnx").run(None, X)[0], InferenceSession("model.onnx").run(None, X)[0], atol=5e-3
+    )
+    with pytest.raises(amp.InputError, match="holds the weights of"):
+        amp.convert("model.onnx", verify=False, output="named/other.onnx", data_file="weights.bin")
+    monkeypatch.setattr(save, "_PROTOBUF_LIMIT", 10_000)
+    with pytest.raises(amp.InputError, match="one file holds 2 GB"):
+        amp.convert("model.onnx", verify=False, output="large.onnx", data_file="inline")
+
+
+def into_the_hubs_cache(shared_store):
+    """Turn app/ into a snapshot of links, as huggingface_hub keeps it."""
+    repository = Path("hub/models--some--app")
+    snapshot_folder = repository / "snapshots/main"
+    snapshot_folder.mkdir(parents=True)
+    (repository / "blobs").mkdir()
+    for index, path in enumerate(sorted(Path("app").iterdir())):
+        blob, digest = repository / f"blobs/etag{index}", f"{index:02x}" * 32
+        if shared_store and path.suffix != ".json":
+            Path("hub/blobs", digest[:2]).mkdir(parents=True)
+            path.rename(f"hub/blobs/{digest[:2]}/{digest}")
+            blob.symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+        else:
+            path.rename(blob)
+        (snapshot_folder / path.name).symlink_to(f"../../blobs/{blob.name}")
+    return snapshot_folder
+
+
+@pytest.mark.parametrize("shared_store", [False, True])
+def test_a_snapshot_in_the_hubs_cache(export, shared_store):
+    expected = names_in("app")
+    assert amp.convert(into_the_hubs_cache(shared_store), data="samples", output="out").report.verdict == "passed"
+    assert names_in("out") == expected
+    assert not any(path.is_symlink() for path in Path("out").iterdir())
+
+
+@pytest.mark.parametrize("hop", ["snapshot", "blob"])
+def test_a_link_that_leaves_the_hubs_cache_is_refused(export, hop):
+    cached = into_the_hubs_cache(shared_store=True)
+    link, elsewhere = cached / "decoder.onnx_data", Path("elsewhere").absolute()
+    shutil.copy(link, elsewhere)
+    link = link if hop == "snapshot" else cached / link.readlink()
+    link.unlink()
+    link.symlink_to(elsewhere)
+    with pytest.raises(amp.InputError, match="outside the model's folder"):
+        amp.convert(cached / "decoder.onnx")
+
+
+def test_a_run_may_be_repeated_with_its_outputs_inside_the_folder(export, cli):
+    reports = [f"--report=app/report.{kind}" for kind in ("json", "md", "xml", "html")]
+    expected = names_in("app")
+    for _ in range(2):
+        assert cli("convert", "app", "-o", "app/half", "--no-verify", *reports).code == 0
+    assert names_in("app/half") == expected
+
+
+def test_an_output_folder_inside_the_folder_does_not_hide_the_models_in_it(export):
+    Path("app/inner").mkdir()
+    shutil.copy("app/encoder.onnx", "app/inner")
+    with pytest.raises(amp.InputError, match="one of the inputs"):
+        amp.convert("app", output="app/inner", verify=False)

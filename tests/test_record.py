@@ -1,0 +1,253 @@
+"""Recording what an application feeds to its sessions."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from graphs import mlp, model
+from onnxruntime import InferenceSession, OrtValue
+
+import amp
+from amp.samples import selection
+
+X = np.random.default_rng(0).standard_normal((2, 64)).astype(np.float32)
+CACHED = model(
+    "k = MatMul(x, w) present = Concat<axis = 0>(past, k)",
+    "(float[new,4] x, float[old,4] past) => (float[T,4] present)",
+)
+
+
+def recorded(name="model"):
+    paths = sorted(Path("samples", name).glob("*.npz"), key=lambda path: int(path.stem))
+    return [dict(np.load(path)) for path in paths]
+
+
+def through_ort_values(session):
+    return session.run_with_ort_values(["y"], {"x": OrtValue.ortvalue_from_numpy(X)})[0].numpy()
+
+
+def through_a_callback(session):
+    done, results = threading.Event(), []
+
+    def finished(outputs, user_data, error):
+        results.extend(outputs)
+        done.set()
+
+    session.run_async(["y"], {"x": X}, finished, None)
+    assert done.wait(60)
+    return results[0]
+
+
+def bound_by(bind):
+    def call(session):
+        binding = session.io_binding()
+        bind(binding)
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()[0]
+
+    return call
+
+
+WAYS = {
+    "run": lambda session: session.run(None, {"x": X})[0],
+    "keywords": lambda session: session.run(input_feed={"x": X}, output_names=["y"])[0],
+    "lists": lambda session: session.run(None, {"x": X.tolist()})[0],
+    "run with an OrtValue": lambda session: session.run(None, {"x": OrtValue.ortvalue_from_numpy(X)})[0],
+    "run_with_ort_values": through_ort_values,
+    "run_async": through_a_callback,
+    "bind_cpu_input": bound_by(lambda binding: binding.bind_cpu_input("x", X)),
+    "bind_ortvalue_input": bound_by(lambda binding: binding.bind_ortvalue_input("x", OrtValue.ortvalue_from_numpy(X))),
+    "bind_input": bound_by(lambda binding: binding.bind_input("x", "cpu", 0, np.float32, X.shape, X.ctypes.data)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_to_run_is_recorded_and_gives_the_same_result(folder, way):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2  # run_async needs a pool
+    session = InferenceSession("model.onnx", options)
+    expected = session.run(None, {"x": X})[0]
+    with amp.record("samples"):
+        np.testing.assert_array_equal(WAYS[way](session), expected)
+    [sample] = recorded()
+    np.testing.assert_array_equal(sample["x"], X)
+    assert list(Path("samples").iterdir()) == [Path("samples/model")]
+
+
+def test_a_bound_buffer_is_read_at_each_run(folder):
+    session, buffer = InferenceSession("model.onnx"), X.copy()
+    with amp.record("samples"):
+        binding = session.io_binding()
+        binding.bind_input("x", "cpu", 0, np.float32, buffer.shape, buffer.ctypes.data)
+        binding.bind_output("y")
+        for number in (1, 2):
+            buffer[:] = number
+            session.run_with_iobinding(binding)
+    assert [sample["x"][0, 0] for sample in recorded()] == [1, 2]
+
+
+def test_inputs_that_were_bound_earlier_give_a_warning_and_the_application_goes_on(folder):
+    session = InferenceSession("model.onnx")
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y")
+    with pytest.warns(UserWarning, match="'x' was bound before the recording began"), amp.record("samples"):
+        session.run_with_iobinding(binding)
+    assert binding.copy_outputs_to_cpu()[0].shape == X.shape
+
+
+def test_threads(folder):
+    session = InferenceSession("model.onnx")
+    with amp.record("samples"), ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda number: session.run(None, {"x": X * 0 + number}), range(12)))
+    assert sorted(sample["x"][0, 0] for sample in recorded()) == list(range(12))
+
+
+def test_a_session_made_from_bytes_is_matched_to_its_file(folder):
+    onnx.save(mlp(seed=1), "other.onnx")
+    with amp.record("samples"):
+        InferenceSession(Path("model.onnx").read_bytes()).run(None, {"x": X})
+        for number in range(3):
+            InferenceSession(Path("other.onnx").read_bytes()).run(None, {"x": X + number})
+    assert amp.convert("other.onnx", data="samples").report.verification.samples == 3
+
+
+def test_models_of_one_name_are_kept_apart_even_after_a_move(folder):
+    for count, part in enumerate(("unet", "vae"), 1):
+        Path("first", part).mkdir(parents=True)
+        shutil.copy("model.onnx", f"first/{part}")
+        with amp.record("samples"):
+            for number in range(count):
+                InferenceSession(f"first/{part}/model.onnx").run(None, {"x": X + number})
+    Path("first").rename("moved")
+    assert [report.verification.samples for report in amp.convert("moved", data="samples").reports] == [1, 2]
+
+
+def test_a_model_that_was_not_recorded_is_refused_by_name(folder):
+    with amp.record("samples"):
+        InferenceSession("model.onnx").run(None, {"x": X})
+    shutil.copy("model.onnx", "other.onnx")
+    with pytest.raises(amp.InputError, match=r"no samples here for other\.onnx, only for model"):
+        amp.convert("other.onnx", data="samples")
+
+
+def test_the_set_is_bounded_and_has_first_and_later_steps_of_short_and_long_inputs(folder):
+    session, random = InferenceSession(CACHED.SerializeToString()), np.random.default_rng(0)
+    with amp.record("samples"):
+        for prompt in (9, 3, 300, *[20] * 10):
+            past = np.zeros((0, 4), np.float32)
+            for new in (prompt, *[1] * 40):
+                past = session.run(None, {"x": random.standard_normal((new, 4), np.float32), "past": past})[0]
+    kept = recorded(next(Path("samples").iterdir()).name)
+    prompts = {len(sample["x"]) for sample in kept if not len(sample["past"])}
+    caches = {len(sample["past"]) for sample in kept} - {0}
+    assert len(kept) == selection.MAX_SAMPLES
+    assert {3, 300} <= prompts
+    assert (min(caches), max(caches)) == (3, 339)
+
+
+def test_of_calls_alike_late_ones_and_the_loudest_are_kept(folder):
+    session = InferenceSession("model.onnx")
+    with amp.record("samples"):
+        for number in range(500):
+            session.run(None, {"x": X * 0 + (1e4 if number == 123 else number)})
+    values = [sample["x"][0, 0] for sample in recorded()]
+    assert 1e4 in values
+    assert sum(250 < value < 500 for value in values) >= 4
+
+
+def test_large_samples_are_fewer(folder, monkeypatch):
+    monkeypatch.setattr(selection, "MAX_BYTES", 5 * X.nbytes)
+    session = InferenceSession("model.onnx")
+    with amp.record("samples"):
+        for number in range(20):
+            session.run(None, {"x": X + number})
+    assert len(recorded()) == 5
+
+
+def test_an_exception_passes_through_and_recording_is_undone(folder):
+    def methods():
+        return InferenceSession.run, InferenceSession.run_with_iobinding, onnxruntime.IOBinding.bind_input
+
+    session, before = InferenceSession("model.onnx"), methods()
+    with pytest.raises(Exception, match="invalid dimensions"), amp.record("samples"):
+        session.run(None, {"x": X})
+        session.run(None, {"x": X.T})
+    assert methods() == before
+    session.run(None, {"x": X + 1})
+    assert len(recorded()) == 1
+
+
+def test_a_second_recording_adds_to_the_first(folder):
+    for number in (1, 2):
+        with amp.record("samples"):
+            InferenceSession("model.onnx").run(None, {"x": X * 0 + number})
+    assert [sample["x"][0, 0] for sample in recorded()] == [1, 2]
+
+
+def test_strings_sequences_and_awkward_names_come_back(folder):
+    graph = model(
+        "c = ConcatFromSequence<axis = 0>(parts) m = MatMul(c, w) y = Add(m, file) same = Identity(text)",
+        "(seq(float[1,4]) parts, float[4] file, string[2] text) => (float[2,4] y, string[2] same)",
+    )
+    onnx.save(graph, "model.onnx")
+    feeds = {"parts": [X[:1, :4], X[1:, :4]], "file": X[0, :4], "text": np.array(["a", "ü"], object)}
+    with amp.record("samples"):
+        InferenceSession("model.onnx").run(None, feeds)
+    assert recorded()[0]["text"].tolist() == ["a", "ü"]
+    assert amp.convert("model.onnx", data="samples").report.verdict == "passed"
+
+
+SCRIPT = """
+import sys, numpy, onnxruntime, neighbour
+if __name__ == "__main__":
+    onnxruntime.InferenceSession("model.onnx").run(None, {"x": numpy.ones((2, 64), "float32")})
+    print(sys.argv[1:], flush=True)
+"""
+
+
+@pytest.fixture
+def script(folder):
+    Path("app").mkdir()
+    Path("app/neighbour.py").touch()
+    path = Path("app/main.py")
+    path.write_text(SCRIPT)
+    return path
+
+
+def test_the_command_passes_arguments_on_and_says_what_samples_hold(cli, script):
+    ran = cli("record", "-o", "samples", script, "-o=x", "--help")
+    assert (ran.code, ran.out, len(recorded())) == (0, "['-o=x', '--help']\n", 1)
+    assert "kept 1 of 1 calls" in ran.err
+    assert "the samples hold the data" in ran.err
+
+
+@pytest.mark.parametrize(("ending", "code"), [("sys.exit(5)", 5), ("1 / 0", 1)])
+def test_a_script_that_fails_keeps_its_exit_code_and_its_samples(cli, script, ending, code):
+    script.write_text(SCRIPT + ending)
+    assert (cli("record", script).code, len(recorded())) == (code, 1)
+
+
+def test_a_server_that_is_stopped_keeps_its_samples(script):
+    script.write_text(SCRIPT + "import time; time.sleep(600)")
+    with subprocess.Popen([sys.executable, "-m", "amp", "record", script], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+    assert (process.returncode, len(recorded())) == (130, 1)
+
+
+def test_a_missing_script_and_one_that_runs_no_model(cli):
+    Path("idle.py").touch()
+    for name, message in (("absent.py", "no such script"), ("idle.py", "nothing was recorded")):
+        ran = cli("record", name)
+        assert ran.code == 2
+        assert message in ran.err
