@@ -18,6 +18,7 @@ from amp.files import PathLike
 from amp.model import walk
 from amp.model.blobs import Blob, FileSpan
 from amp.model.formats import FLOAT
+from amp.model.limits import check_limits
 from amp.model.model import INLINE_BYTES, Model, embed
 from amp.model.structure import MAX_NESTING, check_and_sort, make_names_unique
 
@@ -58,13 +59,15 @@ def load(source: ModelSource) -> Model:
     data_files = _detach_weights(model, path)
     # Copying frees the weights: protobuf keeps the memory of a cleared field until the message goes.
     model = model.copy()
-    return replace(
+    model = replace(
         model,
         files=frozenset([path, *data_files] if path else []),
         external=bool(data_files),
         data_names=data_files,
         renamed=make_names_unique(model.proto.graph),
     )
+    check_limits(model)
+    return model
 
 
 def data_names_in(path: Path) -> set[str]:

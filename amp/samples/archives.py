@@ -45,7 +45,7 @@ def read_arrays(file: IO[bytes], size: int) -> dict[str, Array]:
     is_zip = file.read(2) == b"PK"
     file.seek(0)
     if not is_zip:
-        return {UNNAMED: _read_npy(file, size)}
+        return {UNNAMED: read_npy(file, size)}
     with zipfile.ZipFile(file) as archive:
         members = [member for member in archive.infolist() if not _is_clutter(member)]
         unpacked = sum(member.file_size for member in members)
@@ -62,7 +62,7 @@ def read_arrays(file: IO[bytes], size: int) -> dict[str, Array]:
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError("it is compressed by a method other than deflate; save it with numpy.savez")
             with archive.open(member) as content:
-                arrays[member.filename.removesuffix(".npy")] = _read_npy(content, member.file_size)
+                arrays[member.filename.removesuffix(".npy")] = read_npy(content, member.file_size)
         return arrays
 
 
@@ -71,7 +71,7 @@ def _is_clutter(member: zipfile.ZipInfo) -> bool:
     return member.is_dir() or member.filename.startswith("__MACOSX/")
 
 
-def _read_npy(file: IO[bytes], size: int) -> Array:
+def read_npy(file: IO[bytes], size: int) -> Array:
     if file.read(1) == b"\x80":
         raise ValueError(_PICKLED)
     file.seek(0)

@@ -19,7 +19,7 @@ from onnx import ValueInfoProto, numpy_helper
 
 from amp import files
 from amp.errors import InputError, one_line
-from amp.samples.archives import UNNAMED, member_name, read_arrays
+from amp.samples.archives import member_name, read_arrays, read_npy
 
 SOURCE_FILE = "source.json"
 """Beside recorded samples: which model they are for."""
@@ -143,6 +143,6 @@ def _polygraphy(path: Path) -> list[dict[str, Any]]:
         if not isinstance(value, dict):
             return value
         content = base64.b64decode(value["array"])
-        return read_arrays(io.BytesIO(content), len(content))[UNNAMED]
+        return read_npy(io.BytesIO(content), len(content))
 
     return [{name: decode(value) for name, value in feed.items()} for feed in feeds]

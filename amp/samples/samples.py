@@ -13,7 +13,7 @@ from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 from amp.choices import Origin
 from amp.errors import InputError, one_line
 from amp.files import PathLike
-from amp.model.formats import BF16, FLOAT_TYPES, Array
+from amp.model.formats import FLOAT_TYPES, Array
 from amp.model.model import Model
 from amp.samples.archives import MAX_BYTES, UNNAMED
 from amp.samples.files import read_samples
@@ -144,7 +144,7 @@ def _as_type(name: str, array: Array, elem_type: int) -> Array:
     if array.dtype.kind == "V" and not issubclass(array.dtype.type, np.void):  # bfloat16 in memory
         array = array.astype(np.float32)
     elif array.dtype.kind == "V":
-        return _as_type(name, _from_bits(name, array, elem_type), elem_type)
+        return _from_bits(name, array, elem_type)
     if array.size * wanted.itemsize > max(MAX_BYTES, 2 * array.nbytes):
         raise ValueError(f"{name!r} is {array.dtype.name}, and would pass {MAX_BYTES >> 30} GiB as {wanted.name}")
     if (elem_type == TensorProto.STRING) != (array.dtype.kind in "USO") or array.dtype.kind == "c":
@@ -167,9 +167,9 @@ def _as_type(name: str, array: Array, elem_type: int) -> Array:
 def _from_bits(name: str, array: Array, elem_type: int) -> Array:
     """numpy saves bfloat16 and the 8-bit floats as bytes without a type, so the input's type says what they are."""
     wanted = helper.tensor_dtype_to_np_dtype(elem_type)
-    if array.dtype.names is None:
-        if wanted.kind == "V" and wanted.itemsize == array.itemsize:
-            return array.view(wanted)
-        if elem_type in FLOAT_TYPES and array.itemsize == 2:  # no other type of two bytes is saved in this way
-            return array.view(BF16.numpy_type)
-    raise ValueError(f"{name!r} holds values of {array.itemsize} bytes with no number type")
+    if array.dtype.names is None and wanted.kind == "V" and wanted.itemsize == array.itemsize:
+        return array.view(wanted)
+    raise ValueError(
+        f"{name!r} holds values of {array.itemsize} bytes with no number type, as numpy saves bfloat16, "
+        f"and the input is {wanted.name}; save it as {wanted.name}"
+    )
