@@ -17,6 +17,10 @@ _LIBRARY_SUFFIXES = {".so", ".dll", ".dylib"}
 _ON_CUDA = {"CUDAExecutionProvider", "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"}
 
 
+class NotStarted(RuntimeError):
+    """onnxruntime gives the reason in its log alone."""
+
+
 def find_provider(name: str) -> str:
     """The full name of a provider, from "cuda" or "CUDAExecutionProvider"; or the path of a plugin's library."""
     import onnxruntime
@@ -56,12 +60,13 @@ def create_session(content: bytes, options: Any, provider: str, provider_options
                 options.add_session_config_entry(f"ep.{provider.lower()}.{key}", value)
     session = onnxruntime.InferenceSession(content, options, providers=built_in, enable_fallback=False)
     if session.get_providers()[0] != provider:
-        raise RuntimeError(f"{provider} did not start, and onnxruntime would have used the CPU instead")
+        raise NotStarted("the provider did not start, and onnxruntime would have used the CPU instead")
     return session
 
 
 def _short(provider: str) -> str:
-    return provider.lower().replace("_", "").removesuffix("executionprovider").replace("directml", "dml")
+    name = provider.lower().replace("_", "").replace("-", "").removesuffix("executionprovider")
+    return name.replace("directml", "dml").replace("nvtensorrtrtx", "tensorrtrtx")
 
 
 def _is_library(provider: str) -> bool:
@@ -98,7 +103,7 @@ def _devices_of(library: str, provider: str) -> list[Any]:
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name != CPU]
     devices = [device for device in devices if Path(device.ep_metadata.get("library_path", "")) == Path(library)]
     if not devices:
-        raise RuntimeError(f"{provider} finds no device to run on")
+        raise NotStarted("the plugin finds no device to run on")
     return devices
 
 

@@ -14,7 +14,7 @@ import time
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, NoReturn
 
-from amp.runtime.providers import CPU, create_session
+from amp.runtime.providers import CPU, NotStarted, create_session
 
 _PARENT_CHECK_SECONDS = 0.5
 
@@ -37,6 +37,7 @@ class Reply(NamedTuple):
     value: Any
     error: str | None
     seconds: float
+    reason_in_log: bool = False
 
 
 def send(message: object, pipe: IO[bytes]) -> None:
@@ -117,10 +118,10 @@ def serve() -> NoReturn:
 def _answer(server: Server, method: str, *arguments: Any) -> Reply:
     start = time.perf_counter()
     try:
-        value, problem = getattr(server, method)(*arguments), None
+        value = getattr(server, method)(*arguments)
     except Exception as error:  # onnxruntime's errors share no base class of their own
-        value, problem = None, str(error) or type(error).__name__
-    return Reply(value, problem, time.perf_counter() - start)
+        return Reply(None, str(error) or type(error).__name__, 0, reason_in_log=isinstance(error, NotStarted))
+    return Reply(value, None, time.perf_counter() - start)
 
 
 def _leave_with_parent(parent: int, server: Server) -> None:

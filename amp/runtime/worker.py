@@ -32,11 +32,14 @@ _MOST_IDLE = 3
 _TICK_SECONDS = 0.2
 _EXIT_SECONDS = 5.0
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from amp.runtime.serving import serve; serve()"
+# numpy computes nothing there, and what is printed must be in the log by the time of the reply.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 # As it was when amp found its own dependencies: the user's folders may come to stand before them later.
 _IMPORT_PATH = [str(Path(entry).absolute()) for entry in sys.path]
-# Status codes, and places in onnxruntime's own source with their C++ signatures
-_PREAMBLE = re.compile(
+# Status codes, the colours and heads of log lines, and places in onnxruntime's own source with their C++ signatures
+_NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|\x1b\[[\d;]*m|[\d-]+ [\d:.]+ \[\w:onnxruntime:[^]]*\] "
     r"|Non-zero status code returned while running (?=\w+ node)|Name:'' |Status Message: "
     r"|\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\(.*?\)(?: const)? (?:\[with .*?\] )?)?"
 )
@@ -67,7 +70,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy computes nothing there
+                env=os.environ | _ENVIRONMENT,
                 process_group=0,  # Ctrl-C is for amp to act on, and must not look like a crash
             )
         except OSError as error:
@@ -101,7 +104,8 @@ class Worker:
             raise
         self.allow(math.inf)
         if reply.error is not None:
-            raise RunError(one_line(_PREAMBLE.sub("", reply.error)))
+            first_words = self._printed_since(printed_before)[:1] if reply.reason_in_log else []
+            raise RunError(one_line(_NOISE.sub("", ": ".join([reply.error, *first_words]))))
         return reply
 
     def allow(self, seconds: float) -> None:
@@ -140,11 +144,14 @@ class Worker:
                     self._timed_out = True
                     self._process.kill()
 
+    def _printed_since(self, position: int) -> list[str]:
+        self._log.seek(position)
+        return self._log.read().decode(errors="replace").strip().splitlines()
+
     def _cause_of_death(self, doing: str, limit: float, printed_before: int) -> RunError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
-        self._log.seek(printed_before)
-        printed = self._log.read().decode(errors="replace").strip().splitlines()
+        printed = self._printed_since(printed_before)
         self.stop()
         code = self._process.returncode
         if self._timed_out:
