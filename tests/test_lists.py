@@ -6,7 +6,8 @@ from onnx import defs
 
 import amp
 from amp.graph.schemas import known_ops
-from amp.policy.lists import KINDS, load_lists
+from amp.policy.lists import KINDS
+from amp.policy.printing import lists_as_toml
 from amp.policy.tables import BUILT_IN
 from amp.settings import OpLists
 
@@ -16,7 +17,7 @@ BiasGelu FastGelu Gelu QuickGelu FusedMatMul FusedConv MatMulNBits RotaryEmbeddi
 
 
 def listed(dtype):
-    table = tomllib.loads(load_lists(dtype, OpLists()).to_toml())
+    table = tomllib.loads(lists_as_toml(dtype, OpLists()))
     return {op: kind for kind in KINDS for op in table[kind] if isinstance(op, str)}
 
 
@@ -118,3 +119,42 @@ def test_mistakes_in_a_file_are_named(tmp_path, text, message):
 def test_one_op_in_two_flags_is_an_error():
     with pytest.raises(amp.InputError, match="Exp is in two lists"):
         amp.convert(CHAIN, allow="Exp", fallback="Exp")
+
+
+MIXED = model(
+    "a = MatMul(x, w) b = Tanh(a) c = MatMul(b, w) d = Exp(c) e = MatMul(d, w) n = ReduceL2(e) f = Mul(e, n) "
+    "y = MatMul(f, w)"
+)
+
+
+@pytest.mark.parametrize("level", ["conservative", "balanced", "aggressive", "weights"])
+@pytest.mark.parametrize(("printed_for", "dtype"), [("fp16", "fp16"), ("fp16", "bf16"), ("bf16", "fp16")])
+@pytest.mark.parametrize("flags", [{}, {"fallback": ("Tanh",), "deny": ("Exp",)}, {"allow": ("Exp",)}])
+def test_the_printed_lists_change_nothing(flags, printed_for, dtype, level, tmp_path):
+    (tmp_path / "l.toml").write_text(lists_as_toml(printed_for, OpLists(**flags)))
+    direct = converted(MIXED, dtype=dtype, level=level, verify=False, **flags)
+    by_file = converted(MIXED, dtype=dtype, level=level, verify=False, lists=tmp_path / "l.toml")
+    assert by_file.model.SerializeToString() == direct.model.SerializeToString()
+    assert by_file.report.notes == direct.report.notes
+
+
+def test_an_edit_of_the_printed_lists_is_the_users_own(tmp_path):
+    text = lists_as_toml("fp16", OpLists()).replace('    "Exp",\n', "").replace("allow = [", 'allow = ["Exp",', 1)
+    (tmp_path / "l.toml").write_text(text)
+    result = converted(CHAIN, level="conservative", verify=False, lists=tmp_path / "l.toml")
+    assert low_ops(result.model) == ["MatMul", "MatMul", "Exp"]
+
+
+def test_a_short_file_that_replaces_the_lists_is_all_the_users_own(tmp_path):
+    (tmp_path / "l.toml").write_text('replace = true\nallow = ["MatMul"]\nfallback = ["Tanh"]')
+    result = converted(CHAIN, level="conservative", verify=False, lists=tmp_path / "l.toml")
+    assert low_ops(result.model) == ["MatMul", "Tanh", "MatMul"]
+
+
+def test_an_entry_that_is_overruled_says_by_what():
+    body = "a = MatMul(x, w) m = ReduceMean(a, last) d = Sub(a, m) q = Mul(d, d) v = ReduceMean(q, last) "
+    graph = model(body + "e = Add(v, eps) r = Sqrt(e) n = Div(d, r) y = MatMul(n, w)", last=[-1], eps=1e-12)
+    result = converted(graph, allow="ReduceMean", fuse_norms=False, verify=False)
+    note = next(note for note in result.report.notes if note.startswith("ReduceMean is on your allow list"))
+    assert "constant too small" in note
+    assert "ReduceMean" not in low_ops(result.model)

@@ -117,3 +117,36 @@ def test_the_metadata_records_the_version_and_the_plan(tmp_path):
     assert metadata["amp.version"] == amp.__version__
     assert json.loads(metadata["amp.plan"])["fp32"][0]["nodes"] == ["down", "up"]
     assert amp.inspect(tmp_path / "half.onnx").fp32_nodes == result.report.fp32_nodes
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"fuse_norms": False}, "--no-fuse-norms"),
+        ({"fuse": False}, "--no-fuse"),
+        ({"opset": 23}, "--opset"),
+        ({"allow": "Exp"}, "--allow"),
+        ({"keep_fp32": "m0"}, "--keep-fp32"),
+        ({"io": "low"}, "--io"),
+        ({"low_weights": True}, "--low-weights"),
+    ],
+)
+def test_an_option_that_a_plan_overrides_is_named_and_not_advised(options, flag, tmp_path):
+    graph = mlp()
+    first = converted(graph, verify=False, save_plan=tmp_path / "plan.json")
+    again = converted(graph, verify=False, plan=tmp_path / "plan.json", **options)
+    assert again.model == first.model
+    assert [note for note in again.report.notes if flag in note] == [
+        f"the plan decides every node, so {flag} had no effect"
+    ]
+
+
+def test_a_weights_plan_is_not_tied_to_the_weights_names(tmp_path):
+    converted(mlp(), level="weights", verify=False, save_plan=tmp_path / "plan.json")
+    renamed = mlp()
+    for tensor in renamed.graph.initializer:
+        tensor.name = f"new_{tensor.name}"
+    for node in renamed.graph.node:
+        node.input[1:] = [f"new_{name}" for name in node.input[1:]]
+    again = converted(renamed, verify=False, plan=tmp_path / "plan.json").model
+    assert [tensor.data_type for tensor in again.graph.initializer if len(tensor.dims) == 2] == [10, 10, 10]

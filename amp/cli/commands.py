@@ -21,7 +21,7 @@ from amp.pipeline.jobs import Job, run_job
 from amp.pipeline.request import Request
 from amp.pipeline.staging import convert_bundle
 from amp.pipeline.verify import verify
-from amp.policy.lists import load_lists
+from amp.policy.printing import lists_as_toml
 from amp.report import terminal
 from amp.report.escaping import log_text
 from amp.report.json_format import to_json
@@ -98,7 +98,7 @@ def run(command: Command, models: list[str], flags: Values, config_path: str | N
     config, paths = read_config(config_path), [Path(model) for model in models]
     if command == "lists":
         chosen = Settings.of(_taken_by(command, overlay(config.shared, flags))).op_lists
-        sys.stdout.write(load_lists(chosen.dtype or Dtype.FP16, chosen).to_toml())
+        sys.stdout.write(lists_as_toml(chosen.dtype or Dtype.FP16, chosen))
         return DONE
     if any("metric" in values for values in (flags, config.shared, *(entry.values for entry in config.models))):
         sys.path[:0] = dict.fromkeys([str(Path.cwd()), str((config.path or Path()).parent.resolve())])

@@ -51,13 +51,18 @@ def signature(domain: str, op_type: str, opset: int) -> Signature | None:
     return _from_table(versions[-1]) if versions else None
 
 
-def known_ops() -> set[str]:
+@cache
+def known_ops() -> frozenset[str]:
     """Every op that onnx or onnxruntime defines, spelt as in the lists."""
-    return {*_runtime_ops()["signatures"], *(_spelt(schema.domain, schema.name) for schema in defs.get_all_schemas())}
+    standard = (_spelt(schema.domain, schema.name) for schema in defs.get_all_schemas())
+    return frozenset((*_runtime_ops()["signatures"], *standard))
 
 
-def runs_on_cpu(op_type: str, opset: int) -> bool:
-    """Whether onnxruntime's CPU provider has a kernel for this default-domain op, or can expand it."""
+def runs_on_cpu(op_type: str, opset: int, *, surely: bool = False) -> bool:
+    """Whether onnxruntime's CPU provider has a kernel for this default-domain op, or can expand it.
+
+    A body that was written for an earlier opset expands only while its ops are unchanged, which `surely` rules out.
+    """
     found = signature("", op_type, opset)
     if found is None or op_type == "Constant":
         return found is not None
@@ -69,7 +74,8 @@ def runs_on_cpu(op_type: str, opset: int) -> bool:
     if not defs.has(op_type, opset):
         return False
     schema: Any = defs.get_schema(op_type, opset)
-    return bool(schema.has_function or schema.has_context_dependent_function)
+    bodies = (*schema.function_opset_versions, *schema.context_dependent_function_opset_versions)
+    return opset in bodies if surely else bool(bodies)
 
 
 def makes_fp16_on_cpu(op: str, found: Signature | None) -> bool:

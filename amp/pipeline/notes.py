@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from amp.choices import Level, Origin
 from amp.graph.census import precision_of
+from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS
 from amp.graph.view import View
 from amp.model import walk
 from amp.model.formats import Format
 from amp.pipeline.conversion import Conversion
-from amp.plan.reasons import number
+from amp.plan.reasons import Rule, Why, number
 from amp.policy.targets import Target
 from amp.report import wording
 from amp.report.report import Report
@@ -59,6 +60,18 @@ def _on_wishes(conversion: Conversion) -> Iterator[str]:
         if policy.forces(node):
             yield f"--force-low cannot move {node.label!r}: {why.reason}"
             break
+    overruled: dict[tuple[str, str], list[tuple[Node, Why]]] = {}
+    for node, why in refused:
+        entry = policy.lists.find(node.op, node.proto)
+        # Following its neighbours is what the fallback list asks of a node.
+        if entry and entry.by_user and entry.kind != "deny" and why.rule is not Rule.NEIGHBOURS:
+            overruled.setdefault((node.op, entry.kind), []).append((node, why))
+    for (op, kind), nodes in overruled.items():
+        node, why = nodes[0]
+        yield (
+            f"{op} is on your {kind} list, which is overruled for {len(nodes)} of its nodes, "
+            f"such as {node.label!r} ({why.rule}: {why.reason})"
+        )
 
 
 def _on_reach(conversion: Conversion) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from amp.errors import InputError, unknown
 from amp.graph.schemas import known_ops, signature
 from amp.model.builder import attribute
 from amp.model.formats import FORMATS
-from amp.policy.tables import BUILT_IN, FORMAT, check_keys, read_table
+from amp.policy.tables import BUILT_IN, check_keys, read_table
 from amp.settings import OpLists
 
 KINDS = ("allow", "deny", "fallback")
@@ -30,6 +30,8 @@ class Entry:
     when: tuple[tuple[str, tuple[Any, ...]], ...]
     """Attributes, each with the values for which the entry holds."""
     by_user: bool
+    marked: bool = False
+    """Whether a file says `own = true`: the entry is the user's even if the built-in lists say the same."""
 
     def holds_for(self, node: NodeProto) -> bool:
         return all(_attribute_or_default(node, name) in values for name, values in self.when)
@@ -52,24 +54,37 @@ class Lists:
     def find(self, op: str, node: NodeProto) -> Entry | None:
         return next((entry for entry in self._entries.get(op, ()) if entry.holds_for(node)), None)
 
-    def to_toml(self) -> str:
-        """As a file that `--lists` takes."""
-        lines = [f"format = {FORMAT}", "replace = true"]
-        for kind in KINDS:
-            entries = [e for op in sorted(self._entries) for e in self._entries[op] if e.kind == kind]
-            spelt = (f'{{ op = "{e.op}", when = {{ {e.condition} }} }}' if e.when else f'"{e.op}"' for e in entries)
-            lines += ["", f"{kind} = [", *(f"    {item}," for item in spelt), "]"]
-        return "\n".join(lines) + "\n"
+    def entries(self) -> dict[str, list[Entry]]:
+        """By op, the strongest first."""
+        return dict(sorted(self._entries.items()))
 
 
 def load_lists(dtype: str, chosen: OpLists) -> Lists:
     flags = {"allow": chosen.allow, "deny": chosen.deny, "fallback": chosen.fallback}
-    layers, path = [_section(flags, "", by_user=True)], chosen.lists
-    table = _read(path) if path else {}
-    if path:
-        by_dtype = {name: _section(table.get(name, {}), f"{path} [{name}]", by_user=True) for name in FORMATS}
-        layers += [by_dtype[dtype], _section(table, str(path), by_user=True)]
-    return Lists(layers if table.get("replace") else [*layers, *_built_in(dtype)])
+    by_flags, path = _section(flags, "", by_user=True), chosen.lists
+    if not path:
+        return Lists([by_flags, *_built_in(dtype)])
+    table = _read(path)
+    by_dtype = {name: _section(table.get(name, {}), f"{path} [{name}]", by_user=True) for name in FORMATS}
+    from_file = [by_dtype[dtype], _section(table, str(path), by_user=True)]
+    if table.get("replace"):
+        return Lists([by_flags, *_with_copies_as_built_in(from_file, dtype)])
+    return Lists([by_flags, *from_file, *_built_in(dtype)])
+
+
+def _with_copies_as_built_in(layers: list[list[Entry]], dtype: str) -> list[list[Entry]]:
+    """In a file that repeats most of the built-in lists, as `amp lists` prints them, only the changes are the user's.
+
+    That matters because --level overrides the built-in entries, and not the user's.
+    """
+    built_in = {entry for entries in Lists(_built_in(dtype)).entries().values() for entry in entries}
+    copies = {entry for layer in layers for entry in layer if replace(entry, by_user=False) in built_in}
+    if 2 * len(copies) <= len(built_in):
+        return layers
+    sorted_out = []
+    for layer in layers:
+        sorted_out.append([replace(entry, by_user=entry not in copies) for entry in layer])
+    return sorted_out
 
 
 @cache
@@ -102,13 +117,13 @@ def _entry(item: object, kind: str, where: str, by_user: bool) -> Entry:
     fields = {"op": item} if isinstance(item, str) else item
     if not isinstance(fields, dict) or "op" not in fields:
         raise InputError(f'{where}: {item!r} is neither an op name nor like {{ op = "Resize", when = {{...}} }}')
-    check_keys(fields, {"op": str, "when": dict}, where)
+    check_keys(fields, {"op": str, "when": dict, "own": bool}, where)
     conditions = fields.get("when", {})
     op = check_op(fields["op"], where) if by_user else fields["op"]
     if by_user and conditions:
         _check_attributes(op, conditions, where)
     when = tuple((key, tuple(v) if isinstance(v, list) else (v,)) for key, v in sorted(conditions.items()))
-    return Entry(op, kind, when, by_user)
+    return Entry(op, kind, when, by_user, fields.get("own", False))
 
 
 def check_op(name: str, where: str) -> str:

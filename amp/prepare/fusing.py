@@ -159,7 +159,7 @@ class _Chooser:
     def _has_op(self, op: str) -> bool:
         """A standard op must be in the model's opset, and load on the CPU, where the result is verified."""
         opset = self._view.model.opset
-        is_known = "." in op or (defs.has(op, opset) and runs_on_cpu(op, opset))
+        is_known = "." in op or (defs.has(op, opset) and runs_on_cpu(op, opset, surely=True))
         return op in self._ranks and is_known and self._has_kernel(op)
 
     def _has_kernel(self, op: str) -> bool:
