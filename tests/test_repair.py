@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
-from graphs import converted, low_ops, model, reasons, relative_error, samples
+from graphs import case, converted, low_ops, model, ops, reasons, relative_error, samples
 
 import amp
 from amp.runtime import limits
@@ -161,3 +161,18 @@ def test_a_search_that_is_cut_short_still_holds_a_cure():
 
 def test_no_culprits_are_named_if_nothing_cures():
     assert search({"elsewhere"}, 48) == (None, 1)
+
+
+def test_a_fused_op_that_breaks_the_file_in_any_precision_is_left_unfused(monkeypatch):
+    """Stands in for a runtime that takes a fused op as written, and fails on it when it optimises."""
+
+    def refuses_fused_norm(original, result):
+        return "no LayerNormalization here" if "LayerNormalization" in ops(result.proto) else None
+
+    proto = case("layernorm_affine_opset17")
+    assert "LayerNormalization" in ops(converted(proto).model)
+    monkeypatch.setattr("amp.verification.faults.new_fault", refuses_fused_norm)
+    result = converted(proto)
+    assert result.report.verdict == "passed"
+    assert "LayerNormalization" not in ops(result.model)
+    assert any("nothing was fused" in note and "no LayerNormalization here" in note for note in result.report.notes)

@@ -35,6 +35,8 @@ class Conversion:
     tuning: Tuning | None = None
     problem: str | None = None
     notes: tuple[str, ...] = ()
+    unrepaired: str | None = None
+    """What breaks the model, if no nodes were found whose move to fp32 would cure it."""
 
 
 def replayed(facts: Facts, saved: SavedPlan) -> Conversion:
@@ -61,14 +63,14 @@ def unverified(facts: Facts, original: View) -> Conversion:
     planner = Planner(facts)
     repairer = Repairer(planner, original)
     plan, view = repairer.made_valid(_first_plan(planner))
-    return Conversion(facts, plan, view, problem=repairer.problem, notes=tuple(repairer.notes))
+    return _after(repairer, Conversion(facts, plan, view))
 
 
 def untuned(facts: Facts, original: View, reference: Reference) -> Conversion:
     planner = Planner(facts)
     repairer = Repairer(planner, original)
     best = repairer.made_sound(attempted(facts.sites, reference, _first_plan(planner)), reference, with_results=False)
-    return Conversion(facts, best.plan, best.view, best.outcome, None, repairer.problem, tuple(repairer.notes))
+    return _after(repairer, Conversion(facts, best.plan, best.view, best.outcome))
 
 
 def tuned(facts: Facts, original: View, reference: Reference, max_trials: int) -> Conversion:
@@ -90,8 +92,15 @@ def tuned(facts: Facts, original: View, reference: Reference, max_trials: int) -
         tuning = Tuning(tuner.budget.used, len(first.plan.low - best.plan.low), before)
 
     best = repairer.made_sound(best, reference, with_results=True)
-    problem = repairer.problem or (tuner.problem if best.outcome.score > 1 else None)
-    return Conversion(facts, best.plan, best.view, best.outcome, tuning, problem, tuple(repairer.notes))
+    problem = tuner.problem if best.outcome.score > 1 else None
+    return _after(repairer, Conversion(facts, best.plan, best.view, best.outcome, tuning, problem))
+
+
+def _after(repairer: Repairer, conversion: Conversion) -> Conversion:
+    conversion = replace(conversion, notes=(*conversion.notes, *repairer.notes), unrepaired=repairer.unrepaired)
+    if repairer.unrepaired:
+        return replace(conversion, problem="no nodes were found whose move to fp32 would repair the model")
+    return conversion
 
 
 def _first_plan(planner: Planner) -> Plan:

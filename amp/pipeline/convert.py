@@ -7,9 +7,11 @@ a minimum cut then give a plan, which the tuner tightens until the rewritten mod
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 
 from amp.choices import Verdict
 from amp.graph.sites import Sites
+from amp.graph.view import View
 from amp.model.load import ModelSource
 from amp.pipeline.conversion import Conversion, replayed, tuned, untuned, unverified
 from amp.pipeline.destinations import check_destinations
@@ -19,6 +21,7 @@ from amp.pipeline.reporting import conversion_report
 from amp.pipeline.request import Request
 from amp.pipeline.result import Result
 from amp.plan.hazard import Facts
+from amp.prepare.draft import Brief, Draft
 from amp.prepare.inlining import open_model
 from amp.runtime.sessions import start_worker
 from amp.verification.reference import Reference
@@ -40,22 +43,13 @@ def convert(source: ModelSource, request: Request) -> Result:
     if not saved:
         brief.policy.check_patterns(original)
 
-    # 2 and 3. Prepare the graph in fp32, and calibrate.
-    draft, measures = prepared(original, brief, evidence.samples, evidence.for_tuning, bench)
-    sites, max_shapes = Sites(draft.view, brief.policy.form), dict(settings.judging.max_shape)
-    facts = Facts(sites, brief.policy, draft.record, measures, bench.criteria.forgives, max_shapes)
-
-    # 4. Plan and rewrite. A new plan is tried, tuned and repaired on the way.
-    bench.progress("planning", 0, None)
+    # 2 to 4. Prepare, calibrate, plan and rewrite. If no pin repairs a fused model, a fused op may be at fault.
     tried_on = evidence.for_tuning if settings.converting.tune else evidence.for_verdict
-    if saved:
-        conversion = replayed(facts, saved)
-    elif tried_on is None:
-        conversion = unverified(facts, original)
-    elif settings.converting.tune:
-        conversion = tuned(facts, original, tried_on, settings.converting.max_trials)
-    else:
-        conversion = untuned(facts, original, tried_on)
+    draft, conversion = _converted(original, brief, evidence, tried_on, request)
+    if conversion.unrepaired and draft.rewrites:
+        plain_draft, plain = _converted(original, replace(brief, most_rewrites=0), evidence, tried_on, request)
+        if not plain.unrepaired:
+            draft, conversion = plain_draft.noting(f"nothing was fused: with fusions, {conversion.unrepaired}"), plain
     for key, why in conversion.plan.fp32.items():
         _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
 
@@ -72,6 +66,27 @@ def convert(source: ModelSource, request: Request) -> Result:
         if settings.writing.save_plan:
             result.save_plan(settings.writing.save_plan)
     return result
+
+
+def _converted(
+    original: View, brief: Brief, evidence: Evidence, tried_on: Reference | None, request: Request
+) -> tuple[Draft, Conversion]:
+    settings, bench = request.settings, request.bench
+
+    # 2 and 3. Prepare the graph in fp32, and calibrate.
+    draft, measures = prepared(original, brief, evidence.samples, evidence.for_tuning, bench)
+    sites, max_shapes = Sites(draft.view, brief.policy.form), dict(settings.judging.max_shape)
+    facts = Facts(sites, brief.policy, draft.record, measures, bench.criteria.forgives, max_shapes)
+
+    # 4. Plan and rewrite. A new plan is tried, tuned and repaired on the way.
+    bench.progress("planning", 0, None)
+    if request.saved:
+        return draft, replayed(facts, request.saved)
+    if tried_on is None:
+        return draft, unverified(facts, original)
+    if settings.converting.tune:
+        return draft, tuned(facts, original, tried_on, settings.converting.max_trials)
+    return draft, untuned(facts, original, tried_on)
 
 
 def _verified(conversion: Conversion, tried_on: Reference | None, evidence: Evidence, *, trace: bool) -> Outcome | None:

@@ -38,8 +38,8 @@ class Repairer:
         self._planner, self._sites, self._original = planner, planner.sites, original
         self.notes: list[str] = []
         """One for each repair."""
-        self.problem: str | None = None
-        """Why the last model that was handed in could not be repaired."""
+        self.unrepaired: str | None = None
+        """What still breaks the last model that was handed in."""
 
     def made_valid(self, plan: Plan) -> tuple[Plan, View]:
         while True:
@@ -61,7 +61,7 @@ class Repairer:
 
     def _cure(self, plan: Plan, trouble: Trouble | None) -> Plan | None:
         """A plan without the trouble; None if there is no trouble, or no cure."""
-        self.problem = None
+        self.unrepaired = None
         if trouble is None:
             return None
         _log.debug("repair: %s", trouble.description)
@@ -80,7 +80,7 @@ class Repairer:
         if groups is None:
             _log.debug("repair: gave up")
             if trouble.is_fatal:
-                self.problem = "no nodes were found whose move to fp32 would repair the model"
+                self.unrepaired = trouble.description
             return None
         pins = {}
         for group in groups:

@@ -15,6 +15,7 @@ from amp.policy.policy import Policy
 from amp.policy.targets import Target, load_target, shipped_targets
 from amp.prepare.draft import Brief
 from amp.runtime.providers import CPU, find_provider
+from amp.runtime.runner import check_provider
 from amp.runtime.sessions import Runtime
 from amp.settings import Settings
 from amp.verification.criteria import Criteria
@@ -69,6 +70,8 @@ class Request:
             provider_options=dict(judging.provider_option),
             custom_ops=self.settings.running.custom_ops,
         )
+        if runtime.provider != CPU:
+            check_provider(replace(runtime, custom_ops=()))
         return Bench(Criteria(judging), self.target, runtime, judging.provider is not None, self.progress)
 
     @property

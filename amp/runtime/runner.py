@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from amp.errors import AmpError
+from amp.errors import AmpError, InputError
 from amp.graph.types import tensor_type_of
 from amp.graph.view import View
 from amp.model.model import Model
@@ -19,7 +19,7 @@ from amp.policy.loss_scaling import FOUND_INF, STATE, LossScaling
 from amp.policy.targets import Arithmetic
 from amp.runtime.adapters import with_captured_casts_shielded, with_numpy_interface
 from amp.runtime.noise import with_fixed_draws
-from amp.runtime.sessions import Runtime, Session, open_session
+from amp.runtime.sessions import RunError, Runtime, Session, open_session
 from amp.runtime.twin import make_twin
 from amp.samples.spool import Values
 
@@ -75,11 +75,24 @@ def open_runner(
         yield Runner(model, session, scaling)
 
 
+def check_provider(runtime: Runtime) -> None:
+    """Refuse a provider that does not start, before the long work on the CPU."""
+    try:
+        with open_session(_probe("y = Relu(x)"), runtime, as_deployed=True):
+            pass
+    except RunError as error:
+        raise InputError(f"--provider {runtime.provider}: {error}") from error
+
+
 @cache
 def _check_rounding_is_kept() -> None:
     """Every verdict rests on this behaviour of onnxruntime, so a release that lost it must not be trusted."""
-    text = "g (float[1] x) => (float[1] y) {a = Abs(x) b = Cast<to = 10>(a) c = Cast<to = 1>(b) y = Abs(c)}"
-    probe = Model(onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["": 13]> {text}'), {}, "probe")
+    probe = _probe("a = Abs(x) b = Cast<to = 10>(a) c = Cast<to = 1>(b) y = Abs(c)")
     with open_session(probe, Runtime()) as session:
         if session.run({"x": np.array([1e5], np.float32)})["y"][0] != np.inf:
             raise AmpError("the installed onnxruntime drops explicit Casts to fp16, so nothing can be verified")
+
+
+def _probe(nodes: str) -> Model:
+    text = f'<ir_version: 7, opset_import: ["": 13]> g (float[1] x) => (float[1] y) {{{nodes}}}'
+    return Model(onnx.parser.parse_model(text), {}, "probe")
