@@ -3,9 +3,13 @@ description: Convert ONNX models to fp16 or bf16, verify their numerics, and add
 
 inputs:
   model:
-    description: The ONNX model. Without it, all the models listed in the configuration are converted.
+    description: A folder of ONNX models, or models, one path a line. Without it, those that the configuration lists.
   output:
-    description: Where to write the converted model.
+    description: Where to write the converted model, or the converted folder.
+  layout:
+    description: The names of the files; same, or hub for those that transformers.js loads.
+  data-file:
+    description: The name of the file for the weights, or inline.
   config:
     description: A configuration file to use in place of [tool.amp] in pyproject.toml.
   dtype:
@@ -14,14 +18,16 @@ inputs:
     description: conservative, balanced, aggressive or weights.
   target:
     description: The runtime that the converted model is for.
+  io:
+    description: Whether inputs and outputs stay fp32; keep, low or NAME=low, one a line.
   data:
-    description: Sample inputs, to calibrate and verify with.
+    description: Samples to calibrate and verify with, such as the folder that `amp record` wrote; one path a line.
   eval-data:
-    description: Held-out samples, to verify with.
+    description: Held-out samples, to verify with; one path a line.
   tolerance:
     description: The largest relative error of an output.
   plan:
-    description: A saved plan to replay.
+    description: A saved plan to replay; for a folder of models, a folder of plans.
   min-top1:
     description: The least top-1 agreement with the original.
   min-work:
@@ -66,10 +72,13 @@ runs:
         AMP: ${{ steps.install.outputs.amp }}
         INPUT_MODEL: ${{ inputs.model }}
         INPUT_OUTPUT: ${{ inputs.output }}
+        INPUT_LAYOUT: ${{ inputs.layout }}
+        INPUT_DATA_FILE: ${{ inputs.data-file }}
         INPUT_CONFIG: ${{ inputs.config }}
         INPUT_DTYPE: ${{ inputs.dtype }}
         INPUT_LEVEL: ${{ inputs.level }}
         INPUT_TARGET: ${{ inputs.target }}
+        INPUT_IO: ${{ inputs.io }}
         INPUT_DATA: ${{ inputs.data }}
         INPUT_EVAL_DATA: ${{ inputs.eval-data }}
         INPUT_TOLERANCE: ${{ inputs.tolerance }}
@@ -83,26 +92,33 @@ runs:
         summary=$(mktemp -d "$RUNNER_TEMP/amp-report.XXXXXX")/summary.md
         arguments=(convert "--report=$summary")
         option() { if [[ -n $2 ]]; then arguments+=("$1=$2"); fi; }
+        each_line() { while read -r line; do option "$1" "$line"; done <<< "$2"; }
 
         option -o "$INPUT_OUTPUT"
+        option --layout "$INPUT_LAYOUT"
+        option --data-file "$INPUT_DATA_FILE"
         option --config "$INPUT_CONFIG"
         option --dtype "$INPUT_DTYPE"
         option --level "$INPUT_LEVEL"
         option --target "$INPUT_TARGET"
-        option --data "$INPUT_DATA"
-        option --eval-data "$INPUT_EVAL_DATA"
+        each_line --io "$INPUT_IO"
+        each_line --data "$INPUT_DATA"
+        each_line --eval-data "$INPUT_EVAL_DATA"
         option --tolerance "$INPUT_TOLERANCE"
         option --plan "$INPUT_PLAN"
         option --min-top1 "$INPUT_MIN_TOP1"
         option --min-work "$INPUT_MIN_WORK"
         option --max-size "$INPUT_MAX_SIZE"
-        while read -r report; do option --report "$report"; done <<< "$INPUT_REPORT"
+        each_line --report "$INPUT_REPORT"
         case $INPUT_STRICT in
           true) arguments+=(--strict) ;;
           false) ;;
           *) echo "amp: the input 'strict' must be true or false" >&2; exit 2 ;;
         esac
-        if [[ -n $INPUT_MODEL ]]; then arguments+=(-- "$INPUT_MODEL"); fi
+        if [[ -n $INPUT_MODEL ]]; then arguments+=(--); fi
+        while read -r model; do
+          if [[ -n $model ]]; then arguments+=("$model"); fi
+        done <<< "$INPUT_MODEL"
 
         status=0
         "$AMP" "${arguments[@]}" || status=$?

@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,7 +37,7 @@ def convert(tmp_path):
         context["steps.install.outputs.amp"] = str(amp)
         env = {name: context[value.strip("${ }")] for name, value in STEPS["convert"]["env"].items()}
         env |= {"RUNNER_TEMP": str(tmp_path / "runner temp"), "GITHUB_STEP_SUMMARY": str(summary)}
-        env |= {"PATH": os.environ["PATH"], "STATUS": str(status), "REPORT": report}
+        env = os.environ | env | {"STATUS": str(status), "REPORT": report}
         command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "step.sh"]
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         return SimpleNamespace(
@@ -91,6 +92,22 @@ def test_every_input_reaches_amp_as_one_untouched_argument(convert, tmp_path):
 def test_reports_are_one_a_line(convert):
     result = convert({"report": "a b.html\n\n  c.xml\n"})
     assert result.arguments[2:] == ["--report=a b.html", "--report=c.xml", "--strict"]
+
+
+def test_models_and_samples_are_one_a_line(convert):
+    result = convert({"model": "a.onnx\nb c.onnx\n", "data": "one\ntwo\n"})
+    assert result.arguments[2:] == ["--data=one", "--data=two", "--strict", "--", "a.onnx", "b c.onnx"]
+
+
+def test_amp_itself_converts_a_folder(convert, folder):
+    Path("app").mkdir()
+    Path("model.onnx").rename("app/model.onnx")
+    Path("app/config.json").write_text("{}")
+    Path("stand-in amp").write_text(f'#!/usr/bin/env bash\nexec "{sys.executable}" -m amp "$@"')
+    result = convert({"model": "app", "data": "data", "output": "site", "layout": "hub"})
+    assert result.status == 0, result.stderr
+    assert "## passed" in result.summary
+    assert Path("site/onnx/model_fp16.onnx_data").exists()
 
 
 @pytest.mark.parametrize("status", [0, 1, 2, 3])
