@@ -76,7 +76,7 @@ def _converted(
     # 2 and 3. Prepare the graph in fp32, and calibrate.
     draft, measures = prepared(original, brief, evidence.samples, evidence.for_tuning, bench)
     sites, max_shapes = Sites(draft.view, brief.policy.form), dict(settings.judging.max_shape)
-    facts = Facts(sites, brief.policy, draft.record, measures, bench.criteria.forgives, max_shapes)
+    facts = Facts(sites, brief.policy, draft.record, measures, bench.criteria.forgives, max_shapes, evidence.state)
 
     # 4. Plan and rewrite. A new plan is tried, tuned and repaired on the way.
     bench.progress("planning", 0, None)

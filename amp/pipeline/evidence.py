@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from amp.choices import Origin
+from amp.graph.state import find_pairs
 from amp.graph.view import View
 from amp.pipeline.request import Request
 from amp.samples.samples import Samples, load_samples
@@ -16,6 +17,7 @@ class Evidence:
         settings, model = request.settings, original.model
         self._original, self._verify, self.bench = original, settings.converting.verify, request.bench
         self.bench.criteria.check_names([value.name for value in original.root.graph.output])
+        self.state = find_pairs(original, settings.judging.state)
         self._tunes = settings.converting.tune and not settings.converting.plan
         self._shapes = dict(settings.judging.shape)
         data, held_out = settings.running.data, settings.converting.eval_data

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
-from amp.choices import Level, Origin
+from amp.choices import Dtype, IoMode, Level, Origin
 from amp.graph.census import precision_of
 from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS
@@ -28,6 +29,7 @@ def conversion_notes(conversion: Conversion, settings: Settings) -> Iterator[str
     yield from _on_constants(conversion)
     if not settings.converting.plan:
         yield from _on_wishes(conversion)
+        yield from _on_state_io(conversion)
     yield from _on_reach(conversion)
 
 
@@ -74,6 +76,16 @@ def _on_wishes(conversion: Conversion) -> Iterator[str]:
         )
 
 
+def _on_state_io(conversion: Conversion) -> Iterator[str]:
+    facts, low = conversion.facts, conversion.plan.low_io
+    graph = facts.view.root.graph
+    as_named = facts.policy.low_io([value.name for value in (*graph.input, *graph.output)])
+    lopsided = [pair for pair in facts.state if (pair.input in as_named) != (pair.output in as_named)]
+    followers = [name for pair in lopsided for name in pair if (name in as_named) != (name in low)]
+    if followers:
+        yield f"--io names one end of a state, so the other end follows it: {wording.first_few(followers, 3)}"
+
+
 def _on_reach(conversion: Conversion) -> Iterator[str]:
     plan, sites = conversion.plan, conversion.facts.sites
     form = plan.form
@@ -110,24 +122,47 @@ def advice(report: Report, settings: Settings) -> Iterator[str]:
         yield "pass real inputs with --data for a conclusive verdict"
     elif found.unrun_nodes:
         yield "add samples that reach the other branches"
-    if any(not check.passed for check in found.outputs):
+    if found.state and not found.state.steps:
+        yield "--steps 0 judges single steps only"
+    if any(not check.passed for check in found.outputs) or (found.state and found.state.problems):
         yield _advice_on_failure(report, settings)
     elif converting and report.level != Level.WEIGHTS and not settings.precision.low_weights and _still_large(report):
         yield "--low-weights also stores the weights of fp32 nodes in 16 bits"
 
 
 def _advice_on_failure(report: Report, settings: Settings) -> str:
-    assert report.verification is not None
+    """Only what the user has not done already, and what could change this failure."""
+    found, precision = report.verification, settings.precision
+    assert found is not None
     if report.command != "convert":
         return f"`amp convert {report.model} --data ...` finds the nodes that need fp32"
     if settings.converting.plan or not settings.converting.tune:
         flag = "--plan" if settings.converting.plan else "--no-tune"
         return f"drop {flag}, so that amp finds the nodes that need fp32"
-    if settings.precision.io:
-        return "16-bit inputs and outputs are rounded whatever the tuner does; try without --io"
-    if report.verification.data is Origin.HELD_OUT:
+    if found.data is Origin.HELD_OUT:
         return "the --data samples passed and the held-out ones did not: give --data more, and more varied, samples"
-    return "allow more with --tolerance, judge by your own --metric, or store only weights: --level weights"
+    if precision.force_low:
+        return "the tuner may not move the nodes of --force-low; try without it"
+    if any(mode is IoMode.LOW for _, mode in precision.io):
+        return "16-bit inputs and outputs are rounded whatever the tuner does; try without --io"
+    failed = [check for check in (*found.outputs, *(found.state.outputs if found.state else ())) if not check.passed]
+    ways = []
+    if report.dtype == Dtype.BF16:
+        ways.append("try --dtype fp16, which is 8 times as precise")
+    if failed[0].tolerance is not None and math.isfinite(failed[0].error):
+        ways.append(f"allow more with --tolerance {failed[0].name}=X")
+    if not settings.judging.metric:
+        ways.append("judge by your own --metric")
+    elif found.metric and not found.metric.passed:
+        ways.append("allow more with --max-drop")
+    if report.level != Level.WEIGHTS:
+        ways.append("store only weights: --level weights")
+    return "; or ".join(ways) or "keep this model in fp32"
+
+
+def size_notes(report: Report) -> Iterator[str]:
+    if report.command == "convert" and report.census and report.census.size > (report.original_size or math.inf):
+        yield "the result is larger than the original: its Casts take more room than its 16-bit weights save"
 
 
 def _still_large(report: Report) -> bool:

@@ -16,7 +16,7 @@ from amp.graph.view import View
 from amp.model.formats import Format
 from amp.pipeline.conversion import Conversion
 from amp.pipeline.gates import judge_gates
-from amp.pipeline.notes import advice, conversion_notes, verification_notes
+from amp.pipeline.notes import advice, conversion_notes, size_notes, verification_notes
 from amp.pipeline.request import Request
 from amp.plan.reasons import Rule, Why
 from amp.policy.releases import oldest_onnxruntime
@@ -104,4 +104,4 @@ def _concluded(report: Report, original: View, converted: View, request: Request
     report = replace(report, verdict=verdict, problems=problems, gates=gates, original_size=size)
     shapes = largest_inputs(report.verification.input_shapes if report.verification else ())
     report = replace(report, original_traffic=count_traffic(original, shapes), traffic=count_traffic(converted, shapes))
-    return replace(report, advice=tuple(advice(report, request.settings)))
+    return replace(report, notes=(*report.notes, *size_notes(report)), advice=tuple(advice(report, request.settings)))

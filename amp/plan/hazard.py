@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from amp.graph.costs import Measures
 from amp.graph.sites import Sites
+from amp.graph.state import Pair
 from amp.graph.view import View
 from amp.model.formats import Format
 from amp.plan.constants import Constants
@@ -33,6 +34,8 @@ class Facts:
     """Whether the user accepts differences in an output that holds integers."""
     max_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The largest shape that the user expects for an input."""
+    state: tuple[Pair, ...] = ()
+    """The outputs that are fed back, with their inputs."""
 
     @property
     def view(self) -> View:

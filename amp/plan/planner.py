@@ -79,7 +79,7 @@ class Planner:
         if scaling:
             kept = (*scaling.gradients, *STATE, *NEXT_STATE, FOUND_INF)
             names = [name for name in names if not any(matches(pattern, [name]) for pattern in kept)]
-        low = self.facts.policy.low_io(names)
+        low = self.facts.policy.low_io(names, self.facts.state)
         for name in sorted(low & constants.extents.keys()):
             if not constants.fits(name):
                 raise InputError(

@@ -11,6 +11,7 @@ from functools import cache
 from amp.choices import IoMode, Level
 from amp.errors import InputError, suggestion, unknown
 from amp.graph.nodes import Node
+from amp.graph.state import Pair
 from amp.graph.view import View
 from amp.model.formats import Format
 from amp.policy.lists import Lists
@@ -51,13 +52,18 @@ class Policy:
         """The pattern of --force-low that names the node."""
         return _first_match(self.precision.force_low, node)
 
-    def low_io(self, names: Sequence[str]) -> frozenset[str]:
-        """Which of these inputs and outputs become 16-bit. A bare mode is the default; then the last match counts."""
+    def low_io(self, names: Sequence[str], pairs: Iterable[Pair] = ()) -> frozenset[str]:
+        """Which of these inputs and outputs become 16-bit. A bare mode is the default; then the last match counts.
+
+        A pattern that matches one end of a pair sets both, or the output could not be fed back.
+        """
         modes = {}
+        pairs = [pair for pair in pairs if set(pair) <= set(names)]
         for pattern, mode in sorted(self.precision.io, key=lambda rule: rule[0] != "*"):
-            matched = [name for name in names if matches(pattern, [name])]
+            matched = {name for name in names if matches(pattern, [name])}
             if not matched and pattern != "*":
                 raise unknown("fp32 input or output", pattern, names, where="--io")
+            matched.update(*(pair for pair in pairs if not matched.isdisjoint(pair)))
             modes.update(dict.fromkeys(matched, mode))
         return frozenset(name for name, mode in modes.items() if mode is IoMode.LOW)
 

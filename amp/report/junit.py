@@ -52,6 +52,10 @@ def _checks(report: Report) -> Iterator[_Case]:
             result = wording.output_result(check)
             message = f"{check.problem}; {result}" if check.problem else result
             yield _check(f"output {check.name}", check.passed, message, doubts)
+        if found.state and found.state.outputs:
+            state, worst = found.state, wording.worst_first(found.state.outputs)[0]
+            result = f"{wording.steps_result(state)}; {worst.name}: {wording.output_result(worst)}"
+            yield _check("state", not state.problems, next(iter(state.problems), result), doubts)
         if metric := found.metric:
             yield _check(f"metric {metric.name}", metric.passed, wording.metric_result(metric), doubts)
     for gate in report.gates:

@@ -40,7 +40,7 @@ def _blocks(reports: Sequence[Report]) -> Iterator[str]:
         yield _bullets([*wording.findings(report, _MAX_LINES), *wording.figures(report)])
         yield _table(tables.outputs(report), _MAX_ROWS)
         yield _bullets([*wording.measurements(report), *wording.remarks(report, _MAX_LINES)])
-        for make in (tables.rules, tables.overflows, tables.op_types):
+        for make in (tables.drift, tables.unfused, tables.rules, tables.overflows, tables.op_types):
             yield _folded(make(report))
 
 

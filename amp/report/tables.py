@@ -9,8 +9,20 @@ from typing import Literal
 from amp.report import wording
 from amp.report.report import Report, TensorRange
 from amp.report.wording import number, percent
+from amp.verification.findings import OutputCheck
 
 Kind = Literal["name", "text", "figure"]
+_OUTPUT_COLUMNS: dict[str, Kind] = {
+    "output": "name",
+    "kind": "text",
+    "result": "text",
+    "error": "figure",
+    "tolerance": "figure",
+    "max abs": "figure",
+    "cosine": "figure",
+    "in its own units": "text",
+    "worst part": "text",
+}
 
 
 @dataclass(frozen=True)
@@ -42,24 +54,34 @@ def models(reports: Iterable[Report]) -> Table:
 
 
 def outputs(report: Report) -> Table:
-    rows = [
-        (
-            check.name,
-            str(check.kind),
-            "agrees" if check.passed else "differs",
-            number(check.error),
-            number(check.tolerance),
-            number(check.max_abs_error),
-            wording.cosine(check.cosine),
-            ", ".join(wording.in_users_units(check)) or "-",
-            check.worst_part or "-",
-        )
-        for check in wording.worst_outputs_first(report)
-    ]
-    columns: dict[str, Kind] = {"output": "name", "kind": "text", "result": "text"}
-    columns |= dict.fromkeys(("error", "tolerance", "max abs", "cosine"), "figure")
-    columns |= {"in its own units": "text", "worst part": "text"}
-    return Table("Outputs", columns, rows)
+    rows = [_output_row(check) for check in wording.worst_outputs_first(report)]
+    return Table("Outputs", _OUTPUT_COLUMNS, rows)
+
+
+def drift(report: Report) -> Table:
+    state = report.verification.state if report.verification else None
+    checks = wording.worst_first(state.outputs if state else ())
+    rows = [(*_output_row(check), f"{check.worst_sample:,}") for check in checks]
+    return Table("Outputs with the state fed back", _OUTPUT_COLUMNS | {"worst step": "figure"}, rows)
+
+
+def _output_row(check: OutputCheck) -> tuple[str, ...]:
+    return (
+        check.name,
+        str(check.kind),
+        "agrees" if check.passed else "differs",
+        number(check.error),
+        number(check.tolerance),
+        number(check.max_abs_error),
+        wording.cosine(check.cosine),
+        ", ".join(wording.in_users_units(check)) or "-",
+        check.worst_part or "-",
+    )
+
+
+def unfused(report: Report) -> Table:
+    rows = [(each.name, each.kind, each.reason) for each in report.unfused]
+    return Table("Not fused", {"node": "name", "kind": "text", "reason": "text"}, rows)
 
 
 def op_types(report: Report) -> Table:

@@ -12,7 +12,7 @@ from amp.graph.census import Census
 from amp.graph.traffic import Traffic
 from amp.model.formats import FORMATS
 from amp.report.report import Gate, NodeReason, Report, TensorRange
-from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, Tuning, Verification
+from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, StateCheck, Tuning, Verification
 
 WORST_FIRST: tuple[Verdict, ...] = tuple(Verdict)
 
@@ -159,6 +159,8 @@ def _work(census: Census) -> str:
 def measurements(report: Report) -> list[Line]:
     lines = []
     if found := report.verification:
+        if found.state:
+            lines += _state(found.state)
         if found.metric:
             lines.append(Line("metric", metric_result(found.metric)))
         if found.provider:
@@ -175,6 +177,30 @@ def remarks(report: Report, limit: int) -> list[Line]:
     blind_spots = report.verification.blind_spots if report.verification else ()
     kinds = {"note": report.notes, "blind spot": blind_spots, "try next": report.advice}
     return [line for kind, texts in kinds.items() for line in capped([Line(kind, t) for t in texts], limit)]
+
+
+def _state(state: StateCheck) -> list[Line]:
+    pairs = first_few([f"{pair.output} to {pair.input}" for pair in state.pairs], 2)
+    found = sum(pair.found for pair in state.pairs)
+    source = "" if not found else " (found by amp)" if found == len(state.pairs) else f" ({found:,} found by amp)"
+    lines = [Line("state", f"{pairs}{source}: {steps_result(state)}")]
+    for check in worst_first(state.outputs)[:1]:
+        lines.append(Line("drift", f"{check.name}, at step {check.worst_sample:,}: {output_result(check)}"))
+    if state.tokens:
+        lines.append(Line("tokens", tokens_result(state)))
+    return lines
+
+
+def steps_result(state: StateCheck) -> str:
+    if not state.steps:
+        return "not fed back"
+    fewer = f", fewer than the {state.wanted_steps:,} wanted" if state.steps < state.wanted_steps else ""
+    return f"fed back for {count(state.steps, 'step')}{fewer}"
+
+
+def tokens_result(state: StateCheck) -> str:
+    text = f"{state.agreeing_tokens:,} of {count(state.tokens, 'generated token')} agree with the original's"
+    return f"{text}; the first to differ is at step {state.first_changed_step:,}" if state.first_changed_step else text
 
 
 def metric_result(metric: MetricCheck) -> str:
@@ -208,8 +234,11 @@ def _tuning(tuning: Tuning) -> str:
 
 
 def worst_outputs_first(report: Report) -> list[OutputCheck]:
-    outputs = report.verification.outputs if report.verification else ()
-    return sorted(outputs, key=lambda check: (check.passed, -magnitude(check.error)))
+    return worst_first(report.verification.outputs if report.verification else ())
+
+
+def worst_first(checks: Iterable[OutputCheck]) -> list[OutputCheck]:
+    return sorted(checks, key=lambda check: (check.passed, -magnitude(check.error)))
 
 
 def magnitude(value: float) -> float:

@@ -17,10 +17,14 @@ from amp.runtime.sessions import RunError
 from amp.samples.spool import Values
 from amp.tune.switches import make_switchable
 from amp.verification.reference import Reference
+from amp.verification.rollout import Drift
 from amp.verification.verifier import Outcome
 
 _JUDGED_SAMPLES = 8
 _RANKING_WORK = 2e9  # multiply-adds for one ranking trial: small models are ranked on several samples
+_RANKING_SECONDS = 0.5  # for the steps over state in one ranking trial
+_HARMLESS_DRIFT, _HOPELESS = 0.4, 2.0  # scores
+_BEYOND_SAMPLES = 1.25
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class Trials:
         scores = first.outcome.sample_scores or (0.0,) * len(reference.samples)
         self._judged = sorted(range(len(scores)), key=lambda index: -scores[index])[:_JUDGED_SAMPLES]
         self._ranked = self._judged[: max(1, int(_RANKING_WORK / work))]
+        drift = first.outcome.drift
+        # Feeding back state is slow, so trials do it only where it shows what the samples do not.
+        self._drifts = drift is not None and drift.score > max(_HARMLESS_DRIFT, _BEYOND_SAMPLES * max(scores))
+        self._ranked_steps = _steps_that_show(drift, reference) if drift and self._drifts else 0
 
     def quick(self, rounded: frozenset[int]) -> float:
         """By output error even under the user's metric, which is too coarse to rank by."""
@@ -72,12 +80,31 @@ class Trials:
         return {self._input: np.array([index in rounded for index in range(self._count)] + [True])}
 
     def _score(self, rounded: frozenset[int], samples: list[int], *, ranking: bool) -> float:
-        reference, worst = self._reference, 0.0
+        reference, feeds, worst = self._reference, self._feeds(rounded), 0.0
         card = reference.scorecard(self._plan.form.tolerance, ignoring_metric=ranking)
         for index in samples:
             try:
-                outputs = self._runner.run(reference.samples[index] | self._feeds(rounded))
+                outputs = self._runner.run(reference.samples[index] | feeds)
             except RunError:
                 return math.inf  # rounding changed a shape or an index
             worst = max(worst, card.add(index, outputs))
-        return worst
+        if not self._drifts or reference.rollout is None:
+            return worst
+        try:
+            drift = reference.rollout.judge(
+                lambda inputs: self._runner.run(inputs | feeds),
+                self._plan.form.tolerance,
+                steps=self._ranked_steps if ranking else None,
+                give_up_at=math.inf if ranking else _HOPELESS,
+                ignoring_metric=ranking,
+            )
+        except RunError:
+            return math.inf
+        return max(worst, drift.score)
+
+
+def _steps_that_show(drift: Drift, reference: Reference) -> int:
+    """Enough steps to rank by: until the drift is plain to see, if that can be afforded."""
+    assert reference.rollout is not None
+    plain = next(step for step, score in drift.scores.items() if score >= min(drift.score / 2, _HOPELESS))
+    return max(2, min(plain, int(_RANKING_SECONDS / reference.rollout.step_seconds)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from amp.samples.samples import Samples
 from amp.samples.spool import Values
 from amp.verification.error import arrays_in
 from amp.verification.expected import Expected
+from amp.verification.findings import OutputCheck
 
 _MANY = 512  # values; so many that are all the same are a blank picture, or the like
 _HELPERS = ("mask", "position", "token_type")
@@ -56,6 +57,13 @@ def idle_samples(samples: Samples, expected: Expected, state: Collection[str]) -
     yield from (f"output {name!r} is empty on every sample" for name in expected.floats if name in empty)
     if silent and not empty and not blank:
         yield "the samples exercise next to nothing: the original gives only zeros on them"
+
+
+def no_detections(checks: Iterable[OutputCheck]) -> Iterator[str]:
+    for check in checks:
+        if check.boxes == 0:
+            yield f"the original detects nothing in {check.name!r} on any sample"
+            return
 
 
 def _blank_input(sample: Values, state: Collection[str]) -> str | None:

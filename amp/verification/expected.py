@@ -61,8 +61,9 @@ class Guide:
 class Expected:
     """A list of results. Nothing may be added once they have been judged against."""
 
-    def __init__(self, guide: Guide) -> None:
-        self.guide = guide
+    def __init__(self, guide: Guide, beside: Expected | None = None) -> None:
+        """The results in `beside` count for the scales too."""
+        self.guide, self._beside = guide, beside
         self._spool = Spool()
 
     def __len__(self) -> int:
@@ -110,7 +111,9 @@ class Expected:
         return Detections(layout, self._all(), (), may_move=False) if layout else None
 
     def _all(self) -> Iterator[Values]:
-        return (self._spool[index] for index in range(len(self)))
+        if self._beside:
+            yield from self._beside._all()
+        yield from (self._spool[index] for index in range(len(self)))
 
     def _holds_boxes(self, layout: Layout, kept: Values) -> bool:
         table = layout.table(kept)

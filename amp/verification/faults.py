@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
+from amp.graph.state import Pair
 from amp.graph.types import Type
 from amp.graph.view import View
 from amp.model.checker import new_fault
@@ -37,6 +38,19 @@ def interface_faults(before: View, after: View, new_inputs: Collection[str]) -> 
             if what == "input" and any(old is None and new is not None for old, new in axes):
                 faults.append(f"a dynamic axis of the input {name!r} became fixed")
     return (*faults, *(f"the converted model needs an input {name!r} that the original lacks" for name in added))
+
+
+def state_faults(before: View, after: View, pairs: Iterable[Pair]) -> tuple[str, ...]:
+    """Where an output can no longer be fed back as it is."""
+    faults = []
+    for pair in pairs:
+        taken, given = after.types.get(pair.input), after.types.get(pair.output)
+        if taken and given and taken != given and before.types.get(pair.input) == before.types.get(pair.output):
+            faults.append(
+                f"the output {pair.output!r} is {given.spelt()}, but the input {pair.input!r}, "
+                f"to which it is fed back, takes {taken.spelt()}"
+            )
+    return tuple(faults)
 
 
 def _changed_type(old: Type | None, new: Type | None) -> bool:

@@ -45,6 +45,40 @@ class MetricCheck:
 
 
 @dataclass(frozen=True)
+class StatePair:
+    input: str
+    output: str
+    found: bool
+    """Whether amp found it by itself, without --state."""
+
+
+@dataclass(frozen=True)
+class StateCheck:
+    """How the model did with its own state fed back."""
+
+    pairs: tuple[StatePair, ...]
+    steps: int
+    wanted_steps: int
+    """More than `steps` if the model is too large to afford them, or the original ends sooner."""
+    grows: bool
+    outputs: tuple[OutputCheck, ...]
+    """Each at its worst over the steps. Its `worst_sample` is a step, counted from 1."""
+    tokens: int = 0
+    """How many tokens a decoder chose, each after the original's earlier ones."""
+    agreeing_tokens: int = 0
+    first_changed_step: int | None = None
+    """Where greedy generation would part from the original's."""
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return tuple(
+            f"with the state fed back, at step {check.worst_sample}, output {check.name!r} {check.problem}"
+            for check in self.outputs
+            if not check.passed
+        )
+
+
+@dataclass(frozen=True)
 class ProviderRun:
     name: str
     original_ms: float
@@ -83,11 +117,13 @@ class Verification:
     provider: ProviderRun | None = None
     unrun_nodes: int = 0
     """Nodes that work on rounded values and that no sample ran."""
+    state: StateCheck | None = None
 
     @property
     def problems(self) -> tuple[str, ...]:
         found = [*self.faults]
         found += [f"output {check.name!r} {check.problem}" for check in self.outputs if not check.passed]
+        found += self.state.problems if self.state else ()
         if self.metric and not self.metric.passed:
             metric = self.metric
             found.append(

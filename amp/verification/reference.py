@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.choices import Origin
+from amp.choices import Origin, OutputKind
 from amp.errors import AmpError, InputError, one_line
 from amp.graph.state import find_pairs
 from amp.graph.view import View
@@ -27,6 +27,7 @@ from amp.verification.criteria import Criteria
 from amp.verification.doubts import idle_samples
 from amp.verification.error import arrays_in
 from amp.verification.expected import Expected, Guide
+from amp.verification.rollout import Rollout
 from amp.verification.scorecard import Scorecard
 
 _SAMPLES_FROM_METRIC = 32
@@ -59,6 +60,7 @@ class Reference:
         self.pairs = find_pairs(view, bench.criteria.judging.state)
         twin = emulated(view, Arithmetic())
         self.outputs = Expected(Guide(view, twin, bench.criteria, [pair.output for pair in self.pairs]))
+        self.rollout: Rollout | None = None
         self.metric: float | None = None
         with explained(view), open_runner(twin, bench.cpu, original=True) as runner:
             if bench.criteria.metric:
@@ -71,6 +73,9 @@ class Reference:
                     outputs = runner.run(samples[index])
                 self._refuse_nan(outputs, samples.labels[index])
                 self.outputs.append(outputs)
+            if self.pairs and bench.criteria.judging.steps != 0:
+                self.rollout = Rollout(view, self.pairs, samples, self.outputs, bench.criteria)
+                self.rollout.record(runner.run, bench.progress)
 
     @classmethod
     def on_made_up_inputs(cls, view: View, shapes: Mapping[str, Sequence[int]], bench: Bench) -> Reference:
@@ -85,9 +90,22 @@ class Reference:
     @cached_property
     def doubts(self) -> tuple[str, ...]:
         """Those that the samples leave, whatever the converted model is."""
-        if self._beside and self._beside.samples.origin is Origin.GIVEN and not self._beside.doubts:
-            return ()
-        return tuple(idle_samples(self.samples, self.outputs, [pair.input for pair in self.pairs]))
+        doubts = [self.rollout.doubt] if self.rollout and self.rollout.doubt else []
+        if not (self._beside and self._beside.samples.origin is Origin.GIVEN and not self._beside.doubts):
+            doubts += idle_samples(self.samples, self.outputs, [pair.input for pair in self.pairs])
+        return tuple(doubts)
+
+    @cached_property
+    def blind_spots(self) -> tuple[str, ...]:
+        spots = []
+        if self.pairs and not self.rollout:
+            spots.append("with --steps 0, no state was fed back, so an error that builds up in it is not seen")
+        if self.bench.criteria.judging.steps and not self.pairs:
+            spots.append("no state was found, so --steps had no effect; --state IN=OUT names it")
+        for name, scales in self.outputs.scales.items():
+            if scales.reading.kind is OutputKind.PROBABILITIES and scales.peak < scales.largest_chance:
+                spots.append(f"{name!r} stays below {scales.largest_chance:g}, so no sample shows it saying yes")
+        return tuple(spots)
 
     def scorecard(self, default_tolerance: float, *, ignoring_metric: bool = False) -> Scorecard:
         return Scorecard(self.outputs, self.bench.criteria, default_tolerance, ignoring_metric=ignoring_metric)

@@ -121,7 +121,7 @@ class Scales:
         parts, squares = Parts(values.shape, labels, self.pieces), np.square(values)
         pieces = parts.sums(values, squares, None).rms
         self._sizes[None].append(pieces)
-        self._sizes[0].append(parts.sums(values, squares, 0).rms if values.ndim > 1 else pieces)
+        self._sizes[0].append(_thinned(parts.sums(values, squares, 0).rms) if values.ndim > 1 else pieces)
         self._learn_channels(parts, values, squares)
         for piece in range(self.pieces):
             own = parts.select(values, piece)
@@ -175,6 +175,12 @@ class Scales:
             real = np.sort(row[row > self._noise])
             usual.append(real[(len(real) - 1) // 2] if len(real) else min(self._loudest.max() or 1, 1))
         return np.array(usual)[:, None]
+
+
+def _thinned(sizes: Array) -> Array:
+    """A few that stand for all, so that memory does not grow with the rows of every sample."""
+    count = sizes.shape[1]
+    return np.sort(sizes)[:, np.linspace(0, count - 1, min(count, _MANY)).round().astype(int)]
 
 
 def _by_chance(values: Array, slices: int) -> Array:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from amp.choices import Origin
 from amp.errors import InputError
@@ -21,10 +23,12 @@ from amp.policy.loss_scaling import STATE, LossScaling
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import CPU, RunError
-from amp.verification.doubts import unrun_nodes
-from amp.verification.faults import interface_faults
-from amp.verification.findings import MetricCheck, ProviderRun, Verification
+from amp.samples.spool import Values
+from amp.verification.doubts import no_detections, unrun_nodes
+from amp.verification.faults import interface_faults, state_faults
+from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, Verification
 from amp.verification.reference import Reference
+from amp.verification.rollout import Drift
 from amp.verification.shipped import check_file
 from amp.verification.trace import with_trace
 
@@ -39,6 +43,16 @@ class Outcome:
     """The worst result in units of what is allowed: up to 1 passes."""
     sample_scores: tuple[float, ...] = ()
     measures: Measures = Measures()  # noqa: RUF009
+    drift: Drift | None = None
+
+
+class _Results(NamedTuple):
+    """Of one way of running the converted model."""
+
+    checks: tuple[OutputCheck, ...]
+    scores: tuple[float, ...]
+    metric: MetricCheck | None
+    drift: Drift | None
 
 
 class Verifier:
@@ -77,39 +91,59 @@ class Verifier:
         bench, reference = self._bench, self._reference
         twin, watcher = emulated(self._view, bench.target.arithmetic), Watcher(self._view, ranges=False)
         probes = Probes(twin, watcher)
-        card = reference.scorecard(self._form.tolerance)
-        scores, metric, provider = [], None, None
+        provider = None
 
-        def judge(runner: Runner, *, counts: bool, probed: bool) -> MetricCheck | None:
-            for index in range(len(reference.samples)):
-                bench.progress("verifying", index, len(reference.samples))
-                outputs = runner.run(reference.samples[index])
-                if probed:
-                    watcher.absorb(probes.read(outputs[probes.output]))
-                if counts:
-                    scores.append(card.add(index, outputs))
-            return self._metric(runner) if counts else None
+        def watch(outputs: Values) -> None:
+            watcher.absorb(probes.read(outputs[probes.output]))
 
-        # On a provider the twin still runs: only it can tell which branches the samples reach.
         with open_runner(twin, bench.cpu, self._scaling) as runner:
-            metric = judge(runner, counts=not bench.on_provider, probed=True)
+            if bench.on_provider:  # only the twin can tell which branches the samples reach
+                for index in range(len(reference.samples)):
+                    watch(runner.run(reference.samples[index]))
+            else:
+                results = self._results(runner, watch)
         if bench.on_provider:
             original_ms = self._original_latency()
             with open_runner(with_fixed_draws(self._view), bench.runtime, self._scaling, as_deployed=True) as runner:
-                metric = judge(runner, counts=True, probed=False)
+                results = self._results(runner, lambda outputs: None)
                 on_cpu = runner.session.cpu_nodes() if bench.runtime.provider != CPU else ()
                 provider = ProviderRun(bench.runtime.provider, original_ms, self._latency(runner), on_cpu)
 
-        measures = watcher.measures()
-        faults = () if bench.on_provider else self._inner_overflows(measures)
-        checks = card.checks()
-        untried = unrun_nodes(self._view, watcher.graphs_run)
-        doubts = self._doubts(untried, provider)
-        doubts += reference.doubts
-        found = replace(blank, outputs=checks, faults=faults, doubts=doubts, metric=metric, provider=provider)
-        found = replace(found, unrun_nodes=len(untried))
-        worst = math.inf if faults else max(*scores, reference.metric_score(metric.converted) if metric else 0.0)
-        return Outcome(found, worst, tuple(scores), measures)
+        measures, untried = watcher.measures(), unrun_nodes(self._view, watcher.graphs_run)
+        faults = state_faults(reference.view, self._view, reference.pairs)
+        faults += () if bench.on_provider else self._inner_overflows(measures)
+        found = replace(
+            blank,
+            outputs=results.checks,
+            faults=faults,
+            doubts=(*self._doubts(untried, provider), *reference.doubts, *no_detections(results.checks)),
+            metric=results.metric,
+            provider=provider,
+            unrun_nodes=len(untried),
+            state=results.drift.check if results.drift else None,
+        )
+        scores = [*results.scores, math.inf if faults else 0.0, results.drift.score if results.drift else 0.0]
+        if results.metric:
+            scores.append(reference.metric_score(results.metric.converted))
+        return Outcome(found, max(scores), results.scores, measures, results.drift)
+
+    def _results(self, runner: Runner, watch: Callable[[Values], None]) -> _Results:
+        reference, progress = self._reference, self._bench.progress
+        card, scores = reference.scorecard(self._form.tolerance), []
+        for index in range(len(reference.samples)):
+            progress("verifying", index, len(reference.samples))
+            outputs = runner.run(reference.samples[index])
+            watch(outputs)
+            scores.append(card.add(index, outputs))
+        rollout, drift = reference.rollout, None
+
+        def on_judged(step: int, outputs: Values) -> None:
+            progress("feeding back the state", step, rollout.steps if rollout else None)
+            watch(outputs)
+
+        if rollout:
+            drift = rollout.judge(runner.run, self._form.tolerance, on_judged=on_judged)
+        return _Results(card.checks(), tuple(scores), self._metric(runner), drift)
 
     def _metric(self, runner: Runner) -> MetricCheck | None:
         criteria, original = self._bench.criteria, self._reference.metric
@@ -170,11 +204,11 @@ class Verifier:
 
     def _blind_spots(self) -> tuple[str, ...]:
         if self._bench.on_provider:
-            return ()
+            return self._reference.blind_spots
         view = self._view
         fused = {n.op for n in view.nodes if (n.op in _FUSED or "." in n.op) and precision_of(view, n) in LOW_TYPES}
         such_as = f", such as those of the fused ops {', '.join(sorted(fused)[:4])}" if fused else ""
         spots = [f"the twin cannot see the rounding inside kernels{such_as}"]
         if self._has(BF16):
             spots.append("the bf16 file itself was never loaded: onnxruntime's CPU provider lacks the kernels")
-        return tuple(spots)
+        return (*spots, *self._reference.blind_spots)

@@ -1,0 +1,149 @@
+"""What an application feeds a model from one step to the next, beside its state.
+
+A state of fixed size gets the samples in turn. A cache that grows needs inputs that grow with it: the mask gets
+longer, positions count on, and a decoder reads the token that it has just chosen.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from amp.graph.state import Pair
+from amp.model.formats import Array
+from amp.samples.samples import Samples
+from amp.samples.spool import Values
+
+_MASK = re.compile(r"mask|attention_bias", re.IGNORECASE)
+_POSITIONS = re.compile(r"position|(?<![a-z])pos(?![a-z])", re.IGNORECASE)
+_COUNTER = re.compile(r"offset|len|step", re.IGNORECASE)
+_TYPES = re.compile(r"type|segment", re.IGNORECASE)
+_NO_TOKENS = re.compile(r"mask|pos|type|segment|offset|len|step", re.IGNORECASE)
+
+
+def fed_back(pairs: Sequence[Pair], feeds: Values, outputs: Values) -> Values:
+    """The state for the next step. A merged decoder gives an empty tensor for a part that stays as it is."""
+    state = {}
+    for pair in pairs:
+        new = outputs[pair.output]
+        stays = isinstance(new, np.ndarray) and not new.size and pair.input in feeds
+        state[pair.input] = feeds[pair.input] if stays else new
+    return state
+
+
+def first_sample(samples: Samples, pairs: Sequence[Pair]) -> int:
+    """The earliest of those with the smallest state, which for a decoder is a prompt."""
+
+    def state_size(index: int) -> int:
+        sample = samples[index]
+        return sum(np.size(sample[pair.input]) for pair in pairs if isinstance(sample.get(pair.input), np.ndarray))
+
+    return min(range(len(samples)), key=state_size)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    tokens: str
+    """The input that takes them."""
+    logits: str
+
+    @classmethod
+    def find(cls, feeds: Values, outputs: Values, scores: Sequence[str]) -> Decoder | None:
+        """`scores` names the outputs that hold logits or probabilities."""
+        ids = [name for name, value in feeds.items() if _is_integers(value, 2) and not _NO_TOKENS.search(name)]
+        for tokens in sorted(ids, key=lambda name: "decoder" not in name):
+            for logits in scores:
+                shape = np.shape(outputs[logits])
+                if len(shape) > 1 and shape[0] == len(feeds[tokens]) and feeds[tokens].max(initial=0) < shape[-1]:
+                    return cls(tokens, logits)
+        return None
+
+    def chosen(self, outputs: Values) -> Array:
+        """The likeliest next token for each row of the batch, as a column."""
+        logits = outputs[self.logits]
+        return np.asarray(logits.reshape(len(logits), -1, logits.shape[-1])[:, -1:].argmax(-1))
+
+
+class Stepper:
+    def __init__(
+        self, samples: Samples, pairs: Sequence[Pair], start: Values, decoder: Decoder | None, *, grows: bool
+    ) -> None:
+        self._samples, self._pairs, self._decoder, self._grows = samples, pairs, decoder, grows
+        self._state = {pair.input for pair in pairs}
+        # A sample can follow the first if it has the same batch, and where a cache grows the same length too.
+        fixed = [name for name in start if name not in self._state and not _MASK.search(name)] if grows else self._state
+        self._alike = []
+        for index in range(len(samples)):
+            sample = samples[index]
+            if all(_shape(sample.get(name)) == _shape(start.get(name)) for name in fixed):
+                self._alike.append(index)
+
+    def in_turn(self, step: int) -> Values:
+        """A sample for the step after this one, without its state. Steps count from 1."""
+        return self._without_state(self._samples[self._alike[step % len(self._alike)]])
+
+    def after(self, step: int, feeds: Values, outputs: Values) -> Values:
+        """The inputs of the step after this one, without the state."""
+        if not self._grows:
+            return self.in_turn(step)
+        if self._decoder:  # the other inputs, such as an encoder's results, belong to the prompt
+            tokens = feeds[self._decoder.tokens]
+            types = [name for name in feeds if _TYPES.search(name) and _shape(feeds[name]) == tokens.shape]
+            inputs = self._without_state(feeds) | {name: feeds[name][:, -1:] for name in types}
+            inputs[self._decoder.tokens] = self._decoder.chosen(outputs).astype(tokens.dtype)
+        else:
+            inputs = self.in_turn(step) | {name: feeds[name] for name in feeds if _MASK.search(name)}
+        growth = cache_growth(self._pairs, feeds, outputs)
+        return inputs | self._grown(feeds, *growth) if growth else inputs
+
+    def _without_state(self, feeds: Values) -> Values:
+        return {name: value for name, value in feeds.items() if name not in self._state}
+
+    def _grown(self, feeds: Values, added: int, length: int) -> Values:
+        """The inputs that follow the cache, which has just grown by `added` places to `length`."""
+        new = 1 if self._decoder else added
+        grown = {}
+        for name, value in feeds.items():
+            if name in self._state or not isinstance(value, np.ndarray) or "encoder" in name:
+                continue
+            if _MASK.search(name) and value.ndim > 1 and value.shape[-1] == length:
+                grown[name] = _longer_mask(value, new)
+            elif _POSITIONS.search(name) and value.ndim and value.shape[-1] == added:
+                grown[name] = value[..., -1:] + np.arange(1, new + 1, dtype=value.dtype)
+            elif (_POSITIONS.search(name) or _COUNTER.search(name)) and _is_integers(value, 0, 1):
+                counts_this_step = value.max(initial=0) > length - added
+                grown[name] = np.asarray(value + (new if counts_this_step else added))
+            elif value.dtype == bool and value.size == 1 and "cache" in name:
+                grown[name] = np.ones_like(value)
+        return grown
+
+
+def cache_growth(pairs: Sequence[Pair], feeds: Values, outputs: Values) -> tuple[int, int] | None:
+    """By how many places the cache grew in this step, and to what length; None if the state kept its size."""
+    # In its first step, a merged decoder also fills its cache of the encoder's results, which then stays.
+    own = [pair for pair in pairs if "encoder" not in pair.input] or pairs
+    found = []
+    for name, new in fed_back(own, feeds, outputs).items():
+        sizes = zip(_shape(feeds.get(name)), _shape(new), strict=False)
+        found += [(after - before, after) for before, after in sizes if after > before][-1:]
+    return min(found, default=None)
+
+
+def _longer_mask(mask: Array, new: int) -> Array:
+    if mask.ndim == 2:
+        return np.concatenate([mask, np.ones((len(mask), new), mask.dtype)], -1)
+    # It has a row for each query. The last place of the last row says how this mask spells "attend".
+    rows = mask[..., -new:, :]
+    past = np.broadcast_to(mask[..., -1:, :], rows.shape)
+    return np.concatenate([past, rows[..., -new:]], -1)
+
+
+def _shape(value: object) -> tuple[int, ...]:
+    return value.shape if isinstance(value, np.ndarray) else ()
+
+
+def _is_integers(value: object, *ranks: int) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.ndim in ranks
