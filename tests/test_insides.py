@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from graphs import model, run
+from graphs import converted, error, low_ops, model, reasons, run, samples
 from onnx import TensorProto, helper
 
+import amp
 from amp.graph.view import View
 from amp.model.builder import Builder, Names
 from amp.model.load import load
@@ -97,3 +98,79 @@ def test_a_recurrent_op_in_steps_computes_what_the_op_does(op, gates, direction)
     out = Builder(stepped.proto, stepped.proto.graph, Names(stepped.proto.graph))
     write_steps(out, out.take_nodes()[0], lambda body, state: state)
     assert_same_results(original, stepped.to_proto(), feeds)
+
+
+def test_scores_are_rounded_inside_attention():
+    """A large part that all keys share leaves the scores few digits for what tells the keys apart."""
+    graph = model(
+        "a = MatMul(x, w) q = Add(a, shared) v = MatMul(x, w) y = Attention(q, q, v)",
+        "(float[1,1,16,4] x) => (float[1,1,16,4] y)",
+        23,
+        w=np.diag([0, 1.0, 1, 1]),
+        shared=[128.0, 0, 0, 0],
+    )
+    assert reasons(converted(graph))["y"].startswith("tuner")
+
+
+def test_a_state_that_is_rounded_at_each_step_stops_counting():
+    open_gates = np.array([[12.0, 12, 12, 1, 0, 0, 0, 0]])
+    zeros = np.zeros((1, 4, 1))
+    graph = model(
+        "y, h, c = LSTM<hidden_size = 1>(x, u, u, b)", "(float[T,1,1] x) => (float[1,1,1] c)", 22, u=zeros, b=open_gates
+    )
+    with pytest.raises(amp.VerificationError) as failure:
+        converted(graph, dtype="bf16", data={"x": normal(1000, 1, 1)})
+    assert error(failure.value.result.report) == pytest.approx(1 - 256 / 762, abs=0.02)
+
+
+@pytest.mark.parametrize("op", ["Elu(h)", "LSTM<hidden_size = 4>(h, u, u)"])
+def test_what_is_coarse_near_zero_on_cuda_stays_fp32_for_tiny_inputs(op):
+    body = f"h = MatMul(x, w) e = {op} y = MatMul(e, w)"
+    result_shape = "[32,1,4]" if "Elu" in op else "[32,1,1,4]"
+    graph = model(body, f"(float[32,1,4] x) => (float{result_shape} y)", u=normal(1, 16, 4) / 3)
+    assert "e" in reasons(converted(graph, target="cuda", data=samples(graph, scale=2e-3)))
+    assert "e" not in reasons(converted(graph, target="cuda"))
+
+
+def test_a_pool_whose_sum_overflows_on_webgpu_stays_fp32():
+    graph = model(
+        "c = Conv(x, k) p = GlobalAveragePool(c) y = Conv(p, k)",
+        "(float[1,1,8,8] x) => (float[1,1,1,1] y)",
+        k=np.ones((1, 1, 1, 1)),
+    )
+    data = {"x": 2000 + normal(1, 1, 8, 8)}
+    assert "a sum inside it reaches" in reasons(converted(graph, target="webgpu", data=data))["p"]
+    for_others = converted(graph, data=data)
+    assert "GlobalAveragePool" in low_ops(for_others.model)
+    assert amp.verify(graph, for_others.model, data=data, target="webgpu").verdict == "failed"
+
+
+def test_einsum_sums_as_matmul_does_on_webgpu():
+    errors, weight = [], RANDOM.random((4096, 16))
+    for product in ("MatMul", 'Einsum<equation = "ik,kj->ij">'):
+        graph = model(f"y = {product}(x, k)", "(float[2,4096] x) => (float[2,16] y)", k=weight)
+        errors.append(error(converted(graph, target="webgpu", tolerance=1, data={"x": abs(normal(2, 4096))}).report))
+    assert errors[0] > 0.02
+    assert errors[1] == pytest.approx(errors[0], rel=0.3)
+
+
+def test_a_target_may_say_that_its_norms_square_in_16_bits(tmp_path):
+    (tmp_path / "old.toml").write_text('format = 2\n[inside]\nrounds_totals = ["com.microsoft.SkipLayerNormalization"]')
+    graph = model(
+        "h = MatMul(x, w) n = com.microsoft.SkipLayerNormalization(h, x, g) y = MatMul(n, w)",
+        "(float[1,2,4] x) => (float[1,2,4] y)",
+        g=np.ones(4),
+    )
+    data = samples(graph, scale=300)
+    assert "n" in reasons(converted(graph, target=tmp_path / "old.toml", data=data))
+    assert "n" not in reasons(converted(graph, data=data))
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [('rounds_state = ["Relu"]', "op for rounds_state"), ("near_zero_error = { Elu = 2.0 }", "between 1e-9 and 1")],
+)
+def test_what_the_twin_cannot_model_is_refused(tmp_path, entry, message):
+    (tmp_path / "device.toml").write_text(f"format = 2\n[inside]\n{entry}")
+    with pytest.raises(amp.InputError, match=message):
+        load_target(tmp_path / "device.toml")

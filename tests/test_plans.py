@@ -51,8 +51,7 @@ def test_retrained_weights_are_rechecked_and_verified(tmp_path):
     result = converted(mlp(w2=np.eye(64) * 1e6), plan=tmp_path / "plan.json", force_low="a2", verify=False)
     assert reasons(result)["m2"].startswith("constant too large")
     assert any("as the weights changed" in note for note in result.report.notes)
-    with pytest.raises(amp.VerificationError, match="overflows"):
-        converted(mlp(w1=np.eye(64) * 6e4), plan=tmp_path / "plan.json")
+    assert reasons(converted(mlp(w1=np.eye(64) * 6e4), plan=tmp_path / "plan.json"))["m1"].startswith("overflow")
 
 
 def test_a_rescaled_weight_that_no_longer_fits_goes_back_to_fp32(tmp_path):

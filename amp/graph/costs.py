@@ -39,7 +39,11 @@ class Measures:
     sizes: dict[str, int] = field(default_factory=dict)
     last_axes: dict[str, int] = field(default_factory=dict)
     inside: dict[str, float] = field(default_factory=dict)
-    """By a fused op's first output: the largest magnitude of the products within it."""
+    """By a fused op's first output: the largest magnitude of the products and sums within it."""
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The longest that each axis of each input was."""
+    made_up: bool = False
+    """Whether amp invented the inputs."""
 
 
 class Costs:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+import numpy as np
+
+from amp.choices import Origin
 from amp.graph.costs import Measures
 from amp.graph.view import View
 from amp.measure.probes import Probes
@@ -34,4 +39,15 @@ def calibrate(
             progress("calibrating", index, len(samples))
             with explained(view, samples.labels[index]):
                 watcher.absorb(probes.read(runner.run(samples[index])[probes.output]))
-    return watcher.measures()
+    return replace(watcher.measures(), input_shapes=longest_axes(samples), made_up=samples.origin is Origin.MADE_UP)
+
+
+def longest_axes(samples: Samples) -> dict[str, tuple[int, ...]]:
+    """For each input, the longest that each of its axes is in any sample."""
+    longest: dict[str, tuple[int, ...]] = {}
+    for index in range(len(samples)):
+        for name, value in samples[index].items():
+            if isinstance(value, np.ndarray):
+                pairs = zip(value.shape, longest.get(name) or value.shape, strict=False)
+                longest[name] = tuple(max(pair) for pair in pairs)
+    return longest

@@ -10,6 +10,7 @@ import logging
 from dataclasses import replace
 
 from amp.choices import Verdict
+from amp.graph.growth import check_max_shapes
 from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model.load import ModelSource
@@ -20,6 +21,7 @@ from amp.pipeline.preparing import prepared
 from amp.pipeline.reporting import conversion_report
 from amp.pipeline.request import Request
 from amp.pipeline.result import Result
+from amp.pipeline.sizes import sized_conversion
 from amp.plan.hazard import Facts
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.inlining import open_model
@@ -39,6 +41,7 @@ def convert(source: ModelSource, request: Request) -> Result:
         start_worker()
     original = open_model(source)
     check_destinations(settings, [original.model])
+    check_max_shapes(original, dict(settings.judging.max_shape))
     evidence, bench = Evidence(original, request), request.bench
     if not saved:
         brief.policy.check_patterns(original)
@@ -55,6 +58,7 @@ def convert(source: ModelSource, request: Request) -> Result:
 
     # 5. Verify.
     outcome = _verified(conversion, tried_on, evidence, trace=request.wants_trace)
+    outcome = outcome and sized_conversion(outcome, conversion)
     result = Result(conversion, conversion_report(original, draft, conversion, outcome, request), settings)
     _log.debug("verdict: %s", result.report.verdict)
 

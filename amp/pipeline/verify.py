@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from amp.graph.census import low_format
+from amp.graph.growth import check_max_shapes
 from amp.model.formats import FP16
 from amp.model.load import ModelSource
 from amp.pipeline.destinations import check_destinations
 from amp.pipeline.evidence import Evidence
 from amp.pipeline.reporting import verification_report
 from amp.pipeline.request import Request
+from amp.pipeline.sizes import sized_verification
 from amp.prepare.inlining import open_model
 from amp.report.report import Report
 from amp.rewrite.stamp import read_stamp
@@ -18,9 +20,12 @@ from amp.verification.verifier import Verifier
 def verify(original: ModelSource, converted: ModelSource, request: Request) -> Report:
     before, after = open_model(original), open_model(converted)
     check_destinations(request.settings, [before.model, after.model])
+    max_shapes = dict(request.settings.judging.max_shape)
+    check_max_shapes(before, max_shapes)
     reference = Evidence(before, request).for_verdict
     assert reference is not None
     form, stamp = low_format(after, before) or FP16, read_stamp(after.model)
     verifier = Verifier(reference, after, form, stamp.preparation.loss_scaling if stamp else None)
     outcome = verifier.conclude(verifier.run(), trace=request.wants_trace)
+    outcome = sized_verification(outcome, after, reference, max_shapes)
     return verification_report(before, after, form, outcome, request)

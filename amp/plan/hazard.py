@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from amp.graph.costs import Measures
+from amp.graph.growth import Growth
 from amp.graph.sites import Sites
 from amp.graph.state import Pair
 from amp.graph.view import View
 from amp.model.formats import Format
 from amp.plan.constants import Constants
+from amp.plan.floors import Floor, find_floors
 from amp.plan.reasons import Rule
 from amp.policy.loss_scaling import SCALED_SEED
 from amp.policy.policy import Policy
@@ -58,6 +60,14 @@ class Facts:
     @cached_property
     def constants(self) -> Constants:
         return Constants(self.sites)
+
+    @cached_property
+    def growth(self) -> Growth:
+        return Growth(self.view, self.measures, self.max_shapes)
+
+    @cached_property
+    def floors(self) -> dict[str, Floor]:
+        return find_floors(self.sites, self.measures, self.constants)
 
     @cached_property
     def backward(self) -> set[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from amp.choices import Word
+from amp.graph.ops import DOT_PRODUCTS
 from amp.model.formats import Format
 
 
@@ -34,6 +35,9 @@ class Rule(Word):
     OVERFLOW = "overflow"
     UNDERFLOW = "underflow"
     NORM = "spelled-out norm"
+    ANGLE = "angle"
+    GROWTH = "grows with an axis"
+    LOOP_ENDING = "ends a loop"
 
 
 class Why(NamedTuple):
@@ -60,3 +64,8 @@ def limit(form: Format) -> str:
 
 def lower_limit(form: Format) -> str:
     return f"{form.name} loses digits below {number(form.smallest_normal)}"
+
+
+def inner_value(op: str) -> str:
+    """What the op holds inside that may leave the range."""
+    return "a product" if op in DOT_PRODUCTS else "a sum"

@@ -1,4 +1,4 @@
-"""Holding a saved plan against the weights that the model has now."""
+"""Holding a saved plan against the weights that the model has now, and against the samples."""
 
 from __future__ import annotations
 
@@ -7,20 +7,23 @@ from dataclasses import replace
 from amp.errors import InputError
 from amp.graph.costs import Costs, Measures
 from amp.graph.sites import Site
-from amp.plan.constants import Constants
 from amp.plan.cut import Placement
 from amp.plan.hazard import Facts
 from amp.plan.hazards import all_hazards
 from amp.plan.pins import Pins
 from amp.plan.plan import Plan
 from amp.plan.reasons import Rule, Why
+from amp.plan.rescaling import holds
 from amp.plan.survey import survey
 
 _CHANGED = Why(Rule.WEIGHTS_CHANGED, "its weights no longer fit 16 bits with the plan's rescaling")
+_OF_WEIGHTS = (Rule.WEIGHTS_CHANGED, Rule.TOO_LARGE, Rule.TOO_SMALL)
 
 
 def recheck(plan: Plan, facts: Facts, where: str) -> tuple[Plan, list[str]]:
-    """The plan with those sites in fp32 whose weights no longer fit, and notes that say so."""
+    """The plan with those sites in fp32 whose weights or measured ranges no longer fit, and notes that say so."""
+    if facts.measures.made_up:  # only the user's own samples overrule a plan
+        facts = replace(facts, measures=Measures())
     sites, constants = facts.sites, facts.constants
     for key, site in sites.all.items():
         if key not in plan.low and key not in plan.fp32:
@@ -30,7 +33,7 @@ def recheck(plan: Plan, facts: Facts, where: str) -> tuple[Plan, list[str]]:
     hazards = survey(facts, [hazard for hazard in all_hazards() if hazard.on_replay], rescaling=False).pins
     moved = {}
     for key in plan.low & sites.all.keys() - plan.forced:
-        why = _unfit(plan, sites.all[key], constants) if key in plan.rescales else hazards.get(key)
+        why = _unfit(plan, sites.all[key], facts) if key in plan.rescales else hazards.get(key)
         if why:
             moved[key] = why
     stored = frozenset(name for name in plan.stored_weights if name in constants.extents and constants.fits(name))
@@ -40,12 +43,20 @@ def recheck(plan: Plan, facts: Facts, where: str) -> tuple[Plan, list[str]]:
     Placement(sites, Costs(sites.view, Measures()), pins, rescales, plan.low_io).run(())
     fp32 = {key: pins.fp32[key] for key in sites.all if key in pins.fp32}
     plan = replace(plan, low=plan.low - fp32.keys(), fp32=fp32, rescales=rescales, stored_weights=stored)
-    if not moved:
-        return plan, []
-    return plan, [f"nodes moved to fp32 as the weights changed: {len(moved)}; {moved[min(moved)].reason}"]
+    notes = []
+    for cause, by_weights in (("the weights changed", True), ("the samples no longer fit with headroom", False)):
+        keys = sorted(key for key, why in moved.items() if (why.rule in _OF_WEIGHTS) == by_weights)
+        if keys:
+            notes.append(f"nodes moved to fp32 as {cause}: {len(keys)}; {moved[keys[0]].reason}")
+    return plan, notes
 
 
-def _unfit(plan: Plan, site: Site, constants: Constants) -> Why | None:
-    operands = zip(site.node.inputs[:2], plan.rescales[site.key].shifts, strict=False)
-    fits = all(constants.fits(name, shift) for name, shift in operands if name in constants.extents)
-    return None if fits else _CHANGED
+def _unfit(plan: Plan, site: Site, facts: Facts) -> Why | None:
+    """Why a node's rescaling no longer serves, if it does not."""
+    constants, shifts = facts.constants, plan.rescales[site.key].shifts
+    for name, shift in zip((*site.node.inputs[:2], site.key), shifts, strict=True):
+        if name in constants.extents and not constants.fits(name, shift):
+            return _CHANGED
+        if name in facts.measures.ranges and not holds(facts, name, shift):
+            return Why(Rule.OVERFLOW, f"the range of {name!r} does not fit {plan.dtype} with the plan's rescaling")
+    return None

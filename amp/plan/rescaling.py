@@ -39,11 +39,11 @@ def safe_shifts(facts: Facts, name: str) -> range:
     if name in facts.view.constants:
         largest, top = facts.constants.extents[name].largest, facts.form.largest
     elif name in facts.measures.ranges:
-        largest, top = facts.largest(name), facts.top
+        largest, top = facts.largest(name), facts.top / facts.growth.factor(name)
     else:
         return range(0)
     if name in facts.backward:
-        largest = min(largest, top)
+        largest, top = min(largest, facts.top), facts.top
     if largest == 0:
         return range(-LARGEST_SHIFT, LARGEST_SHIFT + 1)
     # What is shifted anyway keeps its small values well clear of the subnormals.
@@ -51,4 +51,12 @@ def safe_shifts(facts: Facts, name: str) -> range:
     last = math.floor(math.log2(largest / (facts.bottom * 256)))
     if largest >= facts.bottom:
         last = max(last, 0)
+    if name in facts.floors:
+        last = min(last, math.floor(math.log2(facts.floors[name].least / facts.bottom)))
     return range(max(first, -LARGEST_SHIFT), min(last, LARGEST_SHIFT) + 1)
+
+
+def holds(facts: Facts, name: str, shift: int) -> bool:
+    """Whether a measured value, times 2**-shift, has the headroom that an unshifted one needs at both ends."""
+    least = facts.floors[name].least if name in facts.floors else facts.largest(name)
+    return shift >= safe_shifts(facts, name).start and (least == 0 or math.ldexp(least, -shift) >= facts.bottom)

@@ -47,25 +47,17 @@ class Inside:
     sums_in_fp16: tuple[str, ...] = ()
     """Ops that add term after term in fp16. For MatMul, Gemm and Conv, `accumulate` says so."""
     near_zero_error: Mapping[str, float] = field(default_factory=dict)
-    """Ops whose error in fp16 does not shrink with their result, each with that error as a root mean square."""
+    """Ops whose error does not shrink with their result, each with its root mean square in fp16."""
 
 
 _NORMS = (*sorted(NORMS), "com.microsoft.EmbedLayerNormalization")
 _MEANS = ("AveragePool", "GlobalAveragePool", "ReduceMean")
+_OF_EXPONENTIALS = ("ReduceLogSumExp", "Softmax", "LogSoftmax", "Softplus")
 _MODELLED = {
     "rounds_scores": tuple(BIAS_PORTS),
     "rounds_sum": (*SKIP_NORMS, _NORMS[-1], "com.microsoft.BiasGelu", "com.microsoft.FastGelu"),
     "rounds_state": tuple(sorted(RECURRENT)),
-    "rounds_totals": (
-        *_MEANS,
-        "ReduceL2",
-        "ReduceLogSum",
-        "ReduceLogSumExp",
-        "Softmax",
-        "LogSoftmax",
-        "Asinh",
-        *_NORMS,
-    ),
+    "rounds_totals": (*_MEANS, *_OF_EXPONENTIALS, "ReduceL2", "ReduceLogSum", "Asinh", *_NORMS),
     "sums_in_fp16": (*_MEANS, "Einsum", "CumSum", "ReduceSum"),
 }
 """The ops that each list of `Inside` may name: for any other, the twin would not know what to do."""

@@ -51,7 +51,8 @@ class Emulation:
             return
         # Tensor cores sum bf16 products in fp32, whatever they do for fp16.
         sums_low = self._arithmetic.accumulate != "fp32" if op in SCALABLE else op in inside.sums_in_fp16
-        if form is not FP16 or not (sums_low or op in inside.near_zero_error):
+        sums_low = sums_low and form is FP16
+        if not (sums_low or op in inside.near_zero_error):
             self._kernel(out, node, form, result)
             return
         exact = NodeProto()
@@ -64,7 +65,7 @@ class Emulation:
             return
         for fine, name in zip(exact.output, node.output, strict=True):
             if name:
-                _on_grid(out, fine, inside.near_zero_error[op], name)
+                _on_grid(out, fine, inside.near_zero_error[op] * form.epsilon / FP16.epsilon, name)
 
     def _kernel(self, out: Builder, node: NodeProto, form: Format, result: str) -> None:
         op, inside = walk.op_name(node), self._arithmetic.inside

@@ -18,7 +18,7 @@ from amp.graph.view import View
 from amp.measure.probes import Probes
 from amp.measure.watchers import Watcher
 from amp.model.formats import BF16, LOW_TYPES, Format
-from amp.plan.reasons import limit, number
+from amp.plan.reasons import inner_value, limit, number
 from amp.policy.loss_scaling import STATE, LossScaling
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
@@ -176,7 +176,8 @@ class Verifier:
     def _inner_overflows(self, measures: Measures) -> tuple[str, ...]:
         view = self._view
         return tuple(
-            f"a product inside {view.producer[name].label!r} reaches {number(largest)}, {limit(form)}"
+            f"{inner_value(view.producer[name].op)} inside {view.producer[name].label!r} "
+            f"reaches {number(largest)}, {limit(form)}"
             for name, largest in measures.inside.items()
             if (form := LOW_TYPES.get(view.elem(name) or 0)) and largest > form.largest
         )

@@ -20,4 +20,4 @@ def find(facts: Facts) -> Iterator[Finding]:
                 yield Finding(site.key, reason)
 
 
-HAZARD = Hazard(Rule.UNDERFLOW, find, precedence=70, needs_samples=True)
+HAZARD = Hazard(Rule.UNDERFLOW, find, precedence=70, needs_samples=True, on_replay=True)

@@ -1,26 +1,33 @@
-"""Arithmetic on lengths, positions and loop counters, up to where it turns into ordinary data."""
+"""Arithmetic on lengths, positions, ids and loop counters, up to where it turns into ordinary data."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
-from amp.graph.ops import BOUNDED, DOT_PRODUCTS, KEEP_WHOLE, SHAPE_READERS
+import numpy as np
+
+from amp.graph.ops import BOUNDED, DOT_PRODUCTS, KEEP_WHOLE, MOVES, SHAPE_READERS
+from amp.graph.patterns import scalar
 from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model.formats import FLOAT_TYPES, WIDE_INTEGERS
 from amp.plan.hazard import Facts, Finding, Hazard
 from amp.plan.reasons import Rule
 
+_MASKING = 5000  # taken off a score, this leaves its key no weight
+_FP32_WHOLE = 2**24  # beyond this, every fp32 value is a whole number
+
 
 def find(facts: Facts) -> Iterator[Finding]:
     plain = _from_small_constants(facts.view)
-    yield from _carriers(facts.sites, plain)
+    yield from _carriers(facts, plain)
     yield from _loop_counters(facts.sites, plain)
 
 
-def _carriers(sites: Sites, plain: set[str]) -> Iterator[Finding]:
-    whole: dict[str, bool] = {}  # every carrier, and whether it still is a whole number
+def _carriers(facts: Facts, plain: set[str]) -> Iterator[Finding]:
+    sites, before_softmax = facts.sites, _before_softmax(facts.view)
+    whole = dict.fromkeys(_tables(facts, before_softmax), True)  # every carrier, and whether it is a whole number
     for site in sites.all.values():
         node = site.node
         carried = [name for name in site.reads if name in whole]
@@ -33,9 +40,34 @@ def _carriers(sites: Sites, plain: set[str]) -> Iterator[Finding]:
             unmixed = all(name in whole or name in plain for name in site.reads)
             if unmixed or (any(whole[name] for name in carried) and node.op not in DOT_PRODUCTS):
                 yield Finding(site.key, f"reads {carried[0]!r}, which comes from integers such as lengths or positions")
-            if unmixed and node.op not in BOUNDED:
+            if site.key in before_softmax and any(_is_masking(facts, name) for name in site.reads):
+                continue  # flags have become a mask, whose exact value does not matter
+            if node.op in MOVES and not unmixed and any(whole[name] for name in carried):
+                whole.update(dict.fromkeys(site.writes, True))  # ids that travel beside other data
+            elif unmixed and node.op not in BOUNDED:
                 stays_whole = node.op in KEEP_WHOLE and all(whole[name] for name in carried)
                 whole.update(dict.fromkeys(site.writes, stays_whole))
+
+
+def _tables(facts: Facts, before_softmax: set[str]) -> Iterator[str]:
+    """Stored positions or ids: whole numbers, some of which the format does not hold."""
+    view, form = facts.view, facts.form
+    for name, extent in facts.constants.extents.items():
+        if not 1 / form.epsilon < extent.largest <= _FP32_WHOLE or name in before_softmax:
+            continue
+        values = view.model.array(view.constants.get(name) or view.defaults[name])
+        is_exact = np.array_equal(form.round(values).astype(np.float32), values)
+        if values.size > 1 and not is_exact and np.array_equal(np.round(values), values):
+            yield name
+
+
+def _before_softmax(view: View) -> set[str]:
+    scores = [node.inputs[0] for node in view.nodes if node.op == "Softmax"]
+    return view.upstream(scores, lambda step: step.node.op in KEEP_WHOLE)
+
+
+def _is_masking(facts: Facts, name: str) -> bool:
+    return abs(scalar(facts.view, name) or 0.0) >= _MASKING
 
 
 def _from_small_constants(view: View) -> set[str]:

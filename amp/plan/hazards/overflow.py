@@ -4,23 +4,64 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from amp.graph.ops import SHAPE_READERS
+from amp.graph.fused_attention import BIAS_PORTS
+from amp.graph.nodes import Node
+from amp.graph.ops import MOVES, SHAPE_READERS
+from amp.graph.patterns import scalar
+from amp.model.builder import attribute
+from amp.model.formats import FLOAT
 from amp.plan.hazard import HEADROOM, Facts, Finding, Hazard
-from amp.plan.reasons import Rule, limit, number
+from amp.plan.reasons import Rule, inner_value, limit, number
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    form = facts.form
+    form, reaches = facts.form, _reaches(facts)
     for key, site in facts.sites.all.items():
         if site.node.op in SHAPE_READERS:
             continue
-        sizes = [(what, facts.largest(name)) for what, name in site.tensors() if name not in facts.backward]
-        if key not in facts.backward:
-            sizes.append(("a product inside it", facts.measures.inside.get(key, 0.0)))
-        for what, largest in sizes:
-            if largest > facts.top:
+        sizes = []
+        for what, name in site.tensors():
+            if name in facts.measures.ranges and name not in facts.backward:
+                sizes.append((what, facts.largest(name), reaches[name]))
+        if key in facts.measures.inside and key not in facts.backward:
+            inner, bias = facts.measures.inside[key], reaches.get(_score_bias(site.node), 0.0)
+            sizes.append((f"{inner_value(site.node.op)} inside it", inner, HEADROOM * inner + bias))
+        for what, largest, reach in sizes:
+            if reach > form.largest:
                 close = f", and unseen inputs need {HEADROOM}x headroom" if largest <= form.largest else ""
                 yield Finding(key, f"{what} reaches {number(largest)}, {limit(form)}{close}")
 
 
-HAZARD = Hazard(Rule.OVERFLOW, find, precedence=50, needs_samples=True, rescalable=True)
+def _reaches(facts: Facts) -> dict[str, float]:
+    """How far unseen inputs may drive each value. What is constant or clipped, as a mask is, needs no headroom."""
+    view = facts.view
+    reaches = {name: HEADROOM * seen.largest for name, seen in facts.measures.ranges.items()}
+    reaches.update({name: extent.largest for name, extent in facts.constants.extents.items() if name in view.constants})
+    for node in view.nodes:
+        result = next(iter(node.outputs), "")
+        data = [name for name in node.inputs if view.elem(name) == FLOAT]
+        if result not in reaches or node.bodies or not data or not all(name in reaches for name in data):
+            continue
+        if node.op == "Clip":
+            reaches[result] = min(reaches[result], _clipped_to(facts, node))
+        elif node.op in ("Add", "Sub"):
+            reaches[result] = min(reaches[result], sum(reaches[name] for name in data))
+        elif node.op in MOVES and node.op != "Pad":
+            reaches[result] = min(reaches[result], max(reaches[name] for name in data))
+        reaches[result] = max(reaches[result], facts.largest(result))
+    return reaches
+
+
+def _clipped_to(facts: Facts, clip: Node) -> float:
+    bounds = [scalar(facts.view, name) for name in clip.inputs[1:]]
+    bounds += [attribute(clip.proto, name) for name in ("min", "max")]
+    sizes = [abs(bound) for bound in bounds if bound is not None]
+    return max(sizes) if len(sizes) == 2 else float("inf")
+
+
+def _score_bias(node: Node) -> str:
+    port = BIAS_PORTS.get(node.op, len(node.inputs))
+    return node.inputs[port] if port < len(node.inputs) else ""
+
+
+HAZARD = Hazard(Rule.OVERFLOW, find, precedence=50, needs_samples=True, rescalable=True, on_replay=True)

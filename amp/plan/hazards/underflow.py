@@ -33,4 +33,4 @@ def _subnormal_divisors(facts: Facts, site: Site) -> Iterator[str]:
             yield site.node.inputs[position]
 
 
-HAZARD = Hazard(Rule.UNDERFLOW, find, precedence=60, needs_samples=True, rescalable=True)
+HAZARD = Hazard(Rule.UNDERFLOW, find, precedence=60, needs_samples=True, rescalable=True, on_replay=True)
