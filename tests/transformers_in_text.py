@@ -1,0 +1,131 @@
+"""Pieces of transformers in ONNX text, in several spellings, and inputs for them."""
+
+from dataclasses import replace
+
+import numpy as np
+from graphs import model, run
+
+from amp.pipeline.request import Request
+from amp.prepare.inlining import open_model
+from amp.prepare.passes import prepare
+from amp.settings import Settings
+
+LOWEST = float(np.finfo(np.float32).min)
+WIDTH, HEADS, SIZE = 32, 4, 8
+
+_PADDING = "flags = Unsqueeze(mask, one_two) kept = Cast<to = 9>(flags) "
+_POSITIONS = (
+    "ks = Shape(keys) total = Gather(ks, i2) qs = Shape(queries) new = Gather(qs, i2) first = Sub(total, new) "
+    "columns = Range(i0, total, i1) places = Range(first, total, i1) rows = Unsqueeze(places, axis1) "
+    "earlier = LessOrEqual(columns, rows) "
+)
+MASKS = {
+    "none": "masked = Identity(scores)",
+    "padding, by arithmetic": "flags = Unsqueeze(mask, one_two) f = Cast<to = 1>(flags) off = Sub(one, f) "
+    "added = Mul(off, lowest) masked = Add(scores, added)",
+    "padding, mild": _PADDING + "added = Where(kept, zero, mild) masked = Add(scores, added)",
+    "padding, filled": _PADDING + "masked = Where(kept, scores, lowest)",
+    "causal": _POSITIONS + "added = Where(earlier, zero, lowest) masked = Add(scores, added)",
+    "causal and padding": _PADDING + _POSITIONS + "both = And(kept, earlier) added = Where(both, zero, lowest) "
+    "masked = Add(scores, added)",
+    "two that add up": _PADDING + _POSITIONS + "a = Where(kept, zero, billion) b = Where(earlier, zero, billion) "
+    "half = Add(scores, a) masked = Add(half, b)",
+    "a window": _POSITIONS + "start = Sub(rows, i2) near = Greater(columns, start) both = And(near, earlier) "
+    "added = Where(both, zero, lowest) masked = Add(scores, added)",
+    "position bias and padding": _PADDING + _POSITIONS + "gap = Sub(columns, rows) far = Cast<to = 1>(gap) "
+    "slope = Mul(far, slopes) a = Where(kept, zero, lowest) added = Add(slope, a) masked = Add(scores, added)",
+}
+
+
+def _weights(kv_heads):
+    random, kv_width = np.random.default_rng(0), kv_heads * SIZE
+    angles = np.arange(64)[:, None] / 10 ** np.linspace(0, 2, SIZE // 2)
+    weights = {"wo": random.standard_normal((WIDTH, WIDTH)) / WIDTH**0.5}
+    for name, width in (("q", WIDTH), ("k", kv_width), ("v", kv_width)):
+        weights[f"w{name}"] = random.standard_normal((WIDTH, width)) / WIDTH**0.5
+        weights[f"b{name}"] = random.standard_normal(width) / 4
+    return weights | {
+        "q_shape": [0, 0, HEADS, SIZE],
+        "kv_shape": [0, 0, kv_heads, SIZE],
+        "merged": [0, 0, WIDTH],
+        "repeats": [1, 1, HEADS // kv_heads, 1, 1],
+        "ungrouped": [0, HEADS, -1, SIZE],
+        "cosines": np.tile(np.cos(angles), 2),
+        "sines": np.tile(np.sin(angles), 2),
+        "slopes": np.linspace(0.1, 0.4, HEADS).reshape(1, HEADS, 1, 1),
+        **{"i0": 0, "i1": 1, "i2": 2, "axis0": [0], "axis1": [1], "axis2": [2], "axis3": [3], "one_two": [1, 2]},
+        **{"middle": [SIZE // 2], "end": [SIZE], "root": SIZE**0.5, "fourth_root": SIZE**-0.25},
+        **{"zero": 0.0, "one": 1.0, "lowest": LOWEST, "billion": -1e9, "mild": -1e4},
+    }
+
+
+def _turned(name):
+    return (
+        f"{name}_a = Slice({name}_t, axis0, middle, axis3) {name}_b = Slice({name}_t, middle, end, axis3) "
+        f"{name}_n = Neg({name}_b) {name}_h = Concat<axis = -1>({name}_n, {name}_a) {name}_c = Mul({name}_t, cos) "
+        f"{name}_s = Mul({name}_h, sin) {name}_new = Add({name}_c, {name}_s) "
+    )
+
+
+def attention(mask="none", *, kv_heads=HEADS, rotary=False, past=False, cross=False, split_scale=False, opset=18):
+    """One attention layer with dynamic batch and lengths."""
+    inputs, outputs = [f"float[batch,length,{WIDTH}] x"], [f"float[batch,length,{WIDTH}] y"]
+    inputs += [f"float[batch,keys,{WIDTH}] memory"] if cross else []
+    keys = "keys" if cross else "all" if past else "length"
+    inputs += [f"int64[batch,{keys}] mask"] if "mask," in MASKS[mask] else []
+    body = "xs = Shape(x) n = Slice(xs, axis1, axis2) cos = Slice(cosines, axis0, n) sin = Slice(sines, axis0, n) "
+    body *= rotary
+    for name, source in (("q", "x"), ("k", "memory" if cross else "x"), ("v", "memory" if cross else "x")):
+        body += f"{name}_p = MatMul({source}, w{name}) {name}_f = Add({name}_p, b{name}) "
+        body += f"{name}_r = Reshape({name}_f, {'q_shape' if name == 'q' else 'kv_shape'}) "
+        body += f"{name}_t = Transpose<perm = [0, 2, 1, 3]>({name}_r) "
+        body += _turned(name) if rotary and name != "v" else f"{name}_new = Identity({name}_t) "
+    body += "queries = Identity(q_new) "
+    for name, result in (("k", "keys"), ("v", "values")):
+        last = f"{name}_new"
+        if past:
+            inputs.append(f"float[batch,{kv_heads},before,{SIZE}] past_{name}")
+            outputs.append(f"float[batch,{kv_heads},all,{SIZE}] present_{name}")
+            body, last = body + f"present_{name} = Concat<axis = 2>(past_{name}, {last}) ", f"present_{name}"
+        if kv_heads < HEADS:
+            body += f"{name}_u = Unsqueeze({last}, axis2) {name}_e = Expand({name}_u, repeats) "
+            body += f"{result} = Reshape({name}_e, ungrouped) "
+        else:
+            body += f"{result} = Identity({last}) "
+    body += "columns_first = Transpose<perm = [0, 1, 3, 2]>(keys) "
+    if split_scale:
+        body += "left = Mul(queries, fourth_root) right = Mul(columns_first, fourth_root) scores = MatMul(left, right) "
+    else:
+        body += "product = MatMul(queries, columns_first) scores = Div(product, root) "
+    body += f"{MASKS[mask]} shares = Softmax<axis = -1>(masked) mixed = MatMul(shares, values) "
+    body += "back = Transpose<perm = [0, 2, 1, 3]>(mixed) joined = Reshape(back, merged) y = MatMul(joined, wo)"
+    words = set(body.replace("(", " ").replace(")", " ").replace(",", " ").split())
+    used = {name: value for name, value in _weights(kv_heads).items() if name in words}
+    return model(body, f"({', '.join(inputs)}) => ({', '.join(outputs)})", opset, **used)
+
+
+def feeds(proto, batch, length, padding="none", before=3):
+    """`padding` is none, right, left, or whole: the first row of the batch has no key at all."""
+    random = np.random.default_rng(length)
+    sizes = {"batch": batch, "length": length, "keys": length + 2, "before": before, "all": before + length}
+    sample = {}
+    for value in proto.graph.input:
+        shape = [dim.dim_value or sizes[dim.dim_param] for dim in value.type.tensor_type.shape.dim]
+        sample[value.name] = random.standard_normal(shape).astype(np.float32)
+    if "mask" in sample:
+        sample["mask"] = np.ones(sample["mask"].shape, np.int64)
+        masked = {"none": slice(0), "right": slice(-2, None), "left": slice(2), "whole": slice(None)}[padding]
+        sample["mask"][0, masked] = 0
+    return sample
+
+
+def prepared(proto, *, exact_rows=False, **options):
+    """The draft that planning would start from, unchecked, so that a wrong fusion is not dropped."""
+    request = Request(Settings.from_keywords("convert", options))
+    return prepare(open_model(proto), replace(request.brief(request.dtype), exact_rows=exact_rows))
+
+
+def assert_same_results(original, draft, sample, tolerance=2e-5):
+    for expected, actual in zip(run(original, sample), run(draft.view.model.to_proto(), sample), strict=True):
+        assert actual.shape == expected.shape
+        assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
