@@ -15,7 +15,7 @@ WIDTH, HEADS, SIZE = 32, 4, 8
 
 _PADDING = "flags = Unsqueeze(mask, one_two) kept = Cast<to = 9>(flags) "
 _POSITIONS = (
-    "ks = Shape(keys) total = Gather(ks, i2) qs = Shape(queries) new = Gather(qs, i2) first = Sub(total, new) "
+    "qs = Shape(queries) new = Gather(qs, i2) first = Sub(total, new) "
     "columns = Range(i0, total, i1) places = Range(first, total, i1) rows = Unsqueeze(places, axis1) "
     "earlier = LessOrEqual(columns, rows) "
 )
@@ -92,6 +92,10 @@ def attention(mask="none", *, kv_heads=HEADS, rotary=False, past=False, cross=Fa
             body += f"{result} = Reshape({name}_e, ungrouped) "
         else:
             body += f"{result} = Identity({last}) "
+    if past:
+        body += "ps = Shape(past_k) old = Gather(ps, i2) ns = Shape(k_new) now = Gather(ns, i2) total = Add(old, now) "
+    else:
+        body += "ks = Shape(keys) total = Gather(ks, i2) "
     body += "columns_first = Transpose<perm = [0, 1, 3, 2]>(keys) "
     if split_scale:
         body += "left = Mul(queries, fourth_root) right = Mul(columns_first, fourth_root) scores = MatMul(left, right) "

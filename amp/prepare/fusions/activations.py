@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from amp.model.builder import attribute
 from amp.graph.activations import Activation, find_activations
 from amp.graph.nodes import Node
 from amp.graph.patterns import made_by, other_input, scalar
@@ -51,6 +52,16 @@ def find(view: View) -> Iterator[Match]:
         match = next(_readings(view, activation), None)
         if match:
             yield match
+    for node in view.nodes:
+        if node.op == "Gelu" and view.types.get(node.inputs[0]) == FP32:
+            yield _with_its_bias(view, node)
+
+
+def _with_its_bias(view: View, node: Node) -> Match:
+    """A GELU that is one op already may still take in the bias before it."""
+    curve = _TANH_GELU if attribute(node.proto, "approximate") == b"tanh" else _GELU
+    forms = _forms(view, node.inputs[0], node.outputs[0], curve, [node])
+    return Match(Kind.ACTIVATION, node.outputs[0], [node], [form for form in forms if form.absorbs])
 
 
 def _readings(view: View, activation: Activation) -> Iterator[Match]:
