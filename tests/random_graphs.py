@@ -105,3 +105,101 @@ def random_case(seed, own_casts=()):
     }
     values = np.random.default_rng(seed).uniform(-1, 1, (2, 2, 4, 4)).astype(np.float32)
     return model, options, [{"x": x, "z": z, "switch": np.array(k == 0)} for k, (x, z) in enumerate(values)]
+
+
+FUNCTION_OPS = {
+    9: "Elu Selu Softplus Softsign Shrink HardSigmoid LeakyRelu LogSoftmax LpNormalization Hardmax Sign Dropout",
+    12: "Celu ThresholdedRelu",
+    14: "HardSwish Trilu",
+    18: "Mish",
+    20: "Gelu",
+}
+"""Unary ops by their first opset here. ONNX defines most by a function body."""
+REDUCTIONS = ["ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp", "ReduceMean", "ReduceSum", "ReduceMax"]
+
+
+class WideMaker(Maker):
+    """Adds ops with a function body, sparse weights, and the patterns that amp fuses."""
+
+    def __init__(self, seed, opset):
+        super().__init__(seed, (TensorProto.FLOAT16, TensorProto.BFLOAT16))
+        self.opset, self.sparse = opset, []
+
+    def graph(self, visible, size, depth):
+        nodes, stored, made = super().graph(visible, (size + 1) // 2, depth)
+
+        def add(op, *inputs, **attributes):
+            nodes.append(helper.make_node(op, inputs, [self.name()], **attributes))
+            return nodes[-1].output[0]
+
+        def constant(value, dtype=np.float32):
+            return add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+        def pick():
+            return self.random.choice(made[-2:] if self.random.random() < 0.7 else [*visible, *made])
+
+        pieces = [self.function_op, self.reduction, self.norm] * 4 + [self.attention, self.gelu] * 2 + [self.sparse_use]
+        for _ in range(size // 2):
+            made.append(self.random.choice(pieces)(add, constant, pick))
+        return nodes, stored, made
+
+    def function_op(self, add, constant, pick):
+        ops = " ".join(names for since, names in FUNCTION_OPS.items() if since <= self.opset)
+        return add(self.random.choice(ops.split()), pick())
+
+    def reduced(self, add, constant, op, data):
+        if self.opset >= 18 or op == "ReduceSum":
+            return add(op, data, constant([-1], np.int64))
+        return add(op, data, axes=[-1])
+
+    def reduction(self, add, constant, pick):
+        return add("Add", pick(), self.reduced(add, constant, self.random.choice(REDUCTIONS), pick()))
+
+    def norm(self, add, constant, pick):
+        data, kind = pick(), self.random.choice(["spelled out", "of images", "layer"])
+        if kind == "layer" and self.opset >= 17:
+            return add("LayerNormalization", data, constant([1, 2, 1, 2]))
+        if kind == "of images":
+            images = add(
+                "MeanVarianceNormalization", add("Reshape", data, constant([2, 2, 2, 2], np.int64)), axes=[0, 2, 3]
+            )
+            return add("Reshape", images, constant([4, 4], np.int64))
+        centred = add("Sub", data, self.reduced(add, constant, "ReduceMean", data))
+        variance = self.reduced(add, constant, "ReduceMean", add("Pow", centred, constant(2)))
+        return add(
+            "Mul", add("Div", centred, add("Sqrt", add("Add", variance, constant(1e-5)))), constant([1, 2, 1, 2])
+        )
+
+    def attention(self, add, constant, pick):
+        scores = add("Mul", add("MatMul", pick(), add("Transpose", pick())), constant(0.5))
+        mask = constant(np.triu(np.full((4, 4), self.random.choice([-1e4, -3e38, -np.inf])), 1))
+        return add("MatMul", add("Softmax", add("Add", scores, mask)), pick())
+
+    def gelu(self, add, constant, pick):
+        data = pick()
+        gate = add("Add", add("Erf", add("Div", data, constant(2**0.5))), constant(1))
+        return add("Mul", add("Mul", data, gate), constant(0.5))
+
+    def sparse_use(self, add, constant, pick):
+        if not self.sparse or self.random.random() < 0.5:
+            values = numpy_helper.from_array(np.array([1, -0.5, 0.25], np.float32), self.name())
+            self.sparse.append(helper.make_sparse_tensor(values, numpy_helper.from_array(np.array([0, 5, 14])), [4, 4]))
+        return add(self.random.choice(["MatMul", "Add", "Mul"]), pick(), self.sparse[-1].values.name)
+
+
+def wide_case(seed):
+    """A model at some opset, and options for converting it at any level."""
+    maker = WideMaker(seed, opset=13 + seed % 12)
+    choices = maker.random
+    nodes, stored, made = maker.graph(["x", "z"], choices.randint(4, 14), 0)
+    inputs = [tensor("x"), tensor("z"), tensor("switch", TensorProto.BOOL, ())]
+    outputs = [tensor(name) for name in dict.fromkeys([made[-1], choices.choice(made)])]
+    graph = helper.make_graph(nodes, "random", inputs, outputs, stored, sparse_initializer=maker.sparse)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", maker.opset)])
+    options = {
+        "dtype": choices.choice(["fp16", "bf16"]),
+        "target": choices.choice(["onnx", "onnx", "cuda", "tensorrt"]),
+        "io": choices.choice(["keep", "keep", "low"]),
+        "low_weights": choices.random() < 0.3,
+    }
+    return model, options

@@ -9,6 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 
+from onnx import TensorProto
+
+from amp.graph.bodies import body_needs_fp32
 from amp.graph.nodes import Node, Scope
 from amp.graph.schemas import Parameter, Signature, makes_fp16_on_cpu
 from amp.graph.types import Type
@@ -46,6 +49,12 @@ class Sites:
         """Values that some port reads in fp32 whatever is decided. The model's outputs are not here."""
         self.widened: dict[str, str] = {}
         """For each Cast up that the model already has: its output, and its 16-bit input."""
+        self.sparse: dict[str, TensorProto] = {}
+        """The stored values of each sparse weight that no caller can override."""
+        for scope in view.scopes:
+            inputs = {value.name for value in scope.graph.input}
+            stored = (weight.values for weight in scope.graph.sparse_initializer)
+            self.sparse.update({values.name: values for values in stored if values.name not in inputs})
         self._castable = view.model.opset >= form.first_opset
         for node in view.nodes:
             for site in self._control_sites(node) if node.bodies else self._plain_sites(node):
@@ -83,6 +92,8 @@ class Sites:
         if not (legal and self._castable):
             opset = "" if "." in node.op else f" at opset {self.view.model.opset}"
             return f"{node.op if not legal else 'Cast'} takes no {self.form.name}{opset}"
+        if body_needs_fp32(node.op, self.view.model.opset):
+            return f"ONNX defines {node.op} with fp32 constants at opset {self.view.model.opset}"
         if node.op == "BitCast":
             return "BitCast reads the bits themselves"
         if any(name and name not in self.view.types for name in (*node.inputs, *node.outputs)):

@@ -73,6 +73,6 @@ def _hide_unknown_rank(proto: ModelProto, value: onnx.ValueInfoProto) -> None:
 
 
 def _kinds(fault: str) -> set[str]:
-    """A fault's lines without names and numbers, which a conversion changes."""
+    """A fault's lines without names, numbers and float formats, which a conversion changes."""
     lines = fault.split("==> Context")[0].replace("Inference error(s):", "\n").splitlines()
-    return {re.sub(r"'[^']*'|, node name: [^)]*|\d+|\s", "", line) for line in lines}
+    return {re.sub(r"'[^']*'|, node name: [^)]*|\d+|\s|b(?=float)", "", line) for line in lines}

@@ -37,7 +37,7 @@ class Stored(NamedTuple):
 class Constants:
     def __init__(self, sites: Sites) -> None:
         self._sites, self._view, self._form = sites, sites.view, sites.form
-        stored = {**self._view.constants, **self._view.defaults}
+        stored = {**self._view.constants, **self._view.defaults, **sites.sparse}
         self.extents = {
             name: self._extent(tensor)
             for name, tensor in stored.items()

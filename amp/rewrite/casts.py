@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from amp.graph.activations import find_activations
 from amp.graph.nodes import Node, Scope
@@ -65,8 +65,11 @@ class _Rewriter:
             graph.initializer.append(tensor)
             if tensor.name in naming.made_low:
                 self._model.narrow(graph.initializer[-1], self._form)
+        graph.ClearField("sparse_initializer")
+        for weight in scope.graph.sparse_initializer:
+            self._sparse(weight, graph)
         for name in dict.fromkeys(walk.given_names(scope.graph)):
-            if name not in self._view.constants:
+            if name not in self._view.constants and name not in self._sites.sparse:
                 self._other_precision(name, out)
         for node in scope.nodes:
             self._node(node, out)
@@ -189,6 +192,20 @@ class _Rewriter:
         for shift in self._shifts.get(name, ()):
             self._scaled[name, shift] = self._names.fresh(f"{name}_scaled")
             self._narrowed(tensor, self._scaled[name, shift], shift, out, maker)
+
+    def _sparse(self, weight: SparseTensorProto, graph: GraphProto) -> None:
+        """Put back a sparse weight in each precision that is read. To onnx, a Cast of one would be sparse too."""
+        naming, name = self._naming, weight.values.name
+        if name not in self._sites.sparse or weight.values.data_type != FLOAT:
+            precisions = [name in naming.made_low]
+        else:
+            precisions = [low for low in (False, True) if name in naming.wanted[low]] or [False]
+        for low in precisions:
+            graph.sparse_initializer.append(weight)
+            values = graph.sparse_initializer[-1].values
+            values.name = naming.of(name, low)
+            if low:
+                self._model.narrow(values, self._form)
 
     def _narrowed(self, tensor: TensorProto, name: str, shift: int, out: Builder, maker: NodeProto | None) -> None:
         if maker is None:

@@ -15,7 +15,7 @@ class Naming:
         self._sites, self._plan, self._names = sites, plan, names
         view = sites.view
         self._outputs = {value.name for value in view.root.graph.output}
-        self.made_low = {name for name in plan.low_io if name not in view.producer and name not in view.constants}
+        self.made_low = {name for name in plan.low_io if name not in view.producer and not self._is_weight(name)}
         self.wanted: dict[bool, set[str]] = {True: set(), False: set(sites.fixed_reads)}
         """The values that are read in 16 bits (True), and in fp32 (False)."""
         for name in self._outputs:
@@ -46,9 +46,13 @@ class Naming:
     def name_is_low(self, name: str) -> bool:
         if name in self._outputs:
             return name in self._plan.low_io
-        if name in self._sites.view.constants:
+        if self._is_weight(name):
             return name in self.wanted[True] and name not in self.wanted[False]
         return name in self.made_low
+
+    def _is_weight(self, name: str) -> bool:
+        """It is stored in each precision that is read, and never cast."""
+        return name in self._sites.view.constants or name in self._sites.sparse
 
     def _adopt_casts(self) -> None:
         sites, view = self._sites, self._sites.view
@@ -62,6 +66,6 @@ class Naming:
                 maker = view.producer.get(source)
                 local = maker.scope is node.scope if maker else any(v.name == source for v in node.scope.graph.input)
                 unnamed = (source, True) not in self._given and source not in self._plan.low_io
-                if local and unnamed and source not in view.constants and source not in sites.widened:
+                if local and unnamed and not self._is_weight(source) and source not in sites.widened:
                     self._given[source, True] = key
                     self.casts_down[source] = node
