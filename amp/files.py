@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import stat
 import sys
 import tempfile
+import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,13 +32,19 @@ def no_temporary_space(error: OSError) -> InputError:
 def parse(path: Path, parser: Callable[[str], _Parsed]) -> _Parsed:
     """Parse a UTF-8 text file, with or without a byte order mark."""
     try:
-        return parser(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return parser(text)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
     except RecursionError as error:
         raise InputError(f"{path}: its brackets nest too deeply") from error
+    except tomllib.TOMLDecodeError as error:
+        # The line is quoted, which shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        raise InputError(f"{path}: {one_line(error)}" + (f": {line[:120]!r}" if line else "")) from error
     except ValueError as error:
         raise InputError(f"{path}: {one_line(error)}") from error
 

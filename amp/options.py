@@ -138,7 +138,7 @@ def op_names(given: Any) -> tuple[str, ...]:
 
 
 def path(given: Any) -> Path:
-    if not isinstance(given, str | os.PathLike) or "\0" in str(given):
+    if not isinstance(given, str | os.PathLike) or given == "" or "\0" in str(given):
         raise ValueError(f"{given!r} is not a path")
     return Path(given)
 

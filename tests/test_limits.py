@@ -107,7 +107,14 @@ def bad_models():
     onnx.save(shared, "shared.onnx")
 
     onnx.save(model("y = MatMul(x, w)", "(float[99999999999,4] x) => (float[99999999999,4] y)"), "input.onnx")
+    strings = "(float[2,4] x, string[200000000] t) => (float[2,4] y, string[N] z)"
+    onnx.save(model("y = MatMul(x, w) z = Identity(t)", strings), "strings.onnx")
+    listed = model("y = Cast<to = 1>(t)")
+    listed.graph.initializer.add(name="t", data_type=TensorProto.INT64, dims=[1 << 20, 1 << 20], int64_data=[1])
+    onnx.save(listed, "listed.onnx")
     return {
+        "strings.onnx": "not enough memory",
+        "listed.onnx": "'t' holds 1 values",
         "functions.onnx": "the limit of 1,000,000 nodes",
         "constants.onnx": "repeat the same bytes",
         "recursive.onnx": "calls itself",
@@ -139,3 +146,13 @@ def test_bfloat16_samples_are_read_where_the_input_is_bfloat16(folder):
     from_file, from_memory = (amp.convert(graph, data=data).report for data in ("bf16.npz", {"x": x}))
     assert from_file.verdict == "passed"
     assert from_file.verification.outputs == from_memory.verification.outputs
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("strict =\xa0true", r"line 1, column 9): 'strict =\xa0true'"), ('data = ""', "'' is not a path")],
+)
+def test_a_slip_in_the_configuration_is_shown(cli, text, cause):
+    Path("amp.toml").write_text(text, encoding="utf-8")
+    ran = cli("convert", "model.onnx", "--config", "amp.toml")
+    assert (ran.code, cause in ran.err) == (2, True), ran.err

@@ -53,6 +53,10 @@ class _Run:
         except AmpError as error:
             say(f"error: {error}")
             return self._unusable(model, settings, str(error), BAD_INPUT)
+        except MemoryError:
+            problem = f"{model}: there is not enough memory; try smaller samples, or --no-verify"
+            say(f"error: {problem}")
+            return self._unusable(model, settings, problem, BAD_INPUT)
         except Exception as error:
             report_bug()
             return self._unusable(model, settings, f"internal error: {one_line(error)}", INTERNAL)

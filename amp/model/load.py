@@ -116,12 +116,11 @@ def _detach_weights(model: Model, path: Path | None) -> dict[Path, str]:
             source = _external_span(tensor, path, data_files)
         elif tensor.HasField("raw_data"):
             source = tensor.raw_data
-        elif tensor.data_type == FLOAT and len(tensor.float_data) == math.prod(tensor.dims):
-            source = numpy_helper.to_array(tensor).tobytes()
-        elif tensor.data_type == FLOAT:
-            source = bytes(4 * len(tensor.float_data))  # refused below
         else:
-            continue
+            _check_listed_values(tensor, model.label)
+            if tensor.data_type != FLOAT:
+                continue
+            source = numpy_helper.to_array(tensor).tobytes()
         needed = _byte_count(tensor)
         if needed is not None and len(source) != needed:
             raise InputError(
@@ -132,6 +131,17 @@ def _detach_weights(model: Model, path: Path | None) -> dict[Path, str]:
         elif isinstance(source, FileSpan):
             embed(tensor, Blob(source).read())
     return {file: location for location, file in data_files.items()}
+
+
+def _check_listed_values(tensor: TensorProto, label: str) -> None:
+    """For a tensor that lists its values one by one, in the field for its type."""
+    if _byte_count(tensor) is None:
+        return
+    is_complex = tensor.data_type in (TensorProto.COMPLEX64, TensorProto.COMPLEX128)
+    held = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
+    needed = math.prod(tensor.dims) * (2 if is_complex else 1)
+    if held != needed:
+        raise InputError(f"{label}: tensor {tensor.name!r} holds {held} values; its shape needs {needed}")
 
 
 def _byte_count(tensor: TensorProto) -> int | None:
