@@ -194,6 +194,12 @@ def test_a_second_recording_adds_to_the_first(folder):
     assert [sample["x"][0, 0] for sample in recorded()] == [1, 2]
 
 
+def test_a_recording_adds_to_the_samples_that_a_folder_holds(folder):
+    with amp.record("data"):
+        InferenceSession("model.onnx").run(None, {"x": X})
+    assert amp.convert("model.onnx", data="data").report.verification.samples == 4 + 1
+
+
 def test_strings_sequences_and_awkward_names_come_back(folder):
     graph = model(
         "c = ConcatFromSequence<axis = 0>(parts) m = MatMul(c, w) y = Add(m, file) same = Identity(text)",

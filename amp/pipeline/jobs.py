@@ -14,7 +14,7 @@ from amp.pipeline.request import Request
 from amp.policy.policy import matches
 from amp.report.report import Report
 from amp.samples.axes import CannotMakeUp
-from amp.samples.recordings import assign, recordings_in
+from amp.samples.recordings import samples_for
 from amp.settings import Progress, Settings
 
 
@@ -40,7 +40,7 @@ def jobs_for(models: Sequence[tuple[Outline, Settings]], others: Sequence[Path] 
         job = Job(model.path, settings, is_one_of_several=True).with_settings(**_own_names(model, settings, models))
         for option in ("data", "eval_data"):
             given = settings.values.get(option, ())
-            own = _own_samples(given, paths, index)
+            own = tuple(found for source in given for found in samples_for(source, paths, index))
             if given:
                 job = job.with_settings(**{option: own})
             if given and not own:
@@ -65,15 +65,6 @@ def _unverified(job: Job, progress: Progress) -> Report:
     kept = {given.name: given.value for given in job.settings.given if not given.option.needs_verifying}
     report = convert(job.model, Request(Settings.of(kept | {"verify": False, "progress": progress}))).report
     return report if report.verdict is Verdict.FAILED else replace(report, verdict=Verdict.INCONCLUSIVE)
-
-
-def _own_samples(sources: Sequence[Any], models: Sequence[Path], index: int) -> tuple[Any, ...]:
-    """Of a recording, a model gets its own part. Any other samples are for every model."""
-    own: list[Any] = []
-    for source in sources:
-        recordings = recordings_in(source)
-        own += assign(recordings, models)[index] if recordings else [source]
-    return tuple(own)
 
 
 def _own_names(model: Outline, settings: Settings, models: Sequence[tuple[Outline, Settings]]) -> dict[str, Any]:

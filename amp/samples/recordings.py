@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from amp import files
 from amp.errors import InputError
@@ -45,12 +46,22 @@ class Source:
 
 
 def recordings_in(root: object) -> list[Path]:
-    """The folders of samples in `root`. There are none if it holds samples itself, or is no folder."""
+    """The folders in `root` that each hold the samples of one model. There are none if it is no folder."""
     with suppress(OSError):  # reading the samples will say what is wrong
-        if isinstance(root, Path) and root.is_dir() and not samples_in(root):
-            folders = (child for child in root.iterdir() if child.is_dir() and not child.name.startswith("."))
+        if isinstance(root, Path) and root.is_dir():
+            folders = [child for child in root.iterdir() if child.is_dir() and not child.name.startswith(".")]
+            if samples_in(root):  # then other folders may be anything, such as samples that are held out
+                folders = [folder for folder in folders if (folder / SOURCE_FILE).is_file()]
             return sorted(filter(samples_in, folders))
     return []
+
+
+def samples_for(source: Any, models: Sequence[Path], index: int) -> list[Any]:
+    """Of a recording, the model at `index` gets its own part. Any other samples are for every model."""
+    recordings = recordings_in(source)
+    if not recordings:
+        return [source]
+    return [*samples_in(source), *assign(recordings, models)[index]]
 
 
 def assign(recordings: Sequence[Path], models: Sequence[Path]) -> list[list[Path]]:

@@ -17,7 +17,7 @@ from amp.model.formats import FLOAT_TYPES, Array
 from amp.model.model import Model
 from amp.samples.archives import MAX_BYTES, UNNAMED
 from amp.samples.files import read_samples
-from amp.samples.recordings import assign, recordings_in
+from amp.samples.recordings import recordings_in, samples_for
 from amp.samples.spool import Spool, Values
 
 Data = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
@@ -98,13 +98,9 @@ def describe(value: ValueInfoProto) -> str:
 def _with_own_recordings(model: Model, sources: Iterable[Data]) -> Iterator[Data]:
     """A folder that `amp.record` wrote stands for the samples of this model in it."""
     for source in sources:
-        recordings = recordings_in(source)
-        if not recordings:
-            yield source
-            continue
-        own = assign(recordings, [Path(model.label)])[0]
+        own = samples_for(source, [Path(model.label)], 0)
         if not own:
-            names = ", ".join(recording.name for recording in recordings[:8])
+            names = ", ".join(recording.name for recording in recordings_in(source)[:8])
             raise InputError(f"{source}: no samples here for {model.label}, only for {names}; name one such folder")
         yield from own
 
