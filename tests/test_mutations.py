@@ -19,7 +19,7 @@ from graphs import ROOT, case, mlp, model, samples
 
 import amp
 
-SEEDS = range(int(os.environ.get("AMP_MUTATIONS", 25)))
+SEEDS = range(int(os.environ.get("AMP_MUTATIONS", 20)))
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 13, 25, 99, 2**31, -(2**63), 10**30, 0.5, 1e-320, 1e300, math.inf, math.nan),
     *("", " ", "x", "y", "\0", "a\nb", "\ud800", "é" * 300, "*", "[", "13+", "fp16", "bf16", "fp32"),

@@ -1,4 +1,4 @@
-"""The twin against real fp16 kernels. docs/verification.md says how to get them without a GPU."""
+"""The twin against real fp16 kernels. docs/running.md says how to get them without a GPU."""
 
 import os
 
