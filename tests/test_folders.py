@@ -79,6 +79,13 @@ def test_variants_other_weights_hidden_files_and_samples_are_left_out(export):
         assert said in notes
 
 
+def test_a_recording_in_the_folder_is_not_copied_even_if_it_is_not_used(export):
+    expected = names_in("app")
+    shutil.move("samples", "app/samples")
+    amp.convert("app", verify=False, output="out")
+    assert names_in("out") == expected
+
+
 def test_a_variant_that_the_application_runs_is_copied(export):
     onnx.save(amp.convert(mlp(), verify=False).model, "app/encoder.onnx")
     amp.convert("app", data="samples", output="out")

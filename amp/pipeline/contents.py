@@ -14,6 +14,7 @@ from amp.choices import Verdict
 from amp.errors import InputError
 from amp.model.load import belongs_to
 from amp.model.outline import Outline, outline
+from amp.samples.recordings import Source
 
 _OTHER_WEIGHTS = re.compile(
     r".*\.(safetensors(\.index\.json)?|pt|pth|ckpt|h5|msgpack|ot|gguf|tflite|ort|mlmodel|onnx[._]data(_\d+)?)"
@@ -77,7 +78,9 @@ def check_copyable(path: Path, folder: Path, model: Path) -> None:
 
 
 def _files_in(folder: Path, passed_over: set[str], above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Hidden files, such as `.git`, are no part of a model."""
+    """Hidden files, such as `.git`, are no part of a model. Nor is a recording, which holds the user's data."""
+    if above and Source.read(folder):
+        return
     try:
         children = sorted(folder.iterdir())
     except OSError as error:

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from amp.model.builder import attribute
 from amp.graph.activations import Activation, find_activations
 from amp.graph.nodes import Node
 from amp.graph.patterns import made_by, other_input, scalar
 from amp.graph.types import FP32
 from amp.graph.view import View
+from amp.model.builder import attribute
 from amp.model.formats import Array
 from amp.prepare.fusions.biases import split_bias
 from amp.prepare.match import Form, Kind, Match
