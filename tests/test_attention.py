@@ -9,7 +9,7 @@ from transformers_in_text import MASKS, assert_same_results, attention, feeds, p
 TARGETS = {
     "cuda": {"target": "cuda"},
     "cuda bf16": {"target": "cuda", "dtype": "bf16"},
-    "webgpu": {"target": "webgpu"},
+    "no integer masks": {"target": "cuda", "kernels": {"integer_masks": False, "square_bias": False}},
     "tensorrt": {"target": "tensorrt", "opset": 23},
     "portable": {"opset": 23},
 }
@@ -38,7 +38,7 @@ def test_every_mask_is_fused_and_gives_the_same_results(shape, target):
         assert_same_results(graph, draft, feeds(graph, 3, 6, "right"))
 
 
-@pytest.mark.parametrize("options", [{}, {"target": "cuda"}, {"target": "webgpu"}, {"opset": 23}], ids=str)
+@pytest.mark.parametrize("options", [{}, TARGETS["cuda"], TARGETS["no integer masks"], TARGETS["portable"]], ids=str)
 @pytest.mark.parametrize("shape", ["self", "cross", "decoder"])
 def test_a_row_that_is_masked_whole_is_exact_or_reported(shape, options):
     for mask in [mask for mask in MASKS if "mask," in MASKS[mask]]:

@@ -158,3 +158,9 @@ def test_an_entry_that_is_overruled_says_by_what():
     note = next(note for note in result.report.notes if note.startswith("ReduceMean is on your allow list"))
     assert "constant too small" in note
     assert "ReduceMean" not in low_ops(result.model)
+
+
+def test_a_condition_on_a_date_is_refused(tmp_path):
+    (tmp_path / "l.toml").write_text('deny = [{ op = "Softmax", when = { axis = 1979-05-27 } }]')
+    with pytest.raises(amp.InputError, match="'axis' of Softmax is compared with neither"):
+        amp.convert(CHAIN, lists=tmp_path / "l.toml")

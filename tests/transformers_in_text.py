@@ -123,9 +123,10 @@ def feeds(proto, batch, length, padding="none", before=3):
     return sample
 
 
-def prepared(proto, *, exact_rows=False, **options):
+def prepared(proto, *, exact_rows=False, kernels=None, **options):
     """The draft that planning would start from, unchecked, so that a wrong fusion is not dropped."""
     request = Request(Settings.from_keywords("convert", options))
+    request.target = replace(request.target, fusion=replace(request.target.fusion, **kernels or {}))
     return prepare(open_model(proto), replace(request.brief(request.dtype), exact_rows=exact_rows))
 
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,8 @@ def _with_copies_as_built_in(layers: list[list[Entry]], dtype: str) -> list[list
 
     That matters because --level overrides the built-in entries, and not the user's.
     """
-    built_in = {entry for entries in Lists(_built_in(dtype)).entries().values() for entry in entries}
-    copies = {entry for layer in layers for entry in layer if replace(entry, by_user=False) in built_in}
+    built_in = list(chain(*Lists(_built_in(dtype)).entries().values()))
+    copies = [entry for entry in chain(*layers) if replace(entry, by_user=False) in built_in]
     if 2 * len(copies) <= len(built_in):
         return layers
     sorted_out = []
@@ -123,7 +124,16 @@ def _entry(item: object, kind: str, where: str, by_user: bool) -> Entry:
     if by_user and conditions:
         _check_attributes(op, conditions, where)
     when = tuple((key, tuple(v) if isinstance(v, list) else (v,)) for key, v in sorted(conditions.items()))
+    for name, values in when:
+        if not all(map(_could_be_attribute, values)):
+            raise InputError(f"{where}: the attribute {name!r} of {op} is compared with neither a number nor text")
     return Entry(op, kind, when, by_user, fields.get("own", False))
+
+
+def _could_be_attribute(value: object) -> bool:
+    if isinstance(value, list):
+        return all(map(_could_be_attribute, value))
+    return isinstance(value, str | int | float)
 
 
 def check_op(name: str, where: str) -> str:

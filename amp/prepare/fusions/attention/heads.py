@@ -137,6 +137,8 @@ def _made_in_a_known_way(view: View, heads: Heads, node: Node, *, may_scale: boo
     if turn and turn.shape == shapes[stop.name]:
         return replace(heads, turn=turn, inner=inner(turn.source, turn.nodes, may_scale=may_scale))
     if node.op == "Concat" and len(node.inputs) == 2 and attribute(node.proto, "axis") in (2, -2):
+        # An op that takes the cache over makes it too, so others may read the cache.
+        stop = replace(stop, is_private=True)
         return replace(heads, cache=node, inner=inner(node.inputs[1], (node,), may_scale=False))
     opening = _opening_for_repeats(view, node)
     if opening:
