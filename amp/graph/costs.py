@@ -50,7 +50,7 @@ class Costs:
     def __init__(self, view: View, measures: Measures) -> None:
         self.view, self.measures = view, measures
         # Size counts too: a Cast is always worth its launch if it makes the file a hundredth smaller.
-        self._launch = min(_LAUNCH_BYTES, max(_CHEAPEST_LAUNCH, view.model.size() // 100))
+        self.launch = min(_LAUNCH_BYTES, max(_CHEAPEST_LAUNCH, view.model.size() // 100))
         self._sizes = dict(measures.sizes)
         for name, shape in view.shapes.items():
             if name not in self._sizes:
@@ -66,7 +66,7 @@ class Costs:
 
     def cast(self, name: str) -> int:
         """A Cast reads four bytes and writes two, or the reverse."""
-        return 6 * self.size(name) + self._launch
+        return 6 * self.size(name) + self.launch
 
     def fence(self, sites: Collection[Site]) -> int:
         """The Casts around these sites, should they alone be fp32."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from amp.errors import InputError, unknown
@@ -16,6 +16,7 @@ _BEFORE = frozenset({"in", "input", "init", "initial", "prev", "previous", "old"
 _AFTER = frozenset({"out", "output", "n", "new", "next", "final", "updated", "present"})
 _STATES = frozenset({"h", "c", "s", "state", "states", "hidden", "cell", "cache", "caches", "memory"})
 _SHORT_FORMS = {"h0": "h", "c0": "c", "h_0": "h", "c_0": "c", "hx": "h", "cx": "c", "hn": "h_n", "cn": "c_n"}
+_SQUASHES = RECURRENT | {"Tanh", "Sigmoid"}
 # The position of each initial state among a recurrent op's inputs, and of its last value among the outputs.
 _RECURRENT_PORTS = {5: 1, 6: 2}
 
@@ -46,6 +47,20 @@ def find_pairs(view: View, named: Iterable[tuple[str, str]] = ()) -> tuple[Pair,
         if is_free(pair) and _fits(view, pair):
             pairs.append(pair)
     return tuple(pairs)
+
+
+def hidden_states(view: View, pairs: Sequence[Pair]) -> set[str]:
+    """The state outputs that reach the other outputs only through a squash, as an LSTM's cell does.
+
+    Such a value may wander far without any effect, so only its effect on the other outputs can be judged.
+    """
+    results = {value.name for value in view.root.graph.output} - {pair.output for pair in pairs}
+    hidden = set()
+    for pair in pairs:
+        unsquashed = view.downstream([pair.input], lambda step: step.node.op not in _SQUASHES)
+        if results.isdisjoint(unsquashed) and not results.isdisjoint(view.downstream([pair.input])):
+            hidden.add(pair.output)
+    return hidden
 
 
 def _fits(view: View, pair: Pair) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 import jinja2
 
@@ -12,6 +13,17 @@ from amp.report.report import Report
 
 
 def to_html(reports: Sequence[Report]) -> str:
+    return _page().render(
+        reports=wording.worst_reports_first(reports),
+        charts=charts,
+        tables=tables,
+        wording=wording,
+        node_rows=_node_rows,
+    )
+
+
+@cache
+def _page() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("amp.report", "page"),
         autoescape=True,
@@ -21,13 +33,7 @@ def to_html(reports: Sequence[Report]) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.get_template("page.html").render(
-        reports=wording.worst_reports_first(reports),
-        charts=charts,
-        tables=tables,
-        wording=wording,
-        node_rows=_node_rows,
-    )
+    return environment.get_template("page.html")
 
 
 def _finalize(value: object) -> object:

@@ -238,7 +238,7 @@ def worst_outputs_first(report: Report) -> list[OutputCheck]:
 
 
 def worst_first(checks: Iterable[OutputCheck]) -> list[OutputCheck]:
-    return sorted(checks, key=lambda check: (check.passed, -magnitude(check.error)))
+    return sorted(checks, key=lambda check: (check.passed, check.tolerance is None, -magnitude(check.error)))
 
 
 def magnitude(value: float) -> float:

@@ -2,21 +2,25 @@
 
 The errors of separate nodes add up in squares. So groups are measured alone, the guilty ones are
 split, and groups move in the order of their squared error per cost until a real trial is good enough.
+Then those that the goal does not need are given back.
 """
 
 from __future__ import annotations
 
-import heapq
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+_log = logging.getLogger(__name__)
 
 Trial = Callable[[frozenset[int]], float]
 """The score with just these candidates rounded."""
 
 _BROKEN = 1e6  # stands for an infinite score, so that sums stay comparable
 _NEGLIGIBLE = 1e-3
-_CHEAP = 2e-3  # of the cost of moving everything, which is about 1
+_CHEAP = 5e-3  # of the cost of moving everything, which is about 1
+_WORTH_SPLITTING = 0.1  # of the squared goal, for a group that is to stay in 16 bits
 _CONFIRMATIONS = 3  # trials that are kept for the real result
 
 
@@ -42,15 +46,16 @@ class Group:
 
 
 class Search:
-    def __init__(self, costs: Sequence[float], budget: Budget) -> None:
-        self._costs, self._budget = costs, budget
-        self._all = frozenset(range(len(costs)))
+    def __init__(self, count: int, cost: Callable[[Sequence[int]], float], budget: Budget) -> None:
+        """`cost` prices moving some of the `count` candidates together."""
+        self._cost, self._budget = cost, budget
+        self._all = frozenset(range(count))
         self.groups: list[Group] = []
         self.cut_short = True
         """Whether the trials ran out before every guilty group was split."""
 
     def rank(self, families: Sequence[Sequence[int]], trial: Trial, goal: float) -> None:
-        """Split the families into groups of known error, with about three quarters of the trials."""
+        """Split the families into groups of known error, with at most three quarters of the trials."""
         budget = self._budget
         reserve = min(budget.left // 2, max(budget.left // 4, 12))
 
@@ -59,46 +64,47 @@ class Search:
             return min(trial(frozenset(members)), _BROKEN) ** 2
 
         def group(members: Sequence[int], value: float) -> Group:
-            return Group(tuple(members), max(value, 0), sum(self._costs[member] for member in members))
+            return Group(tuple(members), max(value, 0), self._cost(members))
 
         families = [family for family in families if family]
         if budget.left - reserve <= len(families):
             self.groups = [group(family, 1) for family in families]
             return
         floor = squared(())
-        fresh = [group(family, squared(family) - floor) for family in families]
-        total = sum(new.squared for new in fresh)
-        waiting: list[tuple[float, tuple[int, ...], Group]] = []
-        while True:
-            for new in fresh:
-                guilty = new.squared > (total / 10 if new.cost < _CHEAP else _NEGLIGIBLE * goal**2)
-                if guilty and len(new.members) > 1:
-                    heapq.heappush(waiting, (-new.squared * math.sqrt(new.cost), new.members, new))
-                else:
-                    self.groups.append(new)
-            if not waiting or budget.left - 2 < reserve:
-                break
-            whole = heapq.heappop(waiting)[2]
+        self.groups = [group(family, squared(family) - floor) for family in families]
+        total = sum(each.squared for each in self.groups)
+        whole = self._next_to_split(total, goal)
+        while whole and budget.left - 2 >= reserve:
             middle = len(whole.members) // 2
             first = group(whole.members[:middle], squared(whole.members[:middle]) - floor)
             rest = whole.members[middle:]
             # What is left after a small part is known well enough without a trial.
             by_subtraction = first.squared < whole.squared / 2 and len(rest) > 1
-            fresh = [
+            self.groups.remove(whole)
+            self.groups += [
                 first,
                 group(rest, whole.squared - first.squared if by_subtraction else squared(rest) - floor),
             ]
-        self.cut_short = bool(waiting)
-        self.groups += [entry[2] for entry in waiting]
+            whole = self._next_to_split(total, goal)
+        self.cut_short = whole is not None
+
+    def _next_to_split(self, total: float, goal: float) -> Group | None:
+        """A split pays if half of the group may then stay in 16 bits, or if it finds a culprit in one that stays."""
+        remaining, worthwhile = sum(group.squared for group in self.groups), []
+        for group in self._order():
+            if group.cost < _CHEAP:
+                least = total / 10
+            else:
+                least = (_NEGLIGIBLE if remaining > (goal / 2) ** 2 else _WORTH_SPLITTING) * goal**2
+            remaining -= group.squared
+            if len(group.members) > 1 and group.squared > least:
+                worthwhile.append(group)
+        # Beyond the goal, more error changes nothing: such a group moves, and only its cost is at stake.
+        return max(worthwhile, key=lambda group: min(group.squared, goal**2) * group.cost, default=None)
 
     def select(self, trial: Trial, goal: float, start: float) -> tuple[list[Group], float]:
         """The groups to move so that the score falls from `start` to `goal`, and the score then."""
         order, budget = self._order(), self._budget
-
-        def score_without(moved: Sequence[Group]) -> float:
-            budget.spend()
-            return trial(self._all.difference(*(group.members for group in moved)))
-
         too_few, enough, reached = 0, len(order), 0.0
         while enough - too_few > 1:
             if budget.left <= _CONFIRMATIONS:
@@ -106,20 +112,38 @@ class Search:
                     return self.extend(order[:too_few], start, goal), goal
                 break
             middle = (too_few + enough) // 2
-            if (score := score_without(order[:middle])) <= goal:
+            score = self._score_without(order[:middle], trial)
+            if score <= goal:
                 enough, reached = middle, score
             else:
                 too_few, start = middle, score
-        moved = order[:enough]
-        # The last group in may make earlier ones needless. Cheap ones that add error stay: among many
-        # trials, some would pass by the luck of the samples.
-        for group in sorted(moved, key=lambda group: -group.cost):
-            worthwhile = group.cost > _CHEAP or group.squared < _NEGLIGIBLE * goal**2
-            if worthwhile and reached**2 + group.squared <= 2 * goal**2 and budget.left > _CONFIRMATIONS:
-                others = [other for other in moved if other is not group]
-                if others and (score := score_without(others)) <= goal:
-                    moved, reached = others, score
+        return self._give_back(order[:enough], reached, trial, goal)
+
+    def _give_back(self, moved: list[Group], reached: float, trial: Trial, goal: float) -> tuple[list[Group], float]:
+        """The last group in may make earlier ones needless. They are tried in batches, the least useful first."""
+        # Cheap ones that add error stay: among many trials, some would pass by the luck of the samples.
+        batches = [[group for group in reversed(moved) if group.cost > _CHEAP or group.squared < _NEGLIGIBLE * goal**2]]
+        while batches and self._budget.left > _CONFIRMATIONS:
+            batch = batches.pop()
+            others = [group for group in moved if group not in batch]
+            is_hopeful = reached**2 + sum(group.squared for group in batch) <= 2 * goal**2
+            score = self._score_without(others, trial) if batch and others and is_hopeful else math.inf
+            if score <= goal:
+                moved, reached = others, score
+            elif len(batch) > 1:
+                batches += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
         return moved, reached
+
+    def _score_without(self, moved: Sequence[Group], trial: Trial) -> float:
+        self._budget.spend()
+        score = trial(self._all.difference(*(group.members for group in moved)))
+        _log.debug(
+            "tuner: moving %d groups, at a cost of %.3f, scores %.3g",
+            len(moved),
+            sum(group.cost for group in moved),
+            score,
+        )
+        return score
 
     def extend(self, moved: list[Group], score: float, goal: float, allowance: float = math.inf) -> list[Group]:
         """More groups, by prediction alone, until `score` should have fallen to `goal` or `allowance` is spent."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from amp.graph.sites import Site, Sites
@@ -16,6 +17,7 @@ from amp.plan.plan import Plan
 from amp.policy.targets import Arithmetic
 from amp.runtime.emulation import Emulation
 from amp.runtime.runner import emulated
+from amp.samples.spool import Values
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,18 @@ class Switchable:
     model: Model
     input: str
     """A vector of booleans: true rounds."""
+    count: int
+    """Of the switches. One more element, which is always true, follows them."""
+
+    def feeds(self, rounded: Collection[int]) -> Values:
+        return {self.input: np.array([index in rounded for index in range(self.count)] + [True])}
 
 
-def make_switchable(sites: Sites, plan: Plan, positions: Mapping[str, int], arithmetic: Arithmetic) -> Switchable:
-    """Each site in `positions` goes into an If, as it is in fp32 and as the plan has it."""
+def make_switchable(
+    sites: Sites, plan: Plan, candidates: Sequence[Sequence[str]], always: Sequence[str], arithmetic: Arithmetic
+) -> Switchable:
+    """Each candidate's sites go into Ifs, as they are in fp32 and as the plan has them. `always` stay rounded."""
+    positions = {key: index for index, keys in enumerate([*candidates, always]) for key in keys}
     model = emulated(sites.view, Arithmetic())
     root = Builder(model.proto, model.proto.graph, Names(model.proto.graph))
     switches = root.names.fresh("amp_switches")
@@ -70,4 +80,4 @@ def make_switchable(sites: Sites, plan: Plan, positions: Mapping[str, int], arit
                     visit(out.inside(graph))
 
     visit(root)
-    return Switchable(model, switches)
+    return Switchable(model, switches, len(candidates))

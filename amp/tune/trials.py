@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
-
-from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.plan.plan import Plan
 from amp.runtime.runner import Runner, open_runner
 from amp.runtime.sessions import RunError
-from amp.samples.spool import Values
-from amp.tune.switches import make_switchable
+from amp.tune.switches import Switchable
 from amp.verification.reference import Reference
-from amp.verification.rollout import Drift
+from amp.verification.rollout import Drift, Rollout, Run
 from amp.verification.verifier import Outcome
 
 _JUDGED_SAMPLES = 8
 _RANKING_WORK = 2e9  # multiply-adds for one ranking trial: small models are ranked on several samples
 _RANKING_SECONDS = 0.5  # for the steps over state in one ranking trial
-_HARMLESS_DRIFT, _HOPELESS = 0.4, 2.0  # scores
+_HARMLESS_DRIFT, _HOPELESS = 0.4, 1.5  # scores
 _BEYOND_SAMPLES = 1.25
 
 
@@ -35,76 +31,77 @@ class Attempt:
     outcome: Outcome
 
 
+@dataclass(frozen=True)
+class Focus:
+    """What trials run on: the part of the evidence on which conversions have come out worst."""
+
+    samples: tuple[int, ...] = ()
+    """The worst first."""
+    drift: Drift | None = None
+    """Feeding back state is slow, so trials do it only once it has shown what the samples do not."""
+
+    def widened(self, outcome: Outcome, count: int, above: float = -1.0) -> Focus:
+        """With the worst of the `count` samples that score more than `above` in this outcome."""
+        scores = outcome.sample_scores or (0.0,) * count
+        worst = sorted(range(count), key=lambda index: -scores[index])[:_JUDGED_SAMPLES]
+        new = [index for index in worst if scores[index] > above and index not in self.samples]
+        drifts = outcome.drift and outcome.drift.score > max(_HARMLESS_DRIFT, _BEYOND_SAMPLES * max(scores))
+        return Focus((*new, *self.samples), self.drift or (outcome.drift if drifts else None))
+
+
 @contextmanager
-def open_trials(
-    sites: Sites,
-    first: Attempt,
-    reference: Reference,
-    candidates: Sequence[tuple[str, ...]],
-    always_rounded: Sequence[str],
-    work: int,
-) -> Iterator[Trials]:
-    positions = {key: index for index, keys in enumerate([*candidates, always_rounded]) for key in keys}
-    switchable = make_switchable(sites, first.plan, positions, reference.bench.target.arithmetic)
-    with open_runner(switchable.model, reference.bench.cpu, first.plan.preparation.loss_scaling) as runner:
-        yield Trials(runner, switchable.input, len(candidates), first, reference, work)
+def open_trials(switchable: Switchable, plan: Plan, reference: Reference, focus: Focus, work: int) -> Iterator[Trials]:
+    with open_runner(switchable.model, reference.bench.cpu, plan.preparation.loss_scaling) as runner:
+        yield Trials(runner, switchable, plan.form.tolerance, reference, focus, work)
 
 
 class Trials:
-    """They run on the samples that came out worst; the real result is confirmed on all."""
+    """They run on a part of the evidence; the real result is confirmed on all."""
 
     def __init__(
-        self, runner: Runner, switches: str, count: int, first: Attempt, reference: Reference, work: int
+        self, runner: Runner, switchable: Switchable, tolerance: float, reference: Reference, focus: Focus, work: int
     ) -> None:
-        self._runner, self._input, self._count = runner, switches, count
-        self._reference, self._plan = reference, first.plan
-        scores = first.outcome.sample_scores or (0.0,) * len(reference.samples)
-        self._judged = sorted(range(len(scores)), key=lambda index: -scores[index])[:_JUDGED_SAMPLES]
+        self._runner, self._switchable, self._tolerance, self._reference = runner, switchable, tolerance, reference
+        self._judged, self._drift = list(focus.samples), focus.drift
         self._ranked = self._judged[: max(1, int(_RANKING_WORK / work))]
-        drift = first.outcome.drift
-        # Feeding back state is slow, so trials do it only where it shows what the samples do not.
-        self._drifts = drift is not None and drift.score > max(_HARMLESS_DRIFT, _BEYOND_SAMPLES * max(scores))
-        self._ranked_steps = _steps_that_show(drift, reference) if drift and self._drifts else 0
 
     def quick(self, rounded: frozenset[int]) -> float:
         """By output error even under the user's metric, which is too coarse to rank by."""
-        return self._score(rounded, self._ranked, ranking=True)
+        run = self._run_with(rounded)
+        card, rollout = self._reference.scorecard(self._tolerance, ignoring_metric=True), self._reference.rollout
+        try:
+            scores = [card.add(index, run(self._reference.samples[index])) for index in self._ranked]
+            if rollout and self._drift:
+                steps = _steps_that_show(self._drift, rollout)
+                scores.append(rollout.judge(run, self._tolerance, steps=steps, ignoring_metric=True).score)
+        except RunError:
+            return math.inf  # rounding changed a shape or an index
+        return max(scores)
 
     def full(self, rounded: frozenset[int]) -> float:
-        score = self._score(rounded, self._judged, ranking=False)
-        if self._reference.metric is None or score == math.inf:
-            return score
-        return max(score, self._reference.metric_score(self._reference.evaluate(self._runner, self._feeds(rounded))))
-
-    def _feeds(self, rounded: frozenset[int]) -> Values:
-        return {self._input: np.array([index in rounded for index in range(self._count)] + [True])}
-
-    def _score(self, rounded: frozenset[int], samples: list[int], *, ranking: bool) -> float:
-        reference, feeds, worst = self._reference, self._feeds(rounded), 0.0
-        card = reference.scorecard(self._plan.form.tolerance, ignoring_metric=ranking)
-        for index in samples:
-            try:
-                outputs = self._runner.run(reference.samples[index] | feeds)
-            except RunError:
-                return math.inf  # rounding changed a shape or an index
-            worst = max(worst, card.add(index, outputs))
-        if not self._drifts or reference.rollout is None:
-            return worst
+        """It ends as soon as the trial has failed, so a score above 1 may be too low."""
+        reference, run, worst = self._reference, self._run_with(rounded), 0.0
+        card = reference.scorecard(self._tolerance)
         try:
-            drift = reference.rollout.judge(
-                lambda inputs: self._runner.run(inputs | feeds),
-                self._plan.form.tolerance,
-                steps=self._ranked_steps if ranking else None,
-                give_up_at=math.inf if ranking else _HOPELESS,
-                ignoring_metric=ranking,
-            )
+            for index in tuple(self._judged):
+                worst = max(worst, card.add(index, run(reference.samples[index])))
+                if worst > 1:
+                    self._judged.sort(key=lambda other: other != index)  # it may well fail the next trial too
+                    return worst
+            if reference.rollout and self._drift:
+                worst = max(worst, reference.rollout.judge(run, self._tolerance, give_up_at=_HOPELESS).score)
         except RunError:
             return math.inf
-        return max(worst, drift.score)
+        if reference.metric is None or worst == math.inf:
+            return worst
+        return max(worst, reference.metric_score(reference.evaluate(self._runner, self._switchable.feeds(rounded))))
+
+    def _run_with(self, rounded: frozenset[int]) -> Run:
+        switches = self._switchable.feeds(rounded)
+        return lambda inputs: self._runner.run(inputs | switches)
 
 
-def _steps_that_show(drift: Drift, reference: Reference) -> int:
+def _steps_that_show(drift: Drift, rollout: Rollout) -> int:
     """Enough steps to rank by: until the drift is plain to see, if that can be afforded."""
-    assert reference.rollout is not None
     plain = next(step for step, score in drift.scores.items() if score >= min(drift.score / 2, _HOPELESS))
-    return max(2, min(plain, int(_RANKING_SECONDS / reference.rollout.step_seconds)))
+    return max(2, min(plain, int(_RANKING_SECONDS / rollout.step_seconds)))

@@ -11,7 +11,8 @@ from amp.plan.plan import Plan
 from amp.plan.planner import Planner
 from amp.plan.reasons import Rule, Why
 from amp.tune.search import Budget, Group, Search
-from amp.tune.trials import Attempt, open_trials
+from amp.tune.switches import make_switchable
+from amp.tune.trials import Attempt, Focus, Trials, open_trials
 from amp.verification.reference import Reference
 
 MARGIN = 0.8
@@ -19,6 +20,9 @@ MARGIN = 0.8
 
 COMFORT, COMFORT_ALLOWANCE = 0.4, 0.1
 """A few samples understate the worst case, so the tuner goes on to this share while that costs little."""
+
+_TRAFFIC_WEIGHT = 0.15  # what doubling a run's bytes and launches costs, beside all its multiply-adds
+_TRIALS_TO_SELECT = 12
 
 
 class Tuner:
@@ -34,7 +38,9 @@ class Tuner:
         )
         self.budget = Budget(max_trials, lambda used, limit: reference.bench.progress("tuning", used, limit))
         self._total_work = sum(planner.costs.work(node) for node in self._sites.view.nodes) or 1
-        self._total_traffic = sum(map(planner.costs.fp32_extra, self._sites.all.values())) or 1
+        self._total_traffic = (
+            sum(planner.costs.fp32_extra(site) + planner.costs.launch for site in self._sites.all.values()) or 1
+        )
         self.tuned: dict[str, Why] = {}
         self.problem: str | None = None
         """Why tuning did not help, if the result is still out of tolerance."""
@@ -70,27 +76,39 @@ class Tuner:
         if not candidates or not self.budget.left:
             self.problem = self._out_of_trials() if candidates else None
             return first
-        search = Search([self._cost(keys) for keys in candidates], self.budget)
+        reference, count = self._reference, len(self._reference.samples)
+
+        def cost(members: Sequence[int]) -> float:
+            return self._cost([key for member in members for key in candidates[member]])
+
+        search = Search(len(candidates), cost, self.budget)
 
         def plan_moving(groups: Sequence[Group]) -> Plan:
             return plan_for(_reasons(groups, search.groups, candidates))
 
-        is_product = [any(self._sites.all[key].node.op in DOT_PRODUCTS for key in keys) for keys in candidates]
-        families = [[index for index, flag in enumerate(is_product) if flag == kind] for kind in (True, False)]
+        def leaves_nothing(groups: Sequence[Group]) -> bool:
+            return self._nothing_left(first.plan, plan_moving(groups))
+
+        def selection(trials: Trials) -> list[Group]:
+            """Empty if the first attempt, which passes without a margin, is better than nothing in 16 bits."""
+            moved, reached = search.select(trials.full, MARGIN, first.outcome.score)
+            if leaves_nothing(moved):
+                if first.outcome.score <= 1:
+                    return []
+                moved, reached = search.select(trials.full, 1, first.outcome.score)  # no margin, then
+            safer = search.extend(moved, reached, COMFORT, COMFORT_ALLOWANCE)
+            return moved if leaves_nothing(safer) else safer
+
         switched = {key for keys in candidates for key in keys}
         always = [key for key in self._rounding(first.plan) if key not in switched]
-        with open_trials(self._sites, first, self._reference, candidates, always, self._total_work) as trials:
-            search.rank(families, trials.quick, MARGIN)
-            moved, reached = search.select(trials.full, MARGIN, first.outcome.score)
-            if self._nothing_left(first.plan, plan_moving(moved)):
-                if first.outcome.score <= 1:
-                    return first
-                moved, reached = search.select(trials.full, 1, first.outcome.score)  # no margin, then
-        safer = search.extend(moved, reached, COMFORT, COMFORT_ALLOWANCE)
-        moved = moved if self._nothing_left(first.plan, plan_moving(safer)) else safer
+        switchable = make_switchable(self._sites, first.plan, candidates, always, reference.bench.target.arithmetic)
+        focus = Focus().widened(first.outcome, count)
+        with open_trials(switchable, first.plan, reference, focus, self._total_work) as trials:
+            search.rank(self._families(candidates), trials.quick, MARGIN)
+            moved = selection(trials)
 
         best = first
-        while True:
+        while moved:
             plan = plan_moving(moved)
             if self.budget.left:
                 self.budget.spend()
@@ -99,11 +117,24 @@ class Tuner:
                 self.problem = self._why_empty(tried, search.cut_short)
                 return best
             best = min(best, tried, key=lambda attempt: attempt.outcome.score)
-            more = search.extend(moved, tried.outcome.score, MARGIN)
-            if tried.outcome.score <= (1 + MARGIN) / 2 or not self.budget.left or more == moved:
-                self.problem = self._out_of_trials()
-                return best
-            moved = more
+            if tried.outcome.score <= (1 + MARGIN) / 2 or not self.budget.left:
+                break
+            # If what failed was not tried, choose again with it. A prediction moves far more than is needed.
+            wider = focus.widened(tried.outcome, count, above=MARGIN)
+            if wider != focus and self.budget.left > _TRIALS_TO_SELECT:
+                focus = wider
+                with open_trials(switchable, first.plan, reference, focus, self._total_work) as trials:
+                    moved = selection(trials)
+            else:
+                more = search.extend(moved, tried.outcome.score, MARGIN)
+                moved = [] if more == moved else more
+        self.problem = self._out_of_trials()
+        return best
+
+    def _families(self, candidates: Sequence[tuple[str, ...]]) -> list[list[int]]:
+        """The products, which are dear to move, and all the rest."""
+        is_product = [any(self._sites.all[key].node.op in DOT_PRODUCTS for key in keys) for keys in candidates]
+        return [[index for index, flag in enumerate(is_product) if flag == kind] for kind in (True, False)]
 
     def _out_of_trials(self) -> str:
         more = "" if self.budget.left else "; --max-trials allows more"
@@ -128,11 +159,11 @@ class Tuner:
         return [key for key, site in self._sites.all.items() if key in plan.low and rounds(self._sites.view, site)]
 
     def _cost(self, keys: Iterable[str]) -> float:
-        """Mostly the share of the multiply-adds; memory traffic and weight bytes break ties."""
+        """The share of the multiply-adds, and of the bytes and kernel launches that fp32 and its Casts add."""
         costs = self._planner.costs
         sites = [self._sites.all[key] for key in keys]
         work, traffic = sum(costs.work(site.node) for site in sites), sum(map(costs.fp32_extra, sites))
-        return work / self._total_work + 0.15 * traffic / self._total_traffic + 1e-9
+        return work / self._total_work + _TRAFFIC_WEIGHT * (traffic + costs.fence(sites)) / self._total_traffic + 1e-9
 
     def _with_moves_between(self, plan: Plan, pins: Mapping[str, Why]) -> dict[str, Why]:
         """A 16-bit Reshape between two fp32 nodes would round what the trial did not."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -51,8 +51,10 @@ class Criteria:
         """Whether the user accepts differences in this output, should it hold integers."""
         return bool(self.metric or _named(self._tolerances, name))
 
-    def bounds(self, is_float: Mapping[str, bool], default: float, *, ignoring_metric: bool) -> dict[str, Bound]:
-        """What each output must meet. A metric takes the place of the defaults."""
+    def bounds(
+        self, is_float: Mapping[str, bool], default: float, *, ignoring_metric: bool, hidden: Collection[str] = ()
+    ) -> dict[str, Bound]:
+        """What each output must meet. A metric takes the place of the defaults, and `hidden` outputs have none."""
         by_metric = self.metric is not None and not ignoring_metric
         atol, rtol = self.judging.atol, self.judging.rtol
         bounds = {}
@@ -62,7 +64,9 @@ class Criteria:
             if tolerance is None and (is_float[name] or not any(is_float.values())):
                 tolerance = self._tolerances.get("*")
             inexact = named if named is not None or by_metric else 0.0
-            if is_float[name] and (atol is not None or rtol is not None):
+            if name in hidden and named is None:
+                bounds[name] = Bound(None)
+            elif is_float[name] and (atol is not None or rtol is not None):
                 bounds[name] = Bound(tolerance, (atol or 0.0, rtol or 0.0))
             elif tolerance is not None or by_metric:
                 bounds[name] = Bound(tolerance, inexact=inexact)

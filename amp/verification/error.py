@@ -215,14 +215,15 @@ def _top1(want: Array, got: Array, scales: Scales) -> tuple[_Found, int, int]:
     changed = np.asarray(want.argmax(-1) != chosen)
     found = _Found(0.0)
     if changed.any() and (reading.kind is OutputKind.LOGITS or scales.sums_to_one):
-        rows = want[changed]
+        rows, picks = want[changed], np.asarray(chosen)[changed][:, None]
         best = rows.max(-1)
-        lead = best - np.take_along_axis(rows, np.asarray(chosen)[changed][:, None], -1)[:, 0]
-        if scales.sums_to_one:
-            scale: Array | float = scales.largest_chance
-        else:  # the winner's height above the crowd, which a mask's values do not move
-            scale = np.maximum(best - np.median(np.maximum(rows, best[:, None] - 100), -1), 1)
-        found = _Found(float(np.nan_to_num(lead / scale, posinf=1).max()), "its top-1 choice")
+        lead = best - np.take_along_axis(rows, picks, -1)[:, 0]
+        if scales.sums_to_one:  # a reversal counts as far as both models are sure of their choice
+            theirs = got[changed]
+            clarity = lead * (theirs.max(-1) - np.take_along_axis(theirs, rows.argmax(-1)[:, None], -1)[:, 0])
+        else:  # beside the winner's height above the crowd, which a mask's values do not move
+            clarity = lead / np.maximum(best - np.median(np.maximum(rows, best[:, None] - 100), -1), 1)
+        found = _Found(float(np.nan_to_num(clarity, posinf=1).max()), "its top-1 choice")
     return found, changed.size, changed.size - int(np.count_nonzero(changed))
 
 

@@ -108,7 +108,8 @@ class Reference:
         return tuple(spots)
 
     def scorecard(self, default_tolerance: float, *, ignoring_metric: bool = False) -> Scorecard:
-        return Scorecard(self.outputs, self.bench.criteria, default_tolerance, ignoring_metric=ignoring_metric)
+        bounds = self.bench.criteria.bounds(self.outputs.floats, default_tolerance, ignoring_metric=ignoring_metric)
+        return Scorecard(self.outputs, bounds)
 
     def metric_score(self, value: float) -> float:
         assert self.metric is not None

@@ -15,7 +15,7 @@ import numpy as np
 
 from amp.choices import OutputKind
 from amp.errors import InputError
-from amp.graph.state import Pair
+from amp.graph.state import Pair, hidden_states
 from amp.graph.traffic import count_traffic
 from amp.graph.view import View
 from amp.runtime.sessions import RunError
@@ -59,6 +59,7 @@ class Rollout:
         self._start = samples[first_sample(samples, pairs)]
         scores = (OutputKind.LOGITS, OutputKind.PROBABILITIES)
         self._scores = [name for name, reading in on_samples.guide.readings.items() if reading.kind in scores]
+        self._hidden = hidden_states(view, pairs)
         self._decoder: Decoder | None = None
         self._stepper: Stepper | None = None
         self._script = Spool()
@@ -114,7 +115,9 @@ class Rollout:
         on_judged: Callable[[int, Values], None] = lambda step, outputs: None,
     ) -> Drift:
         """Run a model through the script, or its first `steps`. It ends early at a score of `give_up_at`."""
-        card = Scorecard(self._expected, self._criteria, tolerance, ignoring_metric=ignoring_metric)
+        floats = self._expected.floats
+        bounds = self._criteria.bounds(floats, tolerance, ignoring_metric=ignoring_metric, hidden=self._hidden)
+        card = Scorecard(self._expected, bounds)
         scores, agreements = {}, {}
         for step, outputs, _ in self._play(run, 0 if self.doubt else min(steps or self.steps, self.steps)):
             if step not in self._judged:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from amp.choices import OutputKind
 from amp.samples.spool import Values
-from amp.verification.criteria import Bound, Criteria
+from amp.verification.criteria import Bound
 from amp.verification.detections import Match
 from amp.verification.error import Difference, compare, is_float
 from amp.verification.expected import Expected
@@ -15,12 +16,9 @@ from amp.verification.findings import OutputCheck
 
 
 class Scorecard:
-    def __init__(
-        self, expected: Expected, criteria: Criteria, default_tolerance: float, *, ignoring_metric: bool = False
-    ) -> None:
+    def __init__(self, expected: Expected, bounds: Mapping[str, Bound]) -> None:
         self._expected = expected
         floats = expected.floats
-        bounds = criteria.bounds(floats, default_tolerance, ignoring_metric=ignoring_metric)
         self._tallies = {name: _Tally(bound, is_float=floats[name]) for name, bound in bounds.items()}
         members = expected.detections.layout.names if expected.detections else ()
         self._charged = [name for name in members if floats[name]] or list(members)
