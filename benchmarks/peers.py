@@ -1,5 +1,6 @@
 """One conversion by another tool, at its defaults, with fp32 inputs and outputs: peers.py TOOL MODEL OUT [CALIB]"""
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -10,6 +11,27 @@ if tool == "onnxruntime":
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     wrapped = OnnxModel(onnx.load(source))
+    wrapped.convert_float_to_float16(keep_io_types=True)
+    wrapped.topological_sort()
+    converted = wrapped.model
+elif tool == "onnxruntime-optimiser":
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    # It must be told the kind of model, so it gets the one that fuses most.
+    tries = []
+    for kind in ("bert", "bart", "t5", "gpt2", "vit"):
+        with contextlib.suppress(Exception):
+            tries.append(optimize_model(source, kind, opt_level=0, use_gpu=True))
+    wrapped = min(tries, key=lambda found: len(found.model.graph.node))
+    wrapped.convert_float_to_float16(keep_io_types=True)
+    wrapped.topological_sort()
+    converted = wrapped.model
+elif tool == "onnxscript":  # it only fuses, so onnxruntime's converter follows
+    from onnxruntime.transformers.onnx_model import OnnxModel
+    from onnxscript import ir
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    wrapped = OnnxModel(ir.to_proto(optimize_for_ort(ir.from_proto(onnx.load(source)))[0]))
     wrapped.convert_float_to_float16(keep_io_types=True)
     wrapped.topological_sort()
     converted = wrapped.model
