@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import converted, low_ops, ops, run
+from graphs import converted, low_ops, model, ops, run
 from transformers_in_text import MASKS, assert_same_results, attention, feeds, prepared
 
 TARGETS = {
@@ -130,3 +130,11 @@ def test_a_plan_replays_its_fusions(tmp_path):
     first = converted(graph, target="cuda", verify=False, save_plan=tmp_path / "plan.json")
     assert "MultiHeadAttention" in ops(first.model)
     assert converted(graph, plan=tmp_path / "plan.json", verify=False).model == first.model
+
+
+def test_attention_is_still_found_after_the_opset_was_raised_past_12():
+    body = "t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) a = Softmax<axis = 3>(s) y = MatMul(a, k)"
+    graph = model(body, "(float[batch,2,length,8] q, float[batch,2,keys,8] k) => (float[batch,2,length,8] y)", 11)
+    draft = prepared(graph, opset=23)
+    assert ops(draft.view.model.proto) == ["Attention"]
+    assert_same_results(graph, draft, feeds(graph, 2, 5))

@@ -21,14 +21,14 @@ from amp.graph.schemas import runs_on_cpu
 from amp.graph.view import View
 from amp.prepare.draft import Brief, Draft, Fused, Unfused
 from amp.prepare.editing import edit
-from amp.prepare.fusions import activations, attention, constants, masks, norms, rotary, shortcuts
+from amp.prepare.fusions import activations, attention, constants, flattened, masks, norms, rotary, shortcuts
 from amp.prepare.match import Finder, Form, Kind, Match
 from amp.prepare.record import Rewrites
 
 _log = logging.getLogger(__name__)
 
 # Where two matches share a node, the earlier finder has it.
-_TIDYING: tuple[Finder, ...] = (shortcuts.find, constants.find)
+_TIDYING: tuple[Finder, ...] = (flattened.find, shortcuts.find, constants.find)
 _FUSING: tuple[Finder, ...] = (attention.find, masks.find, rotary.find, norms.find, activations.find)
 
 _EXPLAINED = (Kind.ATTENTION, Kind.NORM)
