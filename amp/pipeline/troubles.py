@@ -11,11 +11,8 @@ from amp.tune.trials import Attempt
 from amp.tune.tuner import MARGIN
 from amp.verification.reference import Reference
 from amp.verification.runs import Run, Runs
-from amp.verification.shipped import examine, file_faults
+from amp.verification.shipped import BY_CHANCE, examine, file_faults
 from amp.verification.verifier import Outcome
-
-_BEYOND_TWIN = 2
-"""Two ways of rounding differ by chance, but seldom by this factor."""
 
 
 @dataclass(frozen=True)
@@ -60,10 +57,10 @@ def trouble_in_running(attempt: Attempt, reference: Reference, *, with_results: 
     if file.error:
         return _failure("the file", file, rerun)
     fails_alone = twin_score <= 1 < file.score
-    far_worse = file.score > max(MARGIN, _BEYOND_TWIN * twin_score)
+    far_worse = file.score > max(MARGIN, BY_CHANCE * twin_score)
     if not (with_results and compare and (fails_alone or far_worse)):
         return None
-    aim = max(MARGIN, twin_score if twin_score <= 1 else _BEYOND_TWIN * twin_score)
+    aim = max(MARGIN, twin_score if twin_score <= 1 else BY_CHANCE * twin_score)
     provider = reference.bench.runtime.provider
     description = f"the file's results on {provider} are worse than rounding its tensors explains"
     return Trouble(description, lambda view: rerun(view).score > aim, is_fatal=file.score > 1)

@@ -19,6 +19,9 @@ from amp.verification.findings import OutputCheck, Verification
 from amp.verification.reference import Reference
 from amp.verification.runs import Run, Runs
 
+BY_CHANCE = 2
+"""Two ways of rounding differ by chance, but seldom by this factor."""
+
 
 class Examined(NamedTuple):
     run: Run
@@ -42,7 +45,9 @@ def check_file(
     if examined is None:
         return verification
     if not examined.optimised:
-        spot = "the file ran with onnxruntime's optimiser off, since the original too fails with it on"
+        spot = (
+            "the file ran with onnxruntime's optimiser off: with it on, the original too fails, or is out of tolerance"
+        )
         verification = replace(verification, blind_spots=(*verification.blind_spots, spot))
     if examined.run.error:
         return replace(verification, faults=(_failure(examined, reference), *verification.faults))
@@ -97,9 +102,21 @@ class _Examination:
         failed = run.error or (self.compare and run.score > 1)
         if failed and not reference.bench.on_provider:
             original = replace(runs, scaling=None).of_file(reference.view, run.sample)
-            if original.score > 1 and type(original.error) is type(run.error):
+            if _fails_alike(original, run):
                 return Examined(runs.of_file(converted, only, as_deployed=False), optimised=False)
         return Examined(run, optimised=True)
+
+
+def _fails_alike(original: Run, file: Run) -> bool:
+    """Whether the optimiser does to the original about what it does to the file, so that 16 bits are not to blame."""
+    if original.error or file.error:
+        return type(original.error) is type(file.error)
+    of_original = {check.name: check for check in original.checks}
+    for check in file.checks:
+        before = of_original[check.name]
+        if not check.passed and (before.passed or check.error > BY_CHANCE * before.error):
+            return False
+    return original.score > 1
 
 
 def _with_results_of(run: Run, reference: Reference, verification: Verification) -> Verification:
@@ -115,5 +132,5 @@ def _with_results_of(run: Run, reference: Reference, verification: Verification)
 
 
 def _worse(twin: OutputCheck, file: OutputCheck) -> OutputCheck:
-    beyond_noise = file.error > max(2 * twin.error, (file.tolerance or 0) / 10)
+    beyond_noise = file.error > max(BY_CHANCE * twin.error, (file.tolerance or 0) / 10)
     return file if beyond_noise or not file.passed else twin
