@@ -6,7 +6,16 @@ from dataclasses import replace
 
 from amp.graph.census import Census, OpCount
 from amp.report.report import Gate, NodeReason, Report, TensorRange
-from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, TensorError, Tuning, Verification
+from amp.verification.findings import (
+    MetricCheck,
+    OutputCheck,
+    ProviderRun,
+    StateCheck,
+    StatePair,
+    TensorError,
+    Tuning,
+    Verification,
+)
 
 HOSTILE_NAMES = [
     "</script><script>document.title='owned'</script><img src=x onerror=\"document.title='owned'\"><!--",
@@ -67,6 +76,16 @@ def failed(name="state"):
         outputs=(LOGITS, OutputCheck(name, False, math.inf, None, math.inf, None, None, 5, 0, "has new NaN")),
         faults=(f"{name} is refused by the checker",),
         doubts=(f"no sample ran {name}",),
+        state=StateCheck(
+            pairs=(StatePair(name, name, found=True),),
+            steps=20,
+            wanted_steps=32,
+            grows=True,
+            outputs=(replace(LOGITS, name=name, kind="logits", worst_part=f"the piece {name}"),),
+            tokens=20,
+            agreeing_tokens=19,
+            first_changed_step=7,
+        ),
         first_bad_tensor=f"the graphs first part at {name}",
         depth=(TensorError("embedded", "Add", 0.0), TensorError(name, name, math.inf)),
         metric=MetricCheck("accuracy", 0.91, 0.72, 0.01, False, False),

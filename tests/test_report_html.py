@@ -108,6 +108,7 @@ def test_the_page_opens_with_the_verdict_and_loads_nothing():
     assert re.search(r"<body>\s*<article[^>]*>\s*<header[^>]*>\s*<h1><strong>failed", page)
     assert re.findall("<h2>(.*)</h2>", page) == [
         "Outputs",
+        "Outputs with the state fed back",
         "Range of each tensor",
         "Error along the depth",
         "Precision by op type",
@@ -150,3 +151,12 @@ def test_the_depth_chart_marks_errors_beyond_the_tolerance():
     chart = depth_chart(failed())
     assert [dot.style for dot in chart.dots] == ["low", "bad"]
     assert [limit.label for limit in chart.limits] == ["output tolerance 0.02"]
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("mask", [1e9, 1e20, 3.4e38])
+def test_one_mask_value_does_not_flatten_the_range_chart(mask, dtype):
+    plain, masked = (range_chart(with_ranges(0.01, 1.0, 300.0, *more, dtype=dtype)) for more in ([], [mask]))
+    heights = sorted(dot.y for dot in masked.dots)
+    assert heights[1:] == sorted(dot.y for dot in plain.dots)
+    assert (heights[0], "huge") in masked.ticks

@@ -31,6 +31,7 @@ def test_only_what_was_shown_to_hold_passes(report, expected):
 
 def test_each_check_is_a_case():
     assert outcomes(failed()) == {
+        "state": "skipped",
         "model": "failure",
         "output logits": "skipped",
         "output state": "failure",

@@ -4,6 +4,7 @@ from graphs import case, converted, error, low_ops, mlp, model, reasons, samples
 
 import amp
 from amp.runtime import sessions
+from amp.tune.search import Budget, Search
 
 
 def with_cancellation(depth=12, guilty=7):
@@ -141,3 +142,35 @@ def test_the_metric_replaces_output_error():
 def test_a_broken_metric_is_bad_input(metric, message):
     with pytest.raises(amp.InputError, match=message):
         amp.convert(mlp(), metric=metric, max_drop=0.1)
+
+
+def test_weights_only_does_not_advise_itself():
+    with pytest.raises(amp.VerificationError) as caught:
+        converted(mlp(), level="weights", dtype="bf16", tolerance=1e-7)
+    (advice,) = caught.value.result.report.advice
+    assert "--level weights" not in advice
+    assert "--dtype fp16" in advice
+
+
+def test_a_result_that_is_larger_than_the_original_says_so():
+    assert any("larger than the original" in note for note in converted(model("y = MatMul(x, w)")).report.notes)
+    assert not any("larger" in note for note in converted(mlp()).report.notes)
+
+
+def searched(errors, costs):
+    def trial(rounded):
+        return sum(errors[index] ** 2 for index in rounded) ** 0.5
+
+    budget = Budget(200, lambda used, limit: None)
+    search = Search(len(errors), lambda members: sum(costs[index] for index in members), budget)
+    search.rank([range(len(errors))], trial, 0.8)
+    moved, _ = search.select(trial, 0.8, trial(range(len(errors))))
+    return {index for group in moved for index in group.members}, budget.used
+
+
+def test_the_search_stops_early_and_gives_back_what_a_dear_culprit_makes_needless():
+    errors, costs = [0.04] * 300, [0.002] * 300
+    errors[200], costs[200] = 1.0, 2.0  # per cost, every other node adds more error
+    moved, trials = searched(errors, costs)
+    assert moved == {200}
+    assert trials < 150

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from amp.model.formats import FORMATS
@@ -18,8 +19,10 @@ _INF_ROW, _TOP, _BOTTOM, _ZERO_ROW = 3.0, 11.0, 89.0, 97.0
 # A limit further than this from every value is left out: bf16's would flatten the rest.
 _REACH_DECADES = 12
 _MAX_TICKS = 7
-# A mask of the lowest float would flatten the rest too, so values from here on share the row of inf.
-_OFF_THE_SCALE = 1e29
+# A mask would flatten the rest too, so it shares the row of inf: it is this large, or lies beyond a gap of
+# so many decades, which starts above most values and no lower than the decade in which fp16 ends.
+_ALWAYS_OFF_THE_SCALE = 1e29
+_GAP_DECADES, _GAP_FROM = 4, 1e4
 
 
 class Dot(NamedTuple):
@@ -56,9 +59,10 @@ class _Point(NamedTuple):
 class _Scale:
     lowest_decade: int
     highest_decade: int
+    off_the_scale: float
 
     def place(self, value: float) -> float:
-        if value == 0 or value >= _OFF_THE_SCALE:
+        if value == 0 or value >= self.off_the_scale:
             return _ZERO_ROW if value == 0 else _INF_ROW
         return self._place_decade(math.log10(value))
 
@@ -105,16 +109,17 @@ def depth_chart(report: Report) -> Chart | None:
 def _chart(points: Sequence[_Point], limits: dict[str, float], legend: dict[str, str]) -> Chart | None:
     if not points:
         return None
-    decades = [math.log10(point.value) for point in points if 0 < point.value < _OFF_THE_SCALE] or [0.0]
+    off_the_scale = _off_the_scale([point.value for point in points])
+    decades = [math.log10(point.value) for point in points if 0 < point.value < off_the_scale] or [0.0]
     lowest, highest = min(decades) - _REACH_DECADES, max(decades) + _REACH_DECADES
     near = {label: limit for label, limit in limits.items() if lowest <= math.log10(limit) <= highest}
-    near = {label: limit for label, limit in near.items() if limit < _OFF_THE_SCALE}
+    near = {label: limit for label, limit in near.items() if limit < off_the_scale}
     decades += map(math.log10, near.values())
-    scale = _Scale(math.floor(min(decades)), math.floor(max(decades)) + 1)
+    scale = _Scale(math.floor(min(decades)), math.floor(max(decades)) + 1, off_the_scale)
     dots = _dots(points, scale)
     rows = {dot.y for dot in dots}
     styles = {dot.style for dot in dots}
-    has_huge = any(_OFF_THE_SCALE <= point.value < math.inf for point in points)
+    has_huge = any(off_the_scale <= point.value < math.inf for point in points)
     outer_rows = (Level(_INF_ROW, "huge" if has_huge else "inf"), Level(_ZERO_ROW, "0"))
     return Chart(
         dots=dots,
@@ -123,6 +128,15 @@ def _chart(points: Sequence[_Point], limits: dict[str, float], legend: dict[str,
         legend={style: meaning for style, meaning in legend.items() if style in styles},
         tensors=len(points),
     )
+
+
+def _off_the_scale(values: Sequence[float]) -> float:
+    """The least value that goes in the top row."""
+    upper_half = sorted(values)[(len(values) - 1) // 2 :]
+    for below, above in pairwise(upper_half):
+        if above > max(below, _GAP_FROM) * 10**_GAP_DECADES:
+            return min(above, _ALWAYS_OFF_THE_SCALE)
+    return _ALWAYS_OFF_THE_SCALE
 
 
 def _dots(points: Sequence[_Point], scale: _Scale) -> list[Dot]:

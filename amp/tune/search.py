@@ -121,13 +121,16 @@ class Search:
 
     def _give_back(self, moved: list[Group], reached: float, trial: Trial, goal: float) -> tuple[list[Group], float]:
         """The last group in may make earlier ones needless. They are tried in batches, the least useful first."""
-        # Cheap ones that add error stay: among many trials, some would pass by the luck of the samples.
-        batches = [[group for group in reversed(moved) if group.cost > _CHEAP or group.squared < _NEGLIGIBLE * goal**2]]
+        batches = [moved[::-1]]
         while batches and self._budget.left > _CONFIRMATIONS:
             batch = batches.pop()
+            squared, cost = sum(group.squared for group in batch), sum(group.cost for group in batch)
+            # Cheap ones that add error stay: among many trials, some would pass by the luck of the samples.
+            if cost < 2 * _CHEAP and squared > _NEGLIGIBLE * goal**2:
+                continue
             others = [group for group in moved if group not in batch]
-            is_hopeful = reached**2 + sum(group.squared for group in batch) <= 2 * goal**2
-            score = self._score_without(others, trial) if batch and others and is_hopeful else math.inf
+            is_hopeful = reached**2 + squared <= 2 * goal**2
+            score = self._score_without(others, trial) if others and is_hopeful else math.inf
             if score <= goal:
                 moved, reached = others, score
             elif len(batch) > 1:
