@@ -33,7 +33,7 @@ def execute(language, code):
 
 @pytest.fixture
 def exported(tmp_path, monkeypatch):
-    """What the quick start's first step leaves behind, made without torch."""
+    """A model with the quick start's input and output, made without torch, and samples for it."""
     monkeypatch.chdir(tmp_path)
     weight = np.random.default_rng(0).standard_normal((256, 10))
     graph = model("logits = MatMul(x, v)", "(float[8,256] x) => (float[8,10] logits)", v=weight)
@@ -49,9 +49,12 @@ def test_the_quick_start(exported, with_torch):
         pytest.skip("the export needs torch and onnxscript")
     # .ci/run itself runs the test command, and test_examples the example, of those that make a venv.
     steps = [block for block in blocks("README.md", "sh", "python") if "venv" not in block[1]]
+    shutil.rmtree("samples")
+    if not with_torch:
+        os.renames("model.onnx", "model/model.onnx")
     for step in steps[0 if with_torch else 1 :]:
         execute(*step)
-    for name in ("model.fp16.onnx", "model.bf16.onnx", "plan.json", "report.html", "junit.xml"):
+    for name in ("model.fp16/model.onnx", "model.bf16.onnx", "plans/model.json", "report.html", "junit.xml"):
         assert Path(name).stat().st_size
 
 
@@ -86,6 +89,7 @@ def test_links_and_flags_exist(page):
         target = page.parent / path if path else page
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
-    others = {"autocast-python", "large", "config", "help"}  # the first two are the benchmarks'
+    others = {"config", "help", "autocast-python", "large", "decoder"}  # the last three are the benchmarks'
+    text = "\n".join(line for line in text.splitlines() if "trtexec" not in line)
     flags = {name.replace("_", "-") for name in OPTIONS} | others
     assert {flag.removeprefix("no-") for flag in re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", text)} <= flags
