@@ -90,13 +90,13 @@ class Search:
 
     def _next_to_split(self, total: float, goal: float) -> Group | None:
         """A split pays if half of the group may then stay in 16 bits, or if it finds a culprit in one that stays."""
-        remaining, worthwhile = sum(group.squared for group in self.groups), []
-        for group in self._order():
+        room, worthwhile = goal**2, []
+        for group in reversed(self._order()):
+            stays = group.squared <= room
+            room -= group.squared if stays else 0
+            least = (_WORTH_SPLITTING if stays else _NEGLIGIBLE) * goal**2
             if group.cost < _CHEAP:
                 least = total / 10
-            else:
-                least = (_NEGLIGIBLE if remaining > (goal / 2) ** 2 else _WORTH_SPLITTING) * goal**2
-            remaining -= group.squared
             if len(group.members) > 1 and group.squared > least:
                 worthwhile.append(group)
         # Beyond the goal, more error changes nothing: such a group moves, and only its cost is at stake.
