@@ -79,7 +79,7 @@ def test_a_sum_over_tokens_holds_for_4096_of_them(middle):
     graph = pooling(middle)
     result = converted(graph, data=tokens(8))
     assert error_on(graph, result, tokens(4096)) < 0.01
-    assert "T up to 4096" in result.report.verification.blind_spots[-1]
+    assert "axis 1 of 'x' up to 4096" in result.report.verification.blind_spots[-1]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_max_shape_says_how_long_the_input_gets():
     assert not converted(graph, data=tokens(8), max_shape={"x": (1, 32, 4)}).report.rescaled_nodes
     result = converted(graph, data=tokens(8), max_shape={"x": (1, 100_000, 4)})
     assert error_on(graph, result, tokens(100_000)) < 0.01
-    assert "T up to 100000" in result.report.verification.blind_spots[-1]
+    assert "axis 1 of 'x' up to 100000" in result.report.verification.blind_spots[-1]
 
 
 def test_verify_checks_the_ranges_for_max_shape():
@@ -111,11 +111,11 @@ def test_verify_checks_the_ranges_for_max_shape():
     assert amp.verify(graph, short, data=data, max_shape={"x": (1, 32, 4)}).verdict == "passed"
     report = amp.verify(graph, short, data=data, max_shape={"x": (1, 8192, 4)})
     assert report.verdict == "failed"
-    assert "with T up to 8192" in report.problems[0]
+    assert "with axis 1 of 'x' up to 8192" in report.problems[0]
 
 
 def test_forcing_a_sum_past_max_shape_fails():
-    with pytest.raises(amp.VerificationError, match="with T up to 8192"):
+    with pytest.raises(amp.VerificationError, match="with axis 1 of 'x' up to 8192"):
         converted(pooling(SUMS["sum"]), data=tokens(8), max_shape={"x": (1, 8192, 4)}, force_low="*")
 
 

@@ -70,6 +70,14 @@ class Growth:
         """For what the op that makes this value holds inside, such as the sum behind a mean."""
         return max(1.0, self._totals.get(name, 1.0))
 
+    def spelt(self, axis: str) -> str:
+        """Exporters give axes names such as "s20", so the user is told where the axis is."""
+        for name in self._measures.input_shapes:
+            for position, dim in enumerate(self._symbolic.shapes.get(name, ())):
+                if axis in origins(dim):
+                    return f"axis {position} of {name!r}"
+        return axis
+
     def _by_axis(self, shapes: Shapes) -> dict[str, int]:
         lengths: dict[str, int] = {}
         for name, shape in shapes.items():
@@ -119,8 +127,10 @@ class Growth:
         if op in _POWERS or op == "Pow":
             power = _POWERS.get(op) or scalar(view, node.inputs[1]) or 1.0
             return float(factors[0] ** min(max(power, -4), 4))
-        if op in ("Cast", "CastLike") or op in ATTENTIONS:
-            return factors[2 if op == "Attention" else 0]
+        if op in ("Cast", "CastLike", "com.microsoft.Attention"):
+            return factors[0]
+        if op in ATTENTIONS:  # a weighted mean of the values
+            return self._largest(node.inputs[2:3])
         # Indices, shapes and conditions have another type than the result, and do not add to its size.
         data = [name for name in node.inputs if view.elem(name) == view.elem(result)]
         return self._largest([name for name in data if name not in view.constants] if op in MOVES else data)

@@ -36,7 +36,8 @@ def sized_verification(outcome: Outcome, converted: View, reference: Reference, 
         growth = Growth(converted, replace(outcome.measures, input_shapes=longest_axes(reference.samples)), {})
         if not growth.axes:
             return outcome
-        grows = f"values grow with {', '.join(sorted(growth.axes))}; --max-shape checks a larger input"
+        axes = " and ".join(map(growth.spelt, sorted(growth.axes)))
+        grows = f"values grow with {axes}; --max-shape checks a larger input"
         return _with_blind_spot(outcome, f"the verdict holds for the samples' sizes alone, as {grows}")
     bench = reference.bench
     measures = calibrate(converted, reference.samples, bench.cpu, bench.progress, inside=bench.target.arithmetic.inside)
@@ -71,4 +72,4 @@ def _with_blind_spot(outcome: Outcome, sentence: str) -> Outcome:
 
 
 def _lengths(growth: Growth) -> str:
-    return " and ".join(f"{axis} up to {growth.limits[axis]}" for axis in sorted(growth.axes))
+    return " and ".join(f"{growth.spelt(axis)} up to {growth.limits[axis]}" for axis in sorted(growth.axes))
