@@ -88,12 +88,15 @@ def test_an_opened_kernel_computes_what_the_op_does(node, feeds):
 
 @pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
-def test_a_recurrent_op_in_steps_computes_what_the_op_does(op, gates, direction):
+@pytest.mark.parametrize("opset", [7, 10, 22])
+def test_a_recurrent_op_in_steps_computes_what_the_op_does(op, gates, direction, opset):
     sides = 1 + (direction == "bidirectional")
     feeds = {"x": normal(5, 2, 3), "u": normal(sides, 4 * gates, 3), "r": normal(sides, 4 * gates, 4) / 2}
     feeds |= {"b": normal(sides, 8 * gates), "n": np.array([5, 3], np.int32), "first": normal(sides, 2, 4)}
     outputs = "y, h, c" if op == "LSTM" else "y, h"
-    original = graph_of(f'{outputs} = {op}<hidden_size = 4, direction = "{direction}">(x, u, r, b, n, first)', feeds)
+    original = graph_of(
+        f'{outputs} = {op}<hidden_size = 4, direction = "{direction}">(x, u, r, b, n, first)', feeds, opset
+    )
     stepped = load(original).copy()
     out = Builder(stepped.proto, stepped.proto.graph, Names(stepped.proto.graph))
     write_steps(out, out.take_nodes()[0], lambda body, state: state)

@@ -197,3 +197,21 @@ def test_a_mask_needs_no_headroom(dtype, lowest):
     x = np.array([[900, 0, 0, 0], [-900, 0, 0, 0]], np.float32)
     result = converted(graph, dtype=dtype, data={"x": x, "kept": np.array([[1, 0, 1, 0], [1, 1, 1, 0]])})
     assert "Softmax" in low_ops(result.model)
+
+
+def test_a_fill_before_a_softmax_needs_no_headroom():
+    graph = model(
+        "s = MatMul(x, w) a = Where(kept, s, lowest) p = Softmax(a) y = MatMul(p, w)",
+        "(float[2,4] x, bool[2,4] kept) => (float[2,4] y)",
+        lowest=float(np.finfo(np.float32).min),
+    )
+    kept = np.array([[1, 0, 1, 0], [0, 0, 0, 0]], bool)
+    assert "Softmax" in low_ops(converted(graph, data={"x": normal(2, 4), "kept": kept}).model)
+    assert reasons(converted(graph, data={"x": normal(2, 4, scale=1e5), "kept": kept}))["p"].startswith("overflow")
+
+
+@pytest.mark.parametrize(("picks", "grows"), [(np.eye(8), False), (np.ones((8, 8)), True)], ids=["alignment", "mask"])
+def test_a_product_that_picks_single_tokens_does_not_grow(picks, grows):
+    graph = model("s = MatMul(picks, x) y = MatMul(s, w)", "(float[F,T] picks, float[T,4] x) => (float[F,4] y)")
+    result = converted(graph, data={"picks": picks.astype(np.float32), "x": abs(normal(8, 4, scale=100))})
+    assert bool(result.report.rescaled_nodes) == grows

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from amp.errors import InputError, unknown
 from amp.graph.contraction import MATRIX_PRODUCTS, Place, summed_axes
-from amp.graph.costs import Measures
+from amp.graph.costs import Measures, Range
 from amp.graph.dims import Dim, evaluated, origins
 from amp.graph.evaluate import setting
 from amp.graph.nodes import Node, Scope
@@ -157,7 +157,7 @@ class Growth:
 
     def _more_terms(self, node: Node) -> float:
         """How many times more terms a sum has at the limits than in the samples."""
-        if not self._weights.isdisjoint(node.inputs):
+        if not self._weights.isdisjoint(node.inputs) or self._only_selects(node):
             return 1.0
         dims = [dim for dim in self._summed_dims(node) if not isinstance(dim, int)]
         terms = self._count_terms(node)
@@ -167,6 +167,18 @@ class Growth:
         # A sum over frames is far shorter than the audio that they come from.
         is_open_ended = any(self._longest_origin(dim) not in self._stated for dim in dims)
         return max(factor, USUAL_LIMIT / terms) if is_open_ended and terms else factor
+
+    def _only_selects(self, node: Node) -> bool:
+        """Whether a product with zeros and ones picks single terms, as an alignment of tokens to frames does."""
+        ranges, operands = self._measures.ranges, node.inputs[:2]
+        if node.op not in MATRIX_PRODUCTS or self._count_terms(node) == 1:
+            return False
+        if len(operands) < 2 or not all(name in ranges for name in (*operands, node.outputs[0])):
+            return False
+        for picks, data in (operands, operands[::-1]):
+            if ranges[picks] == Range(0, 1) and ranges[node.outputs[0]].largest <= ranges[data].largest:
+                return True
+        return False
 
     def _summed_dims(self, node: Node) -> list[Dim | None]:
         data = node.inputs[0]

@@ -27,6 +27,8 @@ def read_table(path: Path, keys: Mapping[str, type], newest: int = FORMAT) -> di
 
 
 def check_format(table: Mapping[str, Any], where: str, newest: int = FORMAT) -> None:
+    if isinstance(table.get("format"), str):
+        raise InputError(f"{where}: format must be a number without quotes, not {table['format']!r}")
     if table.get("format", FORMAT) not in range(1, newest + 1):
         raise InputError(f"{where}: format {table['format']!r} is unknown; this amp reads numbers up to {newest}")
 

@@ -52,7 +52,7 @@ class Inside:
 
 _NORMS = (*sorted(NORMS), "com.microsoft.EmbedLayerNormalization")
 _MEANS = ("AveragePool", "GlobalAveragePool", "ReduceMean")
-_OF_EXPONENTIALS = ("ReduceLogSumExp", "Softmax", "LogSoftmax", "Softplus")
+_OF_EXPONENTIALS = ("ReduceLogSumExp", "Softmax", "LogSoftmax")
 _MODELLED = {
     "rounds_scores": tuple(BIAS_PORTS),
     "rounds_sum": (*SKIP_NORMS, _NORMS[-1], "com.microsoft.BiasGelu", "com.microsoft.FastGelu"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from amp.model.builder import Builder, attribute, set_attribute
@@ -64,7 +65,7 @@ def _run(out: Builder, node: NodeProto, store: Store, *, backwards: bool) -> lis
     if backwards:
         order = out.op("Sub", out.op("Sub", steps, out.ints(1)), order)
     shape = out.op("Concat", out.ints([1]), out.sizes(inputs[_DATA], [1]), out.sizes(inputs[2], [2]), axis=0)
-    zeros = out.op("Expand", out.constant(0), shape)
+    zeros = out.op("Tile", out.constant(np.zeros((1, 1, 1))), shape)  # opset 7 has no Expand
     initial = [name or zeros for name in inputs[_FIRST_STATE:][: 2 if node.op_type == "LSTM" else 1]]
 
     body = _step(out.inside(GraphProto(name=out.names.fresh("amp_step"))), node, inputs, order, store)

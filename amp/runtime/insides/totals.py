@@ -22,7 +22,7 @@ def watch_total(kernel: Kernel, node: NodeProto, data: str) -> None:
     if op in MEANS:
         count = kernel.watch(count_terms(out, node))
         kernel.watch(out.op("Mul", result, count))
-    elif op in ("ReduceLogSum", "ReduceLogSumExp", "Softplus"):  # a total near 0 is as bad as a huge one
+    elif op in ("ReduceLogSum", "ReduceLogSumExp"):  # a total near 0 is as bad as a huge one
         kernel.watch(out.op("Exp", out.op("Min", out.op("Abs", result), out.constant(_LARGEST_EXPONENT))))
     elif op in ("Softmax", "LogSoftmax"):  # the largest term is 1
         peak = _peak(out, node)
