@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from amp.graph.layouts import Layout
@@ -71,9 +72,13 @@ def find(view: View) -> Iterator[Match]:
 
 def _forms(view: View, attention: Attention) -> list[Form]:
     forms: dict[str, Form] = {}
+
+    @cache
+    def maskings(*, standard: bool, with_past: bool) -> list[MaskInputs]:
+        return list(ways_to_mask(attention, standard=standard, with_past=with_past))
+
     for wiring in _wirings(view, attention):
-        standard = wiring.op == STANDARD
-        for masking in ways_to_mask(attention, standard=standard, with_past=bool(wiring.caches)):
+        for masking in maskings(standard=wiring.op == STANDARD, with_past=bool(wiring.caches)):
             if not (masking.for_exact_rows and wiring.parts):  # the queries must be whole, to be set to 0
                 form = _form(attention, wiring, masking)
                 forms.setdefault(form.name, form)
