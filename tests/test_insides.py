@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import converted, error, low_ops, model, reasons, run, samples
+from graphs import converted, error, low_ops, mlp, model, reasons, run, samples
 from onnx import TensorProto, helper
 
 import amp
@@ -177,3 +177,12 @@ def test_what_the_twin_cannot_model_is_refused(tmp_path, entry, message):
     (tmp_path / "device.toml").write_text(f"format = 2\n[inside]\n{entry}")
     with pytest.raises(amp.InputError, match=message):
         load_target(tmp_path / "device.toml")
+
+
+def test_the_tuner_leaves_more_margin_where_the_error_is_drawn():
+    graph = mlp(256, 4)
+    for target, is_tuned in (("webgpu", True), ("cuda", False)):
+        untuned = error(converted(graph, target=target, tune=False).report)
+        report = converted(graph, target=target, tolerance=untuned / 0.6).report
+        assert (report.census.work_share < 1) == is_tuned
+        assert error(report) <= (0.75 if is_tuned else 1) * untuned

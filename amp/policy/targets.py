@@ -12,7 +12,7 @@ from amp.errors import InputError, unknown
 from amp.files import PathLike
 from amp.graph.fused_attention import BIAS_PORTS
 from amp.graph.ops import NORMS, RECURRENT, SKIP_NORMS
-from amp.model.formats import FORMATS
+from amp.model.formats import FORMATS, FP16, Format
 from amp.policy.lists import check_op
 from amp.policy.tables import BUILT_IN, check_keys, check_strings, choose, read_table
 
@@ -86,6 +86,10 @@ class Arithmetic:
     flush_subnormals: bool = False
     tf32: bool = False
     inside: Inside = field(default_factory=Inside)
+
+    def sums_in_16_bits(self, form: Format) -> bool:
+        """Of products. Tensor cores sum bf16 products in fp32, whatever they do for fp16."""
+        return self.accumulate != "fp32" and form is FP16
 
     def describe(self, dtype: str) -> str:
         parts = [

@@ -49,9 +49,9 @@ class Emulation:
                 operands = [_to_tf32(out, name) for name in operands]
             out.keep(node).input[:2] = operands
             return
-        # Tensor cores sum bf16 products in fp32, whatever they do for fp16.
-        sums_low = self._arithmetic.accumulate != "fp32" if op in SCALABLE else op in inside.sums_in_fp16
-        sums_low = sums_low and form is FP16
+        sums_low = form is FP16 and op in inside.sums_in_fp16
+        if op in SCALABLE:
+            sums_low = self._arithmetic.sums_in_16_bits(form)
         if not (sums_low or op in inside.near_zero_error):
             self._kernel(out, node, form, result)
             return

@@ -21,6 +21,9 @@ MARGIN = 0.8
 COMFORT, COMFORT_ALLOWANCE = 0.4, 0.1
 """A few samples understate the worst case, so the tuner goes on to this share while that costs little."""
 
+_TRUST_IN_DRAWS = 0.5
+"""The twin draws the error of fp16 sums at random, and a real run may give twice that. So the shares are halved."""
+
 _TRAFFIC_WEIGHT = 0.15  # what doubling a run's bytes and launches costs, beside all its multiply-adds
 _TRIALS_TO_SELECT = 12
 
@@ -41,6 +44,9 @@ class Tuner:
         self._total_traffic = (
             sum(planner.costs.fp32_extra(site) + planner.costs.launch for site in self._sites.all.values()) or 1
         )
+        bench = reference.bench
+        is_drawn = bench.target.arithmetic.sums_in_16_bits(planner.facts.form) and not bench.on_provider
+        self._trust = _TRUST_IN_DRAWS if is_drawn else 1.0
         self.tuned: dict[str, Why] = {}
         self.problem: str | None = None
         """Why tuning did not help, if the result is still out of tolerance."""
@@ -71,7 +77,8 @@ class Tuner:
         candidates: Sequence[tuple[str, ...]],
         plan_for: Callable[[Mapping[str, Why]], Plan],
     ) -> Attempt:
-        if first.outcome.score <= MARGIN:
+        margin = MARGIN * self._trust
+        if first.outcome.score <= margin:
             return first
         if not candidates or not self.budget.left:
             self.problem = self._out_of_trials() if candidates else None
@@ -91,12 +98,12 @@ class Tuner:
 
         def selection(trials: Trials) -> list[Group]:
             """Empty if the first attempt, which passes without a margin, is better than nothing in 16 bits."""
-            moved, reached = search.select(trials.full, MARGIN, first.outcome.score)
+            moved, reached = search.select(trials.full, margin, first.outcome.score)
             if leaves_nothing(moved):
                 if first.outcome.score <= 1:
                     return []
                 moved, reached = search.select(trials.full, 1, first.outcome.score)  # no margin, then
-            safer = search.extend(moved, reached, COMFORT, COMFORT_ALLOWANCE)
+            safer = search.extend(moved, reached, COMFORT * self._trust, COMFORT_ALLOWANCE)
             return moved if leaves_nothing(safer) else safer
 
         switched = {key for keys in candidates for key in keys}
@@ -104,7 +111,7 @@ class Tuner:
         switchable = make_switchable(self._sites, first.plan, candidates, always, reference.bench.target.arithmetic)
         focus = Focus().widened(first.outcome, count)
         with open_trials(switchable, first.plan, reference, focus, self._total_work) as trials:
-            search.rank(self._families(candidates), trials.quick, MARGIN)
+            search.rank(self._families(candidates), trials.quick, margin)
             moved = selection(trials)
 
         best = first
@@ -117,16 +124,16 @@ class Tuner:
                 self.problem = self._why_empty(tried, search.cut_short)
                 return best
             best = min(best, tried, key=lambda attempt: attempt.outcome.score)
-            if tried.outcome.score <= (1 + MARGIN) / 2 or not self.budget.left:
+            if tried.outcome.score <= (1 + MARGIN) / 2 * self._trust or not self.budget.left:
                 break
             # If what failed was not tried, choose again with it. A prediction moves far more than is needed.
-            wider = focus.widened(tried.outcome, count, above=MARGIN)
+            wider = focus.widened(tried.outcome, count, above=margin)
             if wider != focus and self.budget.left > _TRIALS_TO_SELECT:
                 focus = wider
                 with open_trials(switchable, first.plan, reference, focus, self._total_work) as trials:
                     moved = selection(trials)
             else:
-                more = search.extend(moved, tried.outcome.score, MARGIN)
+                more = search.extend(moved, tried.outcome.score, margin)
                 moved = [] if more == moved else more
         self.problem = self._out_of_trials()
         return best

@@ -210,6 +210,8 @@ class Verifier:
         fused = {n.op for n in view.nodes if (n.op in _FUSED or "." in n.op) and precision_of(view, n) in LOW_TYPES}
         such_as = f", such as those of the fused ops {', '.join(sorted(fused)[:4])}" if fused else ""
         spots = [f"the twin cannot see the rounding inside kernels{such_as}"]
+        if self._bench.target.arithmetic.sums_in_16_bits(self._form):
+            spots.append("the error of sums in fp16 is drawn at random, and a real run may give twice as much")
         if self._has(BF16):
             spots.append("the bf16 file itself was never loaded: onnxruntime's CPU provider lacks the kernels")
         return (*spots, *self._reference.blind_spots)
