@@ -232,3 +232,44 @@ def test_the_command_line_shows_the_kind_and_refuses_unknown_names(cli):
     assert " dB" in cli("verify", "model.onnx", "model.fp16.onnx", "--data", "data", "--judge", "audio").out
     assert cli("convert", "model.onnx", "--judge", "z=audio").code == 2
     assert cli("convert", "model.onnx", "--judge", "y=sound").code == 2
+
+
+def test_a_long_prompt_does_not_hide_its_last_position():
+    scale = np.ones((1, 500, 1))
+    io = "(float[1,500,8] x) => (float[1,500,32] logits)"
+    graph = model("h = MatMul(x, w) logits = Mul(h, k)", io, w=normal(8, 32), k=scale.copy())
+    scale[0, -1] = 0.8
+    check = only_check(judged(graph, edited(graph, k=scale)))
+    assert (check.passed, check.worst_part) == (False, "position 499")
+
+
+def suppressed(**replaced):
+    body = """b = Mul(x, side) p = Mul(s, k) bb = Unsqueeze(b, zero) pp = Unsqueeze(p, both)
+        kept = NonMaxSuppression(bb, pp, most, overlap, least) i = Gather<axis = 1>(kept, two)
+        boxes = Gather(b, i) scores = Gather(p, i)"""
+    stored = {"side": 1.5, "k": [1.0, 1, 1], "zero": [0], "both": [0, 1], "most": [9], "two": 2}
+    io = "(float[3,4] x, float[3] s) => (float[N,4] boxes, float[N] scores)"
+    return model(body, io, overlap=[0.5], least=[0.3], **stored | replaced)
+
+
+@pytest.mark.parametrize(
+    ("factors", "verdict"), [([1, 1.002, 1], "passed"), ([0.8, 1, 1], "failed"), ([1, 1, 0], "failed")]
+)
+def test_overlapping_boxes_may_swap_only_if_they_nearly_tie(factors, verdict):
+    second = 0.899 if verdict == "passed" else 0.8
+    data = {"x": [[1, 1, 101, 101], [1, 1, 101, 141], [151, 151, 201, 201.0]], "s": [0.9, second, 0.7]}
+    assert judged(suppressed(), suppressed(k=factors), data).verdict == verdict
+
+
+def test_a_detector_that_sees_nothing_on_the_samples_leaves_a_doubt():
+    data = samples(best_rows())
+    for sample in data:
+        sample["x"][:, 0] -= 12
+    assert "detects nothing" in judged(best_rows(), best_rows(), data).verification.doubts[0]
+
+
+def test_a_repeated_sample_does_not_make_a_chance_zero_a_small_channel():
+    weight, x = normal(16, 64), normal(1, 16)
+    weight[0, 5] -= (x @ weight)[0, 5] / x[0, 0] - 0.01
+    graph = model("y = MatMul(x, w)", "(float[1,16] x) => (float[1,64] y)", w=weight)
+    assert converted(graph, data=[{"x": x}] * 20, tune=False).report.verdict == "passed"

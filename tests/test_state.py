@@ -146,3 +146,11 @@ def test_a_result_whose_state_cannot_be_fed_back_fails():
     graph = averager("before", "after")
     report = amp.verify(graph, other, data=samples(graph), state="before=after", steps=2)
     assert "to which it is fed back, takes tensor(float16)" in report.problems[0]
+
+
+def test_a_cell_that_wanders_behind_a_tanh_is_judged_by_the_outputs():
+    io = "(float[1,4] x, float[1,4] c0) => (float[1,4] y, float[1,4] cn)"
+    graph, other = (model("s = Add(c0, k) cn = Add(s, x) y = Tanh(cn)", io, k=k) for k in (1.0, 1.1))
+    data = {"x": [[1.0, 2, 3, 4]], "c0": [[100.5] * 4]}
+    assert amp.verify(graph, other, data=data, steps=200).verdict == "passed"
+    assert amp.verify(graph, other, data=data, steps=200, tolerance={"cn": 0.02}).verdict == "failed"

@@ -16,6 +16,7 @@ import numpy as np
 
 from amp.model.formats import Array
 from amp.samples.spool import Values
+from amp.verification.selection import Selection
 
 _BOX = 4  # columns
 _SAME_ROW = 0.1  # of a column's largest value: rows that differ by more in any column are different detections
@@ -90,12 +91,16 @@ def find_layout(values: Values, names: Sequence[str], *, chosen: bool) -> Layout
     return layout if layout.fits(values) else None
 
 
+def beyond_ties(boxes: int, matched: int) -> float:
+    """The share of boxes that are lost, if that is most of them: no near tie explains so much."""
+    return 1 - matched / boxes if boxes - matched > max(matched, _MOST_TIES) else 0.0
+
+
 class Detections:
-    def __init__(
-        self, layout: Layout, samples: Iterable[Values], thresholds: Sequence[float], *, may_move: bool
-    ) -> None:
+    def __init__(self, layout: Layout, samples: Iterable[Values], selection: Selection, *, may_move: bool) -> None:
         """Learns from the original's results which columns hold scores and ids."""
-        self.layout, self._thresholds, self._may_move = layout, (0.0, *thresholds), may_move
+        self.layout, self._thresholds, self._may_move = layout, (0.0, *selection.thresholds), may_move
+        self._suppression = selection.suppression
         self._widths: list[int] = []
         extremes = []
         for values in filter(layout.fits, samples):
@@ -134,10 +139,9 @@ class Detections:
             alike = self._distance(ours[first], theirs[second]) <= np.maximum(worth, _IN_PLACE)
             first, second = first[alike], second[alike]
             pairs.append((first, second))
-            unmatched = np.concatenate([np.delete(our_worth, first), np.delete(their_worth, second)])
-            lost = max(lost, unmatched.max(initial=0), self._disorder(ours, theirs))
-        if boxes - matched > max(matched, _MOST_TIES):  # no near tie explains the loss of most confident rows
-            lost = max(lost, 1 - matched / boxes)
+            gone = self._cost(np.delete(ours, first, 0), np.delete(our_worth, first), theirs)
+            new = self._cost(np.delete(theirs, second, 0), np.delete(their_worth, second), ours)
+            lost = max(lost, gone, new, self._disorder(ours, theirs), beyond_ties(boxes, matched))
         if not self._may_move:
             return Match(expected, actual, 0.0, boxes, matched)
 
@@ -178,6 +182,18 @@ class Detections:
         for threshold in self._thresholds if self._scores.any() else ():
             worth = np.minimum(worth, np.abs(self._score(rows) - threshold) / self._best)
         return worth if lead is None else np.minimum(worth, lead)
+
+    def _cost(self, unmatched: Array, worth: Array, others: Array) -> float:
+        """Of the dearest row that the other side lacks. It is cheap if one of their boxes all but suppresses it."""
+        box = np.flatnonzero(~self._scores & ~self._ids)[:_BOX]
+        if self._suppression is None or len(box) < _BOX or not self._scores.any() or len(worth) > _MOST_SEARCHED:
+            return float(worth.max(initial=0))
+        costs = [0.0]
+        for row, own in zip(unmatched, worth, strict=True):
+            rivals = others[(others[:, self._ids] == row[self._ids]).all(1)]
+            lead = (self._score(row[None]) - self._score(rivals)) / self._best
+            costs.append(np.maximum(lead, self._suppression.shortfall(row[box], rivals[:, box])).min(initial=own))
+        return float(max(costs))
 
     def _disorder(self, ours: Array, theirs: Array) -> float:
         """Where the original gives the best row first, its users may rely on that."""

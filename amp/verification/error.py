@@ -16,6 +16,7 @@ from amp.verification.parts import Parts, Sums
 from amp.verification.scales import Scales
 
 _CENTRED_FROM = 16
+_ONE_POSITION = 4  # times the tolerance; the worst of many positions is well above their average
 _SCORES = (OutputKind.TENSOR, OutputKind.LOGITS, OutputKind.PROBABILITIES)
 
 
@@ -190,9 +191,9 @@ def _centred(want: Array, change: Array, far: Array | None, scales: Scales) -> _
     counts = want.shape[-1] if far is None else np.maximum((~far).sum(-1), 1)
 
     def spread(values: Array) -> Array:
-        """For each row of the batch, its squared norm once each vector has lost its mean."""
+        """Each vector's squared norm once it has lost its mean, with a row for each row of the batch."""
         vectors = np.maximum(np.einsum("...i,...i->...", values, values) - values.sum(-1) ** 2 / counts, 0)
-        return np.asarray(np.reshape(vectors, (len(want) if want.ndim > 1 else 1, -1)).sum(1))
+        return np.asarray(np.reshape(vectors, (len(want) if want.ndim > 1 else 1, -1)))
 
     signal, wrong = spread(want), spread(change)
     # What is constant up to fp32's own noise holds no signal to compare with.
@@ -200,10 +201,16 @@ def _centred(want: Array, change: Array, far: Array | None, scales: Scales) -> _
         return _Found(0.0)
     floor = want.size * float(scales.floor.min()) ** 2
     found = _Found(math.sqrt(wrong.sum() / max(signal.sum(), floor)))
-    if scales.reading.kind is not OutputKind.LOGITS or len(signal) == 1:
+    if scales.reading.kind is not OutputKind.LOGITS or signal.size == 1:
         return found
-    rows = np.sqrt(wrong / np.maximum(signal, 0.01 * signal.mean()))
-    return _worst(found, _Found(float(rows.max()), f"row {rows.argmax()}"))
+    rows = np.sqrt(wrong.sum(1) / np.maximum(signal.sum(1), 0.01 * signal.sum(1).mean()))
+    # A decoder's caller reads one position alone, so a long prompt must not hide its error.
+    positions = np.sqrt(wrong / np.maximum(signal, 0.01 * signal.mean())).max(0) / _ONE_POSITION
+    return _worst(
+        found,
+        _Found(float(rows.max()), f"row {rows.argmax()}" if len(rows) > 1 else None),
+        _Found(float(positions.max()), f"position {positions.argmax()}"),
+    )
 
 
 def _top1(want: Array, got: Array, scales: Scales) -> tuple[_Found, int, int]:

@@ -21,7 +21,7 @@ from amp.verification.error import arrays_in, is_float
 from amp.verification.kinds import read_output
 from amp.verification.pieces import add_labels
 from amp.verification.scales import Scales
-from amp.verification.selection import find_selection, leads
+from amp.verification.selection import Selection, find_selection, leads
 
 _LEADS = "\0leads"
 _BOX = 4
@@ -62,7 +62,7 @@ class Expected:
     """A list of results. Nothing may be added once they have been judged against."""
 
     def __init__(self, guide: Guide, beside: Expected | None = None) -> None:
-        """The results in `beside` count for the scales too."""
+        """For steps over state, `beside` holds the results on the samples, which count for the scales too."""
         self.guide, self._beside = guide, beside
         self._spool = Spool()
 
@@ -92,10 +92,11 @@ class Expected:
         for name, reading in self.guide.readings.items():
             kind = OutputKind.DETECTIONS if name in detections else reading.kind
             scales[name] = Scales(replace(reading, kind=kind))
-        for kept in self._all():
+        samples = len(self._beside or self)
+        for index, kept in enumerate(self._all()):
             for name in scales.keys() & kept.keys():
                 for array in arrays_in(kept[name]):
-                    scales[name].learn(array, kept.get(self.guide.labels.get(name, "")))
+                    scales[name].learn(array, kept.get(self.guide.labels.get(name, "")), is_sample=index < samples)
         return scales
 
     @cached_property
@@ -105,10 +106,10 @@ class Expected:
         chosen = [name for name in guide.selection.outputs if name not in guide.told or name in told]
         layout = find_layout(first, list(dict.fromkeys(told + chosen)), chosen=bool(chosen))
         if layout and (told or self._holds_boxes(layout, first)):
-            return Detections(layout, self._all(), guide.selection.thresholds, may_move=True)
+            return Detections(layout, self._all(), guide.selection, may_move=True)
         heads = (self._as_head(name, first) for name in guide.labels if name not in guide.told)
         layout = next(filter(None, heads), None)
-        return Detections(layout, self._all(), (), may_move=False) if layout else None
+        return Detections(layout, self._all(), Selection(), may_move=False) if layout else None
 
     def _all(self) -> Iterator[Values]:
         if self._beside:

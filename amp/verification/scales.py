@@ -23,7 +23,7 @@ _NOISE = 1e-6  # of the output's size
 _LEAST_CHANCE = 0.01  # probabilities that never reach this all mean "no"
 _MANY = 16  # values; more are not all near zero by chance
 _CHANNEL_SPREAD = 2  # channels within this factor of the usual size are of one kind
-_LARGEST_ID = 2**20  # beyond this, fp32 has so few digits left that any value may be whole
+_LARGEST_ID = 2**23  # beyond this, every fp32 value is whole
 _COLUMNS = 16  # a table of boxes, scores and ids has at most this many
 
 
@@ -34,6 +34,7 @@ class Scales:
         self.reading, self.pieces = reading, len(reading.chances)
         self._sizes: dict[int | None, list[Array]] = {None: [], 0: []}
         self._channels: dict[int, Sums] = {}
+        self._seen: set[bytes] = set()
         self._peaks = np.zeros((self.pieces, 1))
         self._all_whole = np.ones(self.pieces, bool)
         self._whole_columns: Array | None = None
@@ -44,11 +45,11 @@ class Scales:
         """Whether the last axis holds a distribution."""
         self.chances = np.array(reading.chances)[:, None]
 
-    def learn(self, values: Array, labels: Array | None = None) -> None:
-        """Take in one of the original's tensors."""
+    def learn(self, values: Array, labels: Array | None = None, *, is_sample: bool = True) -> None:
+        """Take in one of the original's tensors: of a sample, or of a later step that follows from the samples."""
         if values.size and values.dtype.kind == "f":
             with np.errstate(all="ignore"):
-                self._learn(np.atleast_1d(values.astype(np.float64)), labels)
+                self._learn(np.atleast_1d(values.astype(np.float64)), labels, is_sample)
 
     @cached_property
     def largest_chance(self) -> float:
@@ -110,26 +111,31 @@ class Scales:
         """A channel is as large, beside the rest of its piece, as it is over all samples."""
         pooled = self._channels[axis]
         whole = Sums(*(total.sum(1, keepdims=True) for total in pooled)).rms
-        own = pooled.rms * _CHANNEL_SPREAD * _by_chance(pooled.nonzero, pooled.nonzero.shape[1])
+        spread = 1 + _CHANNEL_SPREAD * pooled.rms / whole  # the usual size at half of it, and no favour far below
+        own = pooled.rms * spread * _by_chance(pooled.nonzero, pooled.nonzero.shape[1])
         share = np.where(pooled.rms > self._noise, np.minimum(own / whole, 1), 1)
         return np.asarray(np.maximum(np.maximum(sums.rms, share * np.maximum(whole, of_pieces)), self.floor))
 
-    def _learn(self, values: Array, labels: Array | None) -> None:
+    def _learn(self, values: Array, labels: Array | None, is_sample: bool) -> None:
         far = far_values(values)
         if far is not None:
             values = np.where(far, 0, values)
         parts, squares = Parts(values.shape, labels, self.pieces), np.square(values)
         pieces = parts.sums(values, squares, None).rms
+        # A channel that is small by chance stays so when a sample repeats, which must not pass for evidence.
+        is_news = is_sample and pieces.tobytes() not in self._seen
+        self._seen.add(pieces.tobytes())
         self._sizes[None].append(pieces)
         self._sizes[0].append(_thinned(parts.sums(values, squares, 0).rms) if values.ndim > 1 else pieces)
-        self._learn_channels(parts, values, squares)
+        if is_news:
+            self._learn_channels(parts, values, squares)
         for piece in range(self.pieces):
             own = parts.select(values, piece)
             self._peaks[piece] = max(self._peaks[piece, 0], own.max(initial=0), -own.min(initial=0))
             self._all_whole[piece] = self._all_whole[piece] and _is_whole(own)
         self._learn_columns(values)
         self.sums_to_one = self.sums_to_one and values.shape[-1] > 1 and np.allclose(values.sum(-1), 1, atol=1e-3)
-        self._shape = values.shape
+        self._shape = values.shape if is_news else self._shape
 
     def _learn_channels(self, parts: Parts, values: Array, squares: Array) -> None:
         """An axis whose size differs between samples is a length, and has no channels."""
@@ -153,7 +159,7 @@ class Scales:
         elif len(shape) == 3:
             axes = [1, last]
         else:  # a picture's channels come first or last, and its width has none
-            axes = [1, last] if shape[last] < shape[1] else [1]
+            axes = [1, last] if shape[last] < max(shape[1], _COLUMNS) else [1]
         return [axis for axis in axes if shape[axis] > 1]
 
     def _learn_columns(self, values: Array) -> None:

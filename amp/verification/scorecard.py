@@ -9,7 +9,7 @@ from dataclasses import replace
 from amp.choices import OutputKind
 from amp.samples.spool import Values
 from amp.verification.criteria import Bound
-from amp.verification.detections import Match
+from amp.verification.detections import Match, beyond_ties
 from amp.verification.error import Difference, compare, is_float
 from amp.verification.expected import Expected
 from amp.verification.findings import OutputCheck
@@ -88,9 +88,10 @@ class _Tally:
     def with_match(self, difference: Difference, match: Match) -> list[Difference]:
         self._boxes = (self._boxes or 0) + match.boxes
         self._matched_boxes = (self._matched_boxes or 0) + match.matched_boxes
-        if match.lost <= difference.error:
+        lost = max(match.lost, beyond_ties(self._boxes, self._matched_boxes))
+        if lost <= difference.error:
             return [difference]
-        return [replace(difference, error=match.lost, part="a detection that is lost, new or out of order")]
+        return [replace(difference, error=lost, part="a detection that is lost, new or out of order")]
 
     def add(self, index: int, differences: list[Difference]) -> float:
         """Returns this sample's score."""

@@ -19,6 +19,29 @@ _KEEP_ROWS = MOVES | ELEMENTWISE | {*_CHOOSERS, "Clip"}
 
 
 @dataclass(frozen=True)
+class Suppression:
+    """How a NonMaxSuppression drops a box that a better one covers."""
+
+    overlap: float
+    centred: bool
+    """Whether a box is its centre and size, and not two corners."""
+
+    def shortfall(self, box: Array, others: Array) -> Array:
+        """By how much each of the others' intersection over union with the box is too small to drop it."""
+        (low, high), (their_low, their_high) = self._corners(box), self._corners(others)
+        shared = np.maximum(np.minimum(high, their_high) - np.maximum(low, their_low), 0).prod(-1)
+        union = (high - low).prod(-1) + (their_high - their_low).prod(-1) - shared
+        shortfall = np.maximum(self.overlap - shared / np.maximum(union, 1e-30), 0)
+        return np.asarray(np.where(shared > 0, shortfall, 1))
+
+    def _corners(self, boxes: Array) -> tuple[Array, Array]:
+        first, second = boxes[..., :2], boxes[..., 2:]
+        if self.centred:
+            return first - second / 2, first + second / 2
+        return np.minimum(first, second), np.maximum(first, second)
+
+
+@dataclass(frozen=True)
 class Selection:
     outputs: tuple[str, ...] = ()
     """Those that hold a row for each chosen candidate."""
@@ -26,6 +49,7 @@ class Selection:
     """The scores at which a candidate drops out."""
     top_k: Node | None = None
     """The TopK that orders the rows, if nothing else chooses among them afterwards."""
+    suppression: Suppression | None = None
 
 
 def find_selection(view: View) -> Selection:
@@ -45,7 +69,18 @@ def find_selection(view: View) -> Selection:
     thresholds = [threshold for node in choosers for threshold in _thresholds(view, node)]
     last = choosers[-1]
     is_ranked = last.op == "TopK" and last.scope is view.root and attribute(last.proto, "sorted", 1)
-    return Selection(tuple(name for name in outputs if name in chosen), tuple(thresholds), last if is_ranked else None)
+    suppressions = (_suppression(view, node) for node in choosers if node.op == "NonMaxSuppression")
+    return Selection(
+        outputs=tuple(name for name in outputs if name in chosen),
+        thresholds=tuple(thresholds),
+        top_k=last if is_ranked else None,
+        suppression=next(filter(None, suppressions), None),
+    )
+
+
+def _suppression(view: View, node: Node) -> Suppression | None:
+    overlap = scalar(view, node.inputs[3]) if len(node.inputs) > 3 else None
+    return None if overlap is None else Suppression(overlap, bool(attribute(node.proto, "center_point_box", 0)))
 
 
 def leads(top_k: Node, candidates: Array, chosen: Array) -> Array:
