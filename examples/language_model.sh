@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Export a language model, record a script that uses it, convert its folder, and compare the text.
 #     language_model.sh [MODEL_ON_THE_HUB]
-# Needs `pip install "optimum-onnx[onnxruntime]"`. Writes model/, samples/ and model.fp16/ to the current folder.
+# Needs amp and `pip install "optimum-onnx[onnxruntime]"`, in an environment without the `examples` extra, whose
+# tokenizers is too new for optimum. Writes model/, samples/ and model.fp16/ to the current folder.
 set -euo pipefail
 name=${1:-HuggingFaceTB/SmolLM2-135M-Instruct}
 script=$(dirname "$0")/generate.py

@@ -48,6 +48,16 @@ def test_minilm(folder, capsys):
     assert Path("minilm.fp16.onnx").stat().st_size < 47e6
 
 
+@pytest.mark.skipif(not os.environ.get("AMP_TEST_NETWORK"), reason="fetches 350 MB; set AMP_TEST_NETWORK=1")
+def test_the_language_model(folder):
+    pytest.importorskip("optimum.onnxruntime")
+    command = ["bash", EXAMPLES / "language_model.sh", "distilbert/distilgpt2"]
+    ran = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert any(line.startswith("passed") for line in ran.stdout.splitlines())
+    assert ran.stdout.endswith("the text is the same\n")
+
+
 @pytest.mark.parametrize(("replaced", "code"), [({}, 0), ({"w1": np.eye(64) * 1e30, "w2": np.eye(64) * 1e-30}, 1)])
 def test_the_pipeline_is_green_on_a_good_model_and_red_on_a_broken_one(folder, replaced, code):
     onnx.save(mlp(**replaced), "model.onnx")
