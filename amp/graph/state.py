@@ -49,16 +49,17 @@ def find_pairs(view: View, named: Iterable[tuple[str, str]] = ()) -> tuple[Pair,
     return tuple(pairs)
 
 
-def hidden_states(view: View, pairs: Sequence[Pair]) -> set[str]:
-    """The state outputs that reach the other outputs only through a squash, as an LSTM's cell does.
+def hidden_states(view: View, pairs: Sequence[Pair], *, is_cache: bool) -> set[str]:
+    """The state outputs of which only the effect on the other outputs matters.
 
-    Such a value may wander far without any effect, so only its effect on the other outputs can be judged.
+    Those are a cache that is read again, and a state that is read only through a squash, as an LSTM's cell is.
     """
     results = {value.name for value in view.root.graph.output} - {pair.output for pair in pairs}
     hidden = set()
     for pair in pairs:
         unsquashed = view.downstream([pair.input], lambda step: step.node.op not in _SQUASHES)
-        if results.isdisjoint(unsquashed) and not results.isdisjoint(view.downstream([pair.input])):
+        is_read = not results.isdisjoint(view.downstream([pair.input]))
+        if is_read and (is_cache or results.isdisjoint(unsquashed)):
             hidden.add(pair.output)
     return hidden
 

@@ -92,7 +92,7 @@ def _samples(found: Verification) -> str:
     inputs_by_shapes = defaultdict(list)
     for name, tried in shapes_by_input.items():
         inputs_by_shapes[first_few(list(tried), 3)].append(name)
-    inputs = [f"{first_few(names, 3)}: {tried}" for tried, names in inputs_by_shapes.items()]
+    inputs = [f"{first_few(names, 3 if len(names) <= 3 else 1)}: {tried}" for tried, names in inputs_by_shapes.items()]
     return f"{samples} ({first_few(inputs, 4, '; ')})" if inputs else samples
 
 
@@ -180,7 +180,7 @@ def remarks(report: Report, limit: int) -> list[Line]:
 
 
 def _state(state: StateCheck) -> list[Line]:
-    pairs = first_few([f"{pair.output} to {pair.input}" for pair in state.pairs], 2)
+    pairs = first_few([f"{pair.output} to {pair.input}" for pair in state.pairs], 2 if len(state.pairs) == 2 else 1)
     found = sum(pair.found for pair in state.pairs)
     source = "" if not found else " (found by amp)" if found == len(state.pairs) else f" ({found:,} found by amp)"
     lines = [Line("state", f"{pairs}{source}: {steps_result(state)}")]

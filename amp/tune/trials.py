@@ -73,7 +73,7 @@ class Trials:
             scores = [card.add(index, run(self._reference.samples[index])) for index in self._ranked]
             if rollout and self._drift:
                 steps = _steps_that_show(self._drift, rollout)
-                scores.append(rollout.judge(run, self._tolerance, steps=steps, ignoring_metric=True).score)
+                scores.append(rollout.judge(run, self._tolerance, glance_at=steps).score)
         except RunError:
             return math.inf  # rounding changed a shape or an index
         return max(scores)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,6 +10,7 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from amp.choices import OutputKind
+from amp.graph.state import Pair
 from amp.graph.view import View
 from amp.model.builder import Builder, Names
 from amp.model.formats import Array
@@ -30,12 +31,13 @@ _BOX = 4
 class Guide:
     """What the graph tells of the outputs. It adds to the original the outputs that tell the rest."""
 
-    def __init__(self, view: View, model: Model, criteria: Criteria, state: Collection[str]) -> None:
+    def __init__(self, view: View, model: Model, criteria: Criteria, pairs: Iterable[Pair]) -> None:
         """Edits `model`, which is the twin of the view's."""
         names = list(dict.fromkeys(value.name for value in view.root.graph.output))
         self.told = {name: kind for name in names if (kind := criteria.kind_of(name))}
         """The kinds that the user gave."""
-        self.readings = {name: read_output(view, name, self.told.get(name), is_state=name in state) for name in names}
+        inputs = {pair.output: pair.input for pair in pairs}
+        self.readings = {name: read_output(view, name, self.told.get(name), inputs.get(name)) for name in names}
         self.selection = find_selection(view)
         out = Builder(model.proto, model.proto.graph, Names(model.proto.graph))
         self.labels = {}

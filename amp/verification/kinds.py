@@ -46,9 +46,11 @@ class Reading:
     is_state: bool = False
 
 
-def read_output(view: View, name: str, kind: OutputKind | None, *, is_state: bool) -> Reading:
+def read_output(view: View, name: str, kind: OutputKind | None, fed_back_to: str | None) -> Reading:
     """`kind` is the user's word, if there is one."""
-    packing = find_packing(view, name)
+    packing, is_state = find_packing(view, name), fed_back_to is not None
+    if fed_back_to in packing.sources:  # a cache: the steps that follow show whether its new piece is good enough
+        packing = Packing((name,))
     chances = tuple(source in view.once(_chances) for source in packing.sources)
     if kind is None:
         kind = OutputKind.TENSOR if is_state else _inferred(view, name)

@@ -59,7 +59,7 @@ class Reference:
         self.view, self.samples, self.bench = view, samples, bench
         self.pairs = find_pairs(view, bench.criteria.judging.state)
         twin = emulated(view, Arithmetic())
-        self.outputs = Expected(Guide(view, twin, bench.criteria, [pair.output for pair in self.pairs]))
+        self.outputs = Expected(Guide(view, twin, bench.criteria, self.pairs))
         self.rollout: Rollout | None = None
         self.metric: float | None = None
         with explained(view), open_runner(twin, bench.cpu, original=True) as runner:

@@ -7,6 +7,7 @@ near tie does not make all later steps incomparable.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from amp.errors import InputError
 from amp.graph.state import Pair, hidden_states
 from amp.graph.traffic import count_traffic
 from amp.graph.view import View
+from amp.model.formats import Array
 from amp.runtime.sessions import RunError
 from amp.samples.samples import Samples
 from amp.samples.spool import Spool, Values
@@ -25,16 +27,16 @@ from amp.settings import Progress
 from amp.verification.criteria import Criteria
 from amp.verification.error import arrays_in
 from amp.verification.expected import Expected
-from amp.verification.findings import StateCheck, StatePair
+from amp.verification.findings import OutputCheck, StateCheck, StatePair
 from amp.verification.scorecard import Scorecard
-from amp.verification.stepping import Decoder, Stepper, cache_growth, fed_back, first_sample
+from amp.verification.stepping import Decoder, Stepper, cache_growth, fed_back, first_sample, last_position
 
 Run = Callable[[Values], Values]
 
 FIXED_STEPS, GROWING_STEPS = 5000, 32
 _FEWEST_STEPS = 4
 _AFFORDABLE_SECONDS = 40.0
-_JUDGED_STEPS = 128
+_JUDGED_STEPS, _GLANCES, _WINDOW = 128, 6, 8
 # A nudge as small as fp32's own rounding must not grow this much in so many steps.
 _NUDGE, _CHAOS, _NUDGED_STEPS = 1e-6, 1e-2, 256
 
@@ -59,7 +61,10 @@ class Rollout:
         self._start = samples[first_sample(samples, pairs)]
         scores = (OutputKind.LOGITS, OutputKind.PROBABILITIES)
         self._scores = [name for name, reading in on_samples.guide.readings.items() if reading.kind in scores]
-        self._hidden = hidden_states(view, pairs)
+        self._hidden: set[str] = set()
+        self._windowed: str | None = None
+        """The logits of a decoder with a cache, which are judged several steps at a time, as a prompt's are."""
+        self._tokens: list[Array] = []
         self._decoder: Decoder | None = None
         self._stepper: Stepper | None = None
         self._script = Spool()
@@ -74,8 +79,9 @@ class Rollout:
         """Why the drift cannot be judged."""
 
     def record(self, original: Run, progress: Progress) -> None:
-        feeds, planned, judged = self._start, 2, {1}
-        early_feeds = None
+        """Run the original, and keep the script."""
+        feeds, planned, to_judge = self._start, 1, {1}
+        window, early_feeds, unjudged = _Window(), None, None
         while self.steps < planned:
             progress("feeding back the original's state", self.steps, planned)
             try:
@@ -88,19 +94,23 @@ class Rollout:
             self.steps += 1
             if self.steps == 1:
                 self._learn(feeds, outputs)
-            if self.steps in judged:
-                self._judged[self.steps] = len(self._expected)
-                self._expected.append(outputs)
             assert self._stepper is not None
             inputs = self._stepper.after(self.steps, feeds, outputs)
             feeds = inputs | fed_back(self._pairs, feeds, outputs)
-            if self._grows:
-                self._script.append(inputs)
             if self.steps == 1:
                 planned = self._planned(feeds)
-                judged = _steps_to_judge(planned)
+                to_judge = _steps_to_judge(planned, in_windows=self._windowed is not None)
+            if self._grows:
+                self._script.append(inputs)
+            if self._decoder:
+                self._tokens.append(self._decoder.chosen(outputs))
             if self.steps <= _NUDGED_STEPS:
                 early_feeds = feeds
+            unjudged = window.widened(outputs, self._windowed)
+            if self.steps in to_judge:
+                self._keep(unjudged)
+        if unjudged and self.steps not in self._judged:
+            self._keep(unjudged)
         if early_feeds and not (self._grows or self.doubt):
             self._check_for_chaos(original, early_feeds)
 
@@ -109,39 +119,51 @@ class Rollout:
         run: Run,
         tolerance: float,
         *,
-        steps: int | None = None,
+        glance_at: int | None = None,
         give_up_at: float = np.inf,
-        ignoring_metric: bool = False,
         on_judged: Callable[[int, Values], None] = lambda step, outputs: None,
     ) -> Drift:
-        """Run a model through the script, or its first `steps`. It ends early at a score of `give_up_at`."""
+        """Run a model through the script. It ends early at a score of `give_up_at`.
+
+        A glance, which is for ranking, ends at that step, judges a few, and goes by output error under any metric.
+        """
+        if self.doubt:
+            return Drift(self._check((), ()), {})
+        judged = list(self._judged)
+        if glance_at:
+            judged = [step for step in judged if step <= glance_at] or judged[:1]
+            judged = judged[:: -max(len(judged) // _GLANCES, 1)]
         floats = self._expected.floats
-        bounds = self._criteria.bounds(floats, tolerance, ignoring_metric=ignoring_metric, hidden=self._hidden)
-        card = Scorecard(self._expected, bounds)
-        scores, agreements = {}, {}
-        for step, outputs, _ in self._play(run, 0 if self.doubt else min(steps or self.steps, self.steps)):
-            if step not in self._judged:
-                continue
-            on_judged(step, outputs)
-            scores[step] = card.add(self._judged[step], outputs)
-            if scores[step] >= give_up_at:
-                break
+        bounds = self._criteria.bounds(floats, tolerance, ignoring_metric=bool(glance_at), hidden=self._hidden)
+        card, window = Scorecard(self._expected, bounds), _Window()
+        scores, agreements = {}, []
+        for step, outputs, _ in self._play(run, max(judged)):
             if self._decoder:
-                wanted = self._decoder.chosen(self._expected[self._judged[step]])
-                agreements[step] = wanted == self._decoder.chosen(outputs)
+                agreements.append(self._tokens[step - 1] == self._decoder.chosen(outputs))
+            outputs = window.widened(outputs, self._windowed)
+            if step in judged:
+                on_judged(step, outputs)
+                scores[step] = card.add(self._judged[step], outputs)
+                if scores[step] >= give_up_at:
+                    break
+        return Drift(self._check(card.checks(), agreements), scores)
+
+    def _check(self, outputs: Sequence[OutputCheck], agreements: Sequence[Array]) -> StateCheck:
         steps_judged, named = list(self._judged), dict(self._criteria.judging.state)
-        checks = [replace(check, worst_sample=steps_judged[check.worst_sample]) for check in card.checks()]
-        check = StateCheck(
+        return StateCheck(
             pairs=tuple(StatePair(pair.input, pair.output, found=pair.input not in named) for pair in self._pairs),
             steps=0 if self.doubt else self.steps,
             wanted_steps=self._wanted,
             grows=self._grows,
-            outputs=tuple(checks) if scores else (),
-            tokens=sum(agree.size for agree in agreements.values()),
-            agreeing_tokens=sum(int(agree.sum()) for agree in agreements.values()),
-            first_changed_step=next((step for step, agree in agreements.items() if not agree.all()), None),
+            outputs=tuple(replace(check, worst_sample=steps_judged[check.worst_sample]) for check in outputs),
+            tokens=sum(agree.size for agree in agreements),
+            agreeing_tokens=sum(int(agree.sum()) for agree in agreements),
+            first_changed_step=next((step for step, agree in enumerate(agreements, 1) if not agree.all()), None),
         )
-        return Drift(check, scores)
+
+    def _keep(self, outputs: Values) -> None:
+        self._judged[self.steps] = len(self._expected)
+        self._expected.append(outputs)
 
     def _play(self, run: Run, steps: int, nudge: float = 0.0) -> Iterator[tuple[int, Values, Values]]:
         """Each step's number, its outputs, and the state that it leaves."""
@@ -159,6 +181,9 @@ class Rollout:
         self._grows = cache_growth(self._pairs, feeds, outputs) is not None
         self._decoder = Decoder.find(feeds, outputs, self._scores)
         self._stepper = Stepper(self._samples, self._pairs, feeds, self._decoder, grows=self._grows)
+        self._hidden = hidden_states(self._view, self._pairs, is_cache=self._grows)
+        if self._decoder and self._grows and self._decoder.logits not in self._expected.guide.labels:
+            self._windowed = self._decoder.logits
 
     def _planned(self, second_step: Values) -> int:
         shapes = {name: value.shape for name, value in second_step.items() if isinstance(value, np.ndarray)}
@@ -189,8 +214,24 @@ class Rollout:
                     )
 
 
-def _steps_to_judge(steps: int) -> set[int]:
+class _Window:
+    """The logits of the last few steps."""
+
+    def __init__(self) -> None:
+        self._logits: deque[Array] = deque(maxlen=_WINDOW)
+
+    def widened(self, outputs: Values, name: str | None) -> Values:
+        if name is None:
+            return outputs
+        self._logits.append(last_position(outputs[name]))
+        return outputs | {name: np.concatenate(self._logits, 1)}
+
+
+def _steps_to_judge(steps: int, *, in_windows: bool) -> set[int]:
     """Evenly spaced ones, and more of the early ones, where the tuner looks."""
+    if in_windows:
+        stride = _WINDOW * math.ceil(steps / _WINDOW / _JUDGED_STEPS)
+        return set(range(stride, steps + 1, stride))
     spaced = (*np.linspace(1, steps, _JUDGED_STEPS), *np.geomspace(1, steps, _JUDGED_STEPS // 4))
     return {round(step) for step in spaced}
 

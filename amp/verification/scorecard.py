@@ -10,7 +10,7 @@ from amp.choices import OutputKind
 from amp.samples.spool import Values
 from amp.verification.criteria import Bound
 from amp.verification.detections import Match, beyond_ties
-from amp.verification.error import Difference, compare, is_float
+from amp.verification.error import Difference, compare
 from amp.verification.expected import Expected
 from amp.verification.findings import OutputCheck
 
@@ -24,14 +24,10 @@ class Scorecard:
         self._charged = [name for name in members if floats[name]] or list(members)
         """The outputs that answer for lost detections."""
 
-    def add(self, index: int, actual: Values, against: Values | None = None) -> float:
-        """This sample's score: up to 1 passes. `against` takes the place of the original's outputs."""
+    def add(self, index: int, actual: Values) -> float:
+        """This sample's score: up to 1 passes."""
         expected, leads = self._expected.with_aids(index)
         labels, detections = self._expected.guide.labels, self._expected.detections
-        for name in self._tallies.keys() & expected.keys() if against else ():
-            assert against is not None
-            if is_float(expected[name]) == is_float(against[name]) and _shape(expected[name]) == _shape(against[name]):
-                expected[name] = against[name]
         match = None
         if detections:
             riders = [labels[name] for name in detections.layout.names if name in labels]
@@ -51,10 +47,6 @@ class Scorecard:
     def checks(self) -> tuple[OutputCheck, ...]:
         scales = self._expected.scales
         return tuple(tally.check(name, scales[name].reading.kind) for name, tally in self._tallies.items())
-
-
-def _shape(value: object) -> object:
-    return getattr(value, "shape", None)
 
 
 def _score(difference: Difference, bound: Bound) -> float:

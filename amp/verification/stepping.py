@@ -63,8 +63,12 @@ class Decoder:
 
     def chosen(self, outputs: Values) -> Array:
         """The likeliest next token for each row of the batch, as a column."""
-        logits = outputs[self.logits]
-        return np.asarray(logits.reshape(len(logits), -1, logits.shape[-1])[:, -1:].argmax(-1))
+        return np.asarray(last_position(outputs[self.logits]).argmax(-1))
+
+
+def last_position(logits: Array) -> Array:
+    """As [batch, 1, token]."""
+    return logits.reshape(len(logits), -1, logits.shape[-1])[:, -1:]
 
 
 class Stepper:
