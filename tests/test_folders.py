@@ -136,6 +136,20 @@ def test_an_option_that_names_a_tensor_is_for_the_models_that_have_it(export, cl
     assert cli("convert", "app", "--data", "samples", "--tolerance", "absent=0.01").code == 2
 
 
+@pytest.mark.parametrize("pattern", ["past*", "present*"])
+def test_a_cache_that_passes_between_models_keeps_one_type(folder, pattern):
+    first = model('"present.0" = MatMul(x, w)', '(float[N,4] x) => (float[N,4] "present.0")')
+    later = model('y = MatMul("past_key_values.0", w)', '(float[N,4] "past_key_values.0") => (float[N,4] y)')
+    Path("app").mkdir()
+    onnx.save(first, "app/first.onnx")
+    onnx.save(later, "app/later.onnx")
+    reports = amp.convert("app", output="out", verify=False, io={pattern: "low"}).reports
+    [cache] = InferenceSession("out/first.onnx").run(None, {"x": np.ones((1, 4), np.float32)})
+    [y] = InferenceSession("out/later.onnx").run(None, {"past_key_values.0": cache})
+    assert (cache.dtype, y.dtype) == (np.float16, np.float32)
+    assert sum("this end follows it" in note for report in reports for note in report.notes) == 1
+
+
 def test_a_model_of_a_folder_may_have_its_own_configuration(export, cli):
     Path("pyproject.toml").write_text(
         '[tool.amp]\ndata = "samples"\nmodels = ["app", { model = "app/encoder.onnx", level = "weights" }]'

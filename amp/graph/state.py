@@ -43,7 +43,7 @@ def find_pairs(view: View, named: Iterable[tuple[str, str]] = ()) -> tuple[Pair,
         if not _fits(view, pair):
             raise InputError(f"--state: {pair.output!r} has not the type and shape that {pair.input!r} takes")
         pairs.append(pair)
-    for pair in (*_by_name(inputs, outputs), *_by_recurrent_ops(view, inputs, outputs)):
+    for pair in (*pairs_by_name(inputs, outputs), *_by_recurrent_ops(view, inputs, outputs)):
         if is_free(pair) and _fits(view, pair):
             pairs.append(pair)
     return tuple(pairs)
@@ -77,7 +77,7 @@ def _fits(view: View, pair: Pair) -> bool:
     return len(before) == len(after) and all(None in sizes or sizes[0] == sizes[1] for sizes in axes)
 
 
-def _by_name(inputs: list[str], outputs: list[str]) -> Iterator[Pair]:
+def pairs_by_name(inputs: list[str], outputs: list[str]) -> Iterator[Pair]:
     """Such as past_key_values.0.key and present.0.key, h0 and hn, or state and stateN."""
     by_stem = {_stem(name, _AFTER): name for name in outputs if _AFTER.intersection(_words(name))}
     for name in inputs:

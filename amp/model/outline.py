@@ -27,6 +27,8 @@ class Outline:
     data_names: frozenset[str] = frozenset()
     inputs: frozenset[str] = frozenset()
     outputs: frozenset[str] = frozenset()
+    fp32_io: frozenset[str] = frozenset()
+    """The inputs and outputs that are fp32 tensors."""
     nodes: frozenset[str] = frozenset()
     """The names of its nodes and of their outputs."""
 
@@ -41,12 +43,14 @@ def outline(path: Path) -> Outline:
     except InputError as error:
         return Outline(path, problem=str(error))
     nodes = [*walk.nodes(proto.graph), *(node for function in proto.functions for node in function.node)]
+    interface = (*proto.graph.input, *proto.graph.output)
     return Outline(
         path,
         variant=_variant(proto, {node.op_type for node in nodes}),
         data_names=frozenset(data_names_of(proto)),
         inputs=frozenset(value.name for value in proto.graph.input),
         outputs=frozenset(value.name for value in proto.graph.output),
+        fp32_io=frozenset(value.name for value in interface if value.type.tensor_type.elem_type == FLOAT),
         nodes=frozenset(name for node in nodes for name in (node.name, *node.output)),
     )
 

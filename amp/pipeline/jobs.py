@@ -11,8 +11,10 @@ from amp.choices import Verdict
 from amp.model.outline import Outline
 from amp.pipeline.convert import convert
 from amp.pipeline.request import Request
+from amp.pipeline.shared_cache import followers
 from amp.policy.policy import matches
 from amp.report.report import Report
+from amp.report.wording import first_few
 from amp.samples.axes import CannotMakeUp
 from amp.samples.recordings import samples_for
 from amp.settings import Progress, Settings
@@ -37,7 +39,8 @@ def jobs_for(models: Sequence[tuple[Outline, Settings]], others: Sequence[Path] 
     paths = [*(model.path for model, _ in models), *others]
     jobs = []
     for index, (model, settings) in enumerate(models):
-        job = Job(model.path, settings, is_one_of_several=True).with_settings(**_own_names(model, settings, models))
+        job = _with_shared_cache(Job(model.path, settings, is_one_of_several=True), model, models)
+        job = job.with_settings(**_own_names(model, job.settings, models))
         for option in ("data", "eval_data"):
             given = settings.values.get(option, ())
             own = tuple(found for source in given for found in samples_for(source, paths, index))
@@ -65,6 +68,19 @@ def _unverified(job: Job, progress: Progress) -> Report:
     kept = {given.name: given.value for given in job.settings.given if not given.option.needs_verifying}
     report = convert(job.model, Request(Settings.of(kept | {"verify": False, "progress": progress}))).report
     return report if report.verdict is Verdict.FAILED else replace(report, verdict=Verdict.INCONCLUSIVE)
+
+
+def _with_shared_cache(job: Job, model: Outline, models: Sequence[tuple[Outline, Settings]]) -> Job:
+    rules, following = [], []
+    for pattern, mode in job.settings.precision.io:
+        sharing = [other for other, theirs in models if (pattern, mode) in theirs.precision.io]
+        names = followers(model, pattern, sharing)
+        rules += [(name, mode) for name in (pattern, *names)]
+        following += names
+    if not following:
+        return job
+    note = f"--io names one end of a cache in another model, so this end follows it: {first_few(following, 3)}"
+    return job.with_settings(io=tuple(rules)).with_note(note)
 
 
 def _own_names(model: Outline, settings: Settings, models: Sequence[tuple[Outline, Settings]]) -> dict[str, Any]:
