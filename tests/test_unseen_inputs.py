@@ -215,3 +215,18 @@ def test_a_product_that_picks_single_tokens_does_not_grow(picks, grows):
     graph = model("s = MatMul(picks, x) y = MatMul(s, w)", "(float[F,T] picks, float[T,4] x) => (float[F,4] y)")
     result = converted(graph, data={"picks": picks.astype(np.float32), "x": abs(normal(8, 4, scale=100))})
     assert bool(result.report.rescaled_nodes) == grows
+
+
+@pytest.mark.parametrize(("scanned", "grows"), [("x", True), ("layers", False)])
+def test_a_state_that_adds_up_grows_with_its_steps(scanned, grows):
+    graph = model(
+        f"""first = ReduceMax<keepdims = 0>(x, tokens)
+        s = Scan(first, {scanned}) <num_scan_inputs = 1, body = step (float[4] sum, float[4] term) => (float[4] more) {{
+            more = Add(sum, term)
+        }}>
+        y = MatMul(s, w)""",
+        "(float[T,4] x) => (float[4] y)",
+        tokens=[0],
+        layers=np.ones((3, 4)),
+    )
+    assert bool(converted(graph, data={"x": abs(normal(8, 4, scale=100))}).report.rescaled_nodes) == grows

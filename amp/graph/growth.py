@@ -96,17 +96,22 @@ class Growth:
                 self._note_weights(node)
 
     def _control_flow(self, node: Node) -> None:
-        has_fixed_steps = node.op == "Loop" and node.inputs[0] in self._view.constants
         for lane in node.lanes:
             factor = self._largest(lane.reads)
             step = made_by(self._view, lane.reads[-1], "Add", "Sub", "Sum") if lane.ports and lane.exits else None
-            if step and lane.writes[-1] in step.inputs and not has_fixed_steps:  # it adds up over the steps
-                factor *= self._stretch(None)
+            if step and lane.writes[-1] in step.inputs:  # it adds up over the steps
+                factor *= self._stretch(self._steps(node))
             self._factors.update(dict.fromkeys(lane.writes, factor))
         for body in node.bodies:
             self._scope(body)
         for lane in node.lanes:
             self._factors.update(dict.fromkeys(lane.writes, self._largest(lane.reads)))
+
+    def _steps(self, node: Node) -> Dim | None:
+        if node.op == "Scan":
+            return self._dim(node.inputs[-1], attribute(node.proto, "scan_input_axes", [0])[-1])
+        count = self._symbolic.value(node.inputs[0])
+        return None if count is None or count.size != 1 else count.item()
 
     def _result(self, node: Node) -> float:
         view, op, result = self._view, node.op, node.outputs[0]
