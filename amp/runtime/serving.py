@@ -80,6 +80,8 @@ def _options(load: Load) -> Any:
     if load.as_deployed:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, amp needs the cores
+        # It changes no result, and holds a second copy of the activations. Other providers are timed, so they keep it.
+        options.enable_mem_pattern = load.provider != CPU
     else:
         # The optimiser would fuse the roundings away.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
