@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,7 @@ from amp.runtime.insides.opening import open_fp32_kernels
 from amp.runtime.runner import emulated, open_runner
 from amp.runtime.sessions import Runtime
 from amp.samples.samples import Samples
+from amp.samples.spool import Values
 from amp.settings import Progress
 
 
@@ -29,6 +31,7 @@ def calibrate(
     scaling: LossScaling | None = None,
     *,
     inside: Inside,
+    on_outputs: Callable[[int, Values], None] = lambda index, outputs: None,
 ) -> Measures:
     """`inside` says which totals the target's kernels hold in 16 bits."""
     model, watcher = emulated(view, Arithmetic(inside=inside)), Watcher(view, ranges=True)
@@ -38,7 +41,9 @@ def calibrate(
         for index in range(len(samples)):
             progress("calibrating", index, len(samples))
             with explained(view, samples.labels[index]):
-                watcher.absorb(probes.read(runner.run(samples[index])[probes.output]))
+                outputs = runner.run(samples[index])
+            watcher.absorb(probes.read(outputs[probes.output]))
+            on_outputs(index, outputs)
     return replace(watcher.measures(), input_shapes=longest_axes(samples), made_up=samples.origin is Origin.MADE_UP)
 
 

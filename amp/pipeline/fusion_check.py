@@ -7,11 +7,14 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
 
-from amp.errors import one_line
+from amp.errors import InputError, one_line
+from amp.graph.costs import Measures
 from amp.graph.view import View
+from amp.measure.calibrate import calibrate
 from amp.policy.targets import Arithmetic
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.passes import prepare
+from amp.runtime.insides.opening import replaces_kernels
 from amp.runtime.runner import emulated, open_runner
 from amp.runtime.sessions import RunError
 from amp.verification.reference import Reference
@@ -48,6 +51,27 @@ def checked(original: View, draft: Draft, brief: Brief, reference: Reference) ->
         brief = replace(brief, most_rewrites=0)
         draft, notes = prepare(original, brief), [f"nothing was fused: in fp32, {fault}"]
     return draft.noting(*notes), brief
+
+
+def calibrated_if_exact(draft: Draft, reference: Reference) -> Measures | None:
+    """Calibration runs the fused model anyway, so it can spare the check a run. None: `checked` must decide."""
+    if replaces_kernels(draft.view):
+        return None
+    bench, card = reference.bench, reference.scorecard(_TOLERANCE, ignoring_metric=True)
+    scores: list[float] = []
+    try:
+        measures = calibrate(
+            draft.view,
+            reference.samples,
+            bench.cpu,
+            bench.progress,
+            draft.record.loss_scaling,
+            inside=bench.target.arithmetic.inside,
+            on_outputs=lambda index, outputs: scores.append(card.add(index, outputs)),
+        )
+    except InputError:
+        return None
+    return measures if all(score <= _SHARE for score in scores) else None
 
 
 def _culprit(original: View, draft: Draft, brief: Brief, reference: Reference) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from amp.choices import Level
 from amp.graph.costs import Measures
 from amp.graph.view import View
 from amp.measure.calibrate import calibrate
-from amp.pipeline.fusion_check import checked
+from amp.pipeline.fusion_check import calibrated_if_exact, checked
 from amp.plan.stream_shifts import stream_shifts
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.passes import prepare
@@ -21,17 +21,21 @@ def prepared(
     original: View, brief: Brief, samples: Samples | None, reference: Reference | None, bench: Bench
 ) -> tuple[Draft, Measures]:
     """Fuse, check the fusions, calibrate, and scale the residual streams that turn out too large."""
-    draft = prepare(original, brief)
+    draft, measures = prepare(original, brief), None
     if draft.rewrites and not brief.recorded:
         if samples:
-            draft, brief = checked(original, draft, brief, reference or Reference(original, samples, bench))
+            reference = reference or Reference(original, samples, bench)
+            measures = calibrated_if_exact(draft, reference)
+            if measures is None:
+                draft, brief = checked(original, draft, brief, reference)
         else:
             draft = draft.noting("the fusions were not checked against the original, since there are no samples")
     if brief.policy.level is Level.WEIGHTS or not samples:
         return draft, Measures()
 
     inside = bench.target.arithmetic.inside
-    measures = calibrate(draft.view, samples, bench.cpu, bench.progress, draft.record.loss_scaling, inside=inside)
+    if measures is None:
+        measures = calibrate(draft.view, samples, bench.cpu, bench.progress, draft.record.loss_scaling, inside=inside)
     if brief.recorded or draft.record.loss_scaling or not brief.preparing.fuse:
         return draft, measures
     shifts = stream_shifts(draft.view, measures, brief.policy.form)

@@ -31,6 +31,11 @@ def write_opened(kernel: Kernel, node: NodeProto, inside: Inside) -> None:
         watch_total(kernel, node, data)
 
 
+def replaces_kernels(view: View) -> bool:
+    """Whether opening would put other nodes in the place of some kernel, which then does not run."""
+    return any(read_attention(view, node.proto) or begins_with_sum(node.proto) for node in view.nodes)
+
+
 def open_fp32_kernels(model: Model, view: View, inside: Inside) -> None:
     """For calibration: edit the view's twin, which has opened only the kernels that are 16-bit."""
 
