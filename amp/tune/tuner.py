@@ -18,7 +18,7 @@ from amp.verification.reference import Reference
 MARGIN = 0.8
 """The share of the tolerance that the samples may use up; the rest is for inputs that they did not show."""
 
-COMFORT, COMFORT_ALLOWANCE = 0.4, 0.1
+COMFORT, COMFORT_ALLOWANCE = 0.4, 0.03
 """A few samples understate the worst case, so the tuner goes on to this share while that costs little."""
 
 _TRUST_IN_DRAWS = 0.5

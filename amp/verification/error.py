@@ -258,4 +258,5 @@ def _decibels(want: Array, change: Array, scales: Scales) -> float | None:
         signal = max(scales.peak, float(np.ptp(want))) ** 2
     else:
         return None
-    return float(10 * np.log10(signal / np.mean(np.square(change)))) if signal else None
+    noise = np.mean(np.square(change))
+    return float(10 * np.log10(signal / noise)) if signal and noise else None

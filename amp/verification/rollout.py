@@ -35,7 +35,7 @@ Run = Callable[[Values], Values]
 
 FIXED_STEPS, GROWING_STEPS = 5000, 32
 _FEWEST_STEPS = 4
-_AFFORDABLE_SECONDS = 40.0
+_AFFORDABLE_SECONDS = 60.0
 _JUDGED_STEPS, _GLANCES, _WINDOW = 128, 6, 8
 # A nudge as small as fp32's own rounding must not grow this much in so many steps.
 _NUDGE, _CHAOS, _NUDGED_STEPS = 1e-6, 1e-2, 256
@@ -188,7 +188,8 @@ class Rollout:
     def _planned(self, second_step: Values) -> int:
         shapes = {name: value.shape for name, value in second_step.items() if isinstance(value, np.ndarray)}
         traffic = count_traffic(self._view, shapes)
-        self.step_seconds = 2e-4 + traffic.kernels * 1e-5 + traffic.bytes_moved / 1e9
+        # The way to the worker, the kernels, their bytes, and the weights, which the twin widens in every run.
+        self.step_seconds = 2e-4 + traffic.kernels * 1e-5 + traffic.bytes_moved / 5e9 + self._view.model.size() / 1e9
         told = self._criteria.judging.steps
         self._wanted = told or (GROWING_STEPS if self._grows else FIXED_STEPS)
         return told or min(self._wanted, max(_FEWEST_STEPS, int(_AFFORDABLE_SECONDS / self.step_seconds)))

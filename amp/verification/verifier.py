@@ -141,7 +141,7 @@ class Verifier:
             progress("feeding back the state", step, rollout.steps if rollout else None)
             watch(outputs)
 
-        if rollout:
+        if rollout and math.isfinite(max(scores)):  # a broken output may not even fit its input
             drift = rollout.judge(runner.run, self._form.tolerance, on_judged=on_judged)
         return _Results(card.checks(), tuple(scores), self._metric(runner), drift)
 
