@@ -17,6 +17,12 @@ GRAPHS = int(os.environ.get("AMP_RANDOM_GRAPHS", 36))
 
 
 def is_valid(proto):
+    """Sparse weights count as dense ones, as they do for a runtime."""
+    proto = onnx.ModelProto.FromString(proto.SerializeToString())
+    for weight in proto.graph.sparse_initializer:
+        values = numpy_helper.to_array(weight.values)
+        proto.graph.initializer.append(numpy_helper.from_array(np.zeros(weight.dims, values.dtype), weight.values.name))
+    proto.graph.ClearField("sparse_initializer")
     try:
         onnx.checker.check_model(proto, full_check=True)
     except onnx.shape_inference.InferenceError:
@@ -37,24 +43,21 @@ def load_error(proto):
 
 @pytest.mark.parametrize("level", LEVELS)
 def test_random_graphs_convert_to_valid_models(level):
-    faults, strictly_checked = {}, 0
+    faults = {}
     for seed in range(GRAPHS):
         graph, options = wide_case(seed)
+        assert is_valid(graph), seed
         try:
             result = amp.convert(graph, verify=False, level=level, **options)
         except amp.VerificationError as error:
             faults[seed] = str(error)
             continue
         repairs = [node.reason for node in result.report.fp32_nodes if node.rule == "repair"]
-        # onnx cannot infer types through most uses of a sparse weight, even in the original.
-        is_checkable = is_valid(graph)
-        strictly_checked += is_checkable
-        if repairs or (is_checkable and not is_valid(result.model)):
+        if repairs or not is_valid(result.model):
             faults[seed] = repairs[:1]
         elif load_error(amp.twin(result.model)) and not load_error(amp.twin(graph)):
             faults[seed] = load_error(amp.twin(result.model))
     assert not faults
-    assert strictly_checked > 0.6 * GRAPHS
 
 
 def with_sparse_weight(body, values):

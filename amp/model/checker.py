@@ -47,6 +47,7 @@ def _first_fault(model: Model) -> str | None:
     # The checker stops at its first fault, so those that runtimes forgive are taken out of its way.
     proto = model.copy().proto
     hide_unregistered_ops(proto)
+    _hide_sparse_weights(proto)
     proto.graph.name = proto.graph.name or "graph"
     for value in (*proto.graph.input, *proto.graph.output):
         if value.type.HasField("tensor_type") and not value.type.tensor_type.HasField("shape"):
@@ -56,6 +57,20 @@ def _first_fault(model: Model) -> str | None:
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         return str(error)
     return None
+
+
+def _hide_sparse_weights(proto: ModelProto) -> None:
+    """Runtimes make them dense at loading, but to the checker they have a type that almost no op takes."""
+    for graph in list(walk.graphs(proto.graph)):
+        inputs = {value.name for value in graph.input}
+        for weight in graph.sparse_initializer:
+            name = weight.values.name
+            if name not in inputs:
+                graph.value_info.append(onnx.helper.make_tensor_value_info(name, weight.values.data_type, weight.dims))
+                graph.node.insert(0, onnx.helper.make_node("Input", [], [name], domain=HIDDEN_DOMAIN))
+                if HIDDEN_DOMAIN not in walk.opsets(proto):
+                    proto.opset_import.add(domain=HIDDEN_DOMAIN, version=1)
+        graph.ClearField("sparse_initializer")
 
 
 def _hide_unknown_rank(proto: ModelProto, value: onnx.ValueInfoProto) -> None:
@@ -73,6 +88,6 @@ def _hide_unknown_rank(proto: ModelProto, value: onnx.ValueInfoProto) -> None:
 
 
 def _kinds(fault: str) -> set[str]:
-    """A fault's lines without names, numbers and float formats, which a conversion changes."""
+    """A fault's lines without names and numbers, which a conversion changes."""
     lines = fault.split("==> Context")[0].replace("Inference error(s):", "\n").splitlines()
-    return {re.sub(r"'[^']*'|, node name: [^)]*|\d+|\s|b(?=float)", "", line) for line in lines}
+    return {re.sub(r"'[^']*'|, node name: [^)]*|\d+|\s", "", line) for line in lines}
