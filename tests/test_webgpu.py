@@ -79,3 +79,17 @@ def test_a_provider_that_cannot_start_is_an_error(folder):
     ran = subprocess.run(command, env=os.environ | {"VK_DRIVER_FILES": "none.json"}, capture_output=True, text=True)
     assert ran.returncode == 2
     assert "WebGpuExecutionProvider" in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("op", "offset", "scale"),
+    [("GlobalAveragePool", 300, 1), ("ReduceMean", 300, 1), ("Elu", 0, 2e-3), ("Tanh", 0, 1e-3), ("Erf", 0, 2e-3)],
+)
+def test_what_a_kernel_loses_inside_is_foreseen(op, offset, scale):
+    shape = "[1,1,1,1]" if offset else "[1,1,32,32]"
+    body = f"c = Conv(x, k) i = {op}(c) y = Conv(i, k)"
+    graph = model(body, f"(float[1,1,32,32] x) => (float{shape} y)", k=np.ones((1, 1, 1, 1)))
+    data = [{"x": sample["x"] + offset} for sample in samples(graph, scale=scale)]
+    for target, verdict in (("onnx", "failed"), ("webgpu", "passed")):
+        result = converted(graph, target=target, level="aggressive", data=data)
+        assert amp.verify(graph, result.model, data=data, provider="webgpu").verdict == verdict
