@@ -58,7 +58,7 @@ def outcome(case, dtype):
     assert passes_checker(model) or not passes_checker(case.model), case.name
     assert loads(model if dtype == "fp16" else amp.twin(model)), case.name
     try:
-        report = amp.verify(case.model, model, data=feeds_of(case))
+        report = amp.verify(case.model, model, data=feeds_of(case), steps=0)  # test_state.py feeds state back
     except amp.InputError as error:
         assert "the original" in str(error), case.name
         return "original does not run"
@@ -67,7 +67,7 @@ def outcome(case, dtype):
     # Some cases leave 16 bits' range or digits on purpose. Then the samples must lead to a right result.
     assert not report.verification.faults, case.name
     try:
-        amp.convert(case.model, data=feeds_of(case), **options)
+        amp.convert(case.model, data=feeds_of(case), steps=0, **options)
     except amp.VerificationError as error:
         assert "only with nothing left in 16 bits" in str(error), case.name
     return "needs fp32"
