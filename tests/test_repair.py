@@ -115,7 +115,9 @@ def test_a_forced_node_is_not_moved_and_the_verdict_says_so():
     assert "ScatterND" in low_ops(raised.value.result.model)
 
 
-def test_a_loop_that_never_ends_in_16_bits_stays_fp32_and_the_plan_replays(impatient, tmp_path):
+def test_a_loop_that_never_ends_in_16_bits_stays_fp32_and_the_plan_replays(impatient, tmp_path, monkeypatch):
+    """With no hazard to foresee it, so that the hang really happens."""
+    monkeypatch.setattr("amp.plan.planner.all_hazards", tuple)
     proto, data = newton()
     result = converted(proto, data=data, save_plan=tmp_path / "plan.json")
     assert result.report.verdict == "passed"
