@@ -162,7 +162,10 @@ def _advice_on_failure(report: Report, settings: Settings) -> str:
 
 def size_notes(report: Report) -> Iterator[str]:
     if report.command == "convert" and report.census and report.census.size > (report.original_size or math.inf):
-        yield "the result is larger than the original: its Casts take more room than its 16-bit weights save"
+        yield (
+            "the result is larger than the original: its Casts, and any weight that is needed in both types, "
+            "take more room than its 16-bit weights save"
+        )
 
 
 def _still_large(report: Report) -> bool:
