@@ -47,6 +47,9 @@ ATTENTIONS = _ops(
 
 RECURRENT = _ops("LSTM GRU RNN")
 
+LAYER_NORMS = _ops("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
+"""A layer or RMS norm as one op, with its epsilon in an attribute."""
+
 SKIP_NORMS = {
     "com.microsoft.SkipLayerNormalization": (0, 1, 4),
     "com.microsoft.SkipSimplifiedLayerNormalization": (0, 1, 3),

@@ -8,14 +8,13 @@ import networkx as nx
 
 from amp.graph.nodes import Node
 from amp.graph.norms import Norm, find_norms
-from amp.graph.ops import LOOKUPS, SHAPE_READERS, SKIP_NORMS, VIEWS
+from amp.graph.ops import LAYER_NORMS, LOOKUPS, SHAPE_READERS, SKIP_NORMS, VIEWS
 from amp.graph.patterns import is_read_only_by, scalar
 from amp.graph.types import FP32
 from amp.graph.view import View
 
 _SCALE_ALL = {"Add", "Sub", "Sum", "Concat"}
 _SCALE_FIRST = VIEWS | LOOKUPS | {"Transpose", "Slice", "Split", "Expand", "Tile", "Neg", "Cast", "Dropout"}
-_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 # The inputs that an op's result is proportional to, if they are all stored.
 _WEIGHTS = {"MatMul": (1,), "Gemm": (1, 2), "Conv": (1, 2), "Gather": (0,)}
 _SMALL = 1 << 16  # elements of a constant that may be stored twice
@@ -52,7 +51,7 @@ def _search(view: View) -> list[Stream]:
         joined.add_edges_from((node, name) for name in (*reads, *_carried_results(node)))
 
     read_by_norms = {norm.source for norm in spelled_out}
-    read_by_norms.update(node.inputs[0] for node in view.nodes if node.op in (*_NORMS, *SKIP_NORMS))
+    read_by_norms.update(node.inputs[0] for node in view.nodes if node.op in (*LAYER_NORMS, *SKIP_NORMS))
     streams = []
     for members in nx.connected_components(joined):
         if not members.isdisjoint(read_by_norms):
@@ -70,7 +69,7 @@ def _stream(view: View, ports: dict[Node, Ports], spelled_out: list[Norm]) -> St
     # The norms that read it.
     for name in values:
         for reader in view.readers.get(name, []):
-            if reader.op in _NORMS and reader.inputs[0] == name and not any(reader.outputs[1:]):
+            if reader.op in LAYER_NORMS and reader.inputs[0] == name and not any(reader.outputs[1:]):
                 ports[reader], norms[reader] = (0,), None
     for norm in spelled_out:
         place = _epsilon_place(view, norm)

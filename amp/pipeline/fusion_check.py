@@ -25,15 +25,15 @@ _TOLERANCE, _SHARE = 0.004, 0.25  # a quarter of that or of the user's tolerance
 _MOST_CULPRITS = 6
 
 
-def checked(original: View, draft: Draft, brief: Brief, reference: Reference) -> tuple[Draft, Brief]:
-    """The draft, or one without the rewrites that change the results on the samples, and the brief that gives it."""
-    fault = _fault(draft, reference) if draft.rewrites else ""
+def checked(original: View, draft: Draft, brief: Brief, reference: Reference) -> Draft:
+    """The draft, or one without the rewrites that change the results on the samples."""
+    fault = _fault(draft, reference)
     if fault and draft.inexact_rows:
         brief = replace(brief, exact_rows=True)
         draft = prepare(original, brief)
         fault = _fault(draft, reference)
     if not fault or _fault(prepare(original, replace(brief, most_rewrites=0)), reference):
-        return draft, brief  # a fault that is there without any rewrite is for the verdict to show
+        return draft  # a fault that is there without any rewrite is for the verdict to show
 
     notes = []
     failures: Counter[str] = Counter()
@@ -48,9 +48,8 @@ def checked(original: View, draft: Draft, brief: Brief, reference: Reference) ->
         draft = prepare(original, brief)
         fault = _fault(draft, reference)
     if fault:
-        brief = replace(brief, most_rewrites=0)
-        draft, notes = prepare(original, brief), [f"nothing was fused: in fp32, {fault}"]
-    return draft.noting(*notes), brief
+        return prepare(original, replace(brief, most_rewrites=0)).noting(f"nothing was fused: in fp32, {fault}")
+    return draft.noting(*notes)
 
 
 def calibrated_if_exact(draft: Draft, reference: Reference) -> Measures | None:

@@ -27,7 +27,7 @@ def prepared(
             reference = reference or Reference(original, samples, bench)
             measures = calibrated_if_exact(draft, reference)
             if measures is None:
-                draft, brief = checked(original, draft, brief, reference)
+                draft = checked(original, draft, brief, reference)
         else:
             draft = draft.noting("the fusions were not checked against the original, since there are no samples")
     if brief.policy.level is Level.WEIGHTS or not samples:

@@ -18,7 +18,7 @@ from amp.model.formats import Array
 from amp.samples.spool import Values
 from amp.verification.selection import Selection
 
-_BOX = 4  # columns
+BOX = 4  # columns
 _SAME_ROW = 0.1  # of a column's largest value: rows that differ by more in any column are different detections
 _IN_PLACE = 0.01  # rows this close need no search
 _CONFIDENT = 0.25  # of the best score on any sample; weaker rows are not counted as boxes
@@ -84,7 +84,7 @@ def find_layout(values: Values, names: Sequence[str], *, chosen: bool) -> Layout
     widest = max(arrays.values(), key=lambda array: (array.dtype.kind == "f", array.ndim == 2, array.size))
     deepest = min(max(array.ndim for array in arrays.values()), 3)
     axis = int(deepest == 3 and all(array.ndim > 1 for array in arrays.values()))
-    if len(arrays) == 1 and widest.ndim in (2, 3) and not chosen and _BOX < widest.shape[-2] < widest.shape[-1] / 2:
+    if len(arrays) == 1 and widest.ndim in (2, 3) and not chosen and BOX < widest.shape[-2] < widest.shape[-1] / 2:
         return Layout(tuple(arrays), axis, transposed=True)
     members = [name for name, array in arrays.items() if array.shape[: axis + 1] == widest.shape[: axis + 1]]
     layout = Layout(tuple(members), axis)
@@ -169,8 +169,8 @@ class Detections:
         """A box may lie between 0 and 1 too. It is then an output of its own, or the first columns of one."""
         scores, start = could_be.copy(), 0
         for width in self._widths:
-            if width >= _BOX and could_be[start : start + _BOX].all():
-                scores[start : start + _BOX] = False
+            if width >= BOX and could_be[start : start + BOX].all():
+                scores[start : start + BOX] = False
             start += width
         return scores
 
@@ -185,8 +185,8 @@ class Detections:
 
     def _cost(self, unmatched: Array, worth: Array, others: Array) -> float:
         """Of the dearest row that the other side lacks. It is cheap if one of their boxes all but suppresses it."""
-        box = np.flatnonzero(~self._scores & ~self._ids)[:_BOX]
-        if self._suppression is None or len(box) < _BOX or not self._scores.any() or len(worth) > _MOST_SEARCHED:
+        box = np.flatnonzero(~self._scores & ~self._ids)[:BOX]
+        if self._suppression is None or len(box) < BOX or not self._scores.any() or len(worth) > _MOST_SEARCHED:
             return float(worth.max(initial=0))
         costs = [0.0]
         for row, own in zip(unmatched, worth, strict=True):

@@ -17,7 +17,7 @@ from amp.model.formats import Array
 from amp.model.model import Model
 from amp.samples.spool import Spool, Values
 from amp.verification.criteria import Criteria
-from amp.verification.detections import Detections, Layout, find_layout
+from amp.verification.detections import BOX, Detections, Layout, find_layout
 from amp.verification.error import arrays_in, is_float
 from amp.verification.kinds import read_output
 from amp.verification.pieces import add_labels
@@ -25,7 +25,6 @@ from amp.verification.scales import Scales
 from amp.verification.selection import Selection, find_selection, leads
 
 _LEADS = "\0leads"
-_BOX = 4
 
 
 class Guide:
@@ -121,7 +120,7 @@ class Expected:
     def _holds_boxes(self, layout: Layout, kept: Values) -> bool:
         table = layout.table(kept)
         is_ranked = _LEADS not in kept or kept[_LEADS].shape[-1] == table.shape[1]
-        return bool(is_ranked and table.shape[-1] >= _BOX)
+        return bool(is_ranked and table.shape[-1] >= BOX)
 
     def _as_head(self, name: str, kept: Values) -> Layout | None:
         """A detector's raw head packs a box and some scores for each of its fixed places."""
@@ -131,6 +130,6 @@ class Expected:
         for transposed in (False, True):
             layout = Layout((name,), is_score.ndim - 2, transposed)
             rows = layout.columns(is_score)[0]
-            if (rows == rows[0]).all() and rows[0].any() and np.count_nonzero(~rows[0]) >= _BOX:
+            if (rows == rows[0]).all() and rows[0].any() and np.count_nonzero(~rows[0]) >= BOX:
                 return layout
         return None

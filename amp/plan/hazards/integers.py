@@ -14,8 +14,8 @@ from amp.graph.view import View
 from amp.model.formats import FLOAT_TYPES, WIDE_INTEGERS
 from amp.plan.hazard import Facts, Finding, Hazard
 from amp.plan.reasons import Rule
+from amp.prepare.fusions.scores import MASKING
 
-_MASKING = 5000  # taken off a score, this leaves its key no weight
 _FP32_WHOLE = 2**24  # beyond this, every fp32 value is a whole number
 
 
@@ -67,7 +67,7 @@ def _before_softmax(view: View) -> set[str]:
 
 
 def _is_masking(facts: Facts, name: str) -> bool:
-    return abs(scalar(facts.view, name) or 0.0) >= _MASKING
+    return abs(scalar(facts.view, name) or 0.0) >= -MASKING
 
 
 def _from_small_constants(view: View) -> set[str]:

@@ -13,6 +13,7 @@ from onnx import numpy_helper
 from amp.graph.dims import Dims
 from amp.graph.nodes import Node
 from amp.graph.norms import Norm, find_norms, mean_axes
+from amp.graph.ops import LAYER_NORMS
 from amp.graph.patterns import made_by, readers_of
 from amp.graph.symbolic import symbolic
 from amp.graph.types import FP32
@@ -25,11 +26,10 @@ from amp.prepare.fusions.embeddings import embedding_forms
 from amp.prepare.match import Form, Kind, Match, Obstacle
 
 VERSION_1_NAME = "norm"
-_ONE_OP = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 
 
 def find(view: View) -> Iterator[Match]:
-    whole = [_as_norm(view, node) for node in view.nodes if node.op in _ONE_OP]
+    whole = [_as_norm(view, node) for node in view.nodes if node.op in LAYER_NORMS]
     for norm in (*find_norms(view), *filter(None, whole)):
         nodes = norm.nodes[::-1]
         try:
