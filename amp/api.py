@@ -15,14 +15,14 @@ from amp.choices import Verdict
 from amp.errors import InputError
 from amp.files import PathLike
 from amp.model.load import ModelSource
-from amp.pipeline.bundle import of_folder, placed_alone
 from amp.pipeline.convert import convert as run_convert
 from amp.pipeline.destinations import check_together
+from amp.pipeline.folders.bundle import of_folder, placed_alone
+from amp.pipeline.folders.jobs import run_job
+from amp.pipeline.folders.staging import convert_bundle
 from amp.pipeline.inspect import inspect as run_inspect
-from amp.pipeline.jobs import run_job
 from amp.pipeline.request import Request
 from amp.pipeline.result import FolderResult, Result, VerificationError
-from amp.pipeline.staging import convert_bundle
 from amp.pipeline.verify import verify as run_verify
 from amp.policy.targets import load_target
 from amp.prepare.inlining import open_model

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import replace
 
-from amp.graph.census import Census, OpCount
+from amp.graph.work.census import Census, OpCount
 from amp.report.report import Gate, NodeReason, Report, TensorRange
 from amp.verification.findings import (
     MetricCheck,

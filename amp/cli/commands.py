@@ -16,10 +16,10 @@ from amp.cli.work import conversions
 from amp.errors import AmpError, one_line
 from amp.files import WouldOverwriteInput
 from amp.pipeline.destinations import check_together
+from amp.pipeline.folders.jobs import Job, run_job
+from amp.pipeline.folders.staging import convert_bundle
 from amp.pipeline.inspect import inspect
-from amp.pipeline.jobs import Job, run_job
 from amp.pipeline.request import Request
-from amp.pipeline.staging import convert_bundle
 from amp.pipeline.verify import verify
 from amp.policy.printing import lists_as_toml
 from amp.report import terminal

@@ -9,9 +9,9 @@ from amp import files
 from amp.cli.config import Config, Listed, Values, overlay
 from amp.errors import InputError
 from amp.model.outline import outline
-from amp.pipeline.bundle import Bundle, default_output, of_folder, of_models, placed_alone
 from amp.pipeline.destinations import check_together
-from amp.pipeline.jobs import Job, jobs_for
+from amp.pipeline.folders.bundle import Bundle, default_output, of_folder, of_models, placed_alone
+from amp.pipeline.folders.jobs import Job, jobs_for
 from amp.settings import Settings
 
 

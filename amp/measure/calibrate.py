@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from amp.choices import Origin
-from amp.graph.costs import Measures
 from amp.graph.view import View
+from amp.graph.work.costs import Measures
 from amp.measure.probes import Probes
 from amp.measure.watchers import Watcher
 from amp.policy.loss_scaling import LossScaling

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from onnx import NodeProto
 
-from amp.graph.costs import Measures, Range
 from amp.graph.ops import DOT_PRODUCTS, REORDERINGS
 from amp.graph.view import View
+from amp.graph.work.costs import Measures, Range
 from amp.measure.probes import RAN, Key, Recorder
 from amp.model.formats import FLOAT, LOW_TYPES, Array
 from amp.runtime.insides.kernel import inside_of

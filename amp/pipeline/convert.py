@@ -10,18 +10,18 @@ import logging
 from dataclasses import replace
 
 from amp.choices import Verdict
-from amp.graph.growth import check_max_shapes
+from amp.graph.shapes.growth import check_max_shapes
 from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model.load import ModelSource
-from amp.pipeline.conversion import Conversion, replayed, tuned, untuned, unverified
 from amp.pipeline.destinations import check_destinations
 from amp.pipeline.evidence import Evidence
-from amp.pipeline.preparing import prepared
-from amp.pipeline.reporting import conversion_report
+from amp.pipeline.reporting.assembly import conversion_report
 from amp.pipeline.request import Request
 from amp.pipeline.result import Result
-from amp.pipeline.sizes import sized_conversion
+from amp.pipeline.stages.conversion import Conversion, replayed, tuned, untuned, unverified
+from amp.pipeline.stages.preparing import prepared
+from amp.pipeline.stages.sizes import sized_conversion
 from amp.plan.hazard import Facts
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.inlining import open_model

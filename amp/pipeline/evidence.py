@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from amp.choices import Origin
-from amp.graph.state import find_pairs
+from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
 from amp.pipeline.request import Request
 from amp.samples.samples import Samples, load_samples

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from amp.choices import Verdict
-from amp.graph.census import low_format, take_census
-from amp.graph.costs import Measures
 from amp.graph.sites import Sites
-from amp.graph.traffic import count_traffic
 from amp.graph.view import View
+from amp.graph.work.census import low_format, take_census
+from amp.graph.work.costs import Measures
+from amp.graph.work.traffic import count_traffic
 from amp.measure.calibrate import calibrate
 from amp.model.formats import FP16, LOW_TYPES
 from amp.model.load import ModelSource
 from amp.pipeline.destinations import check_destinations
-from amp.pipeline.preparing import prepared
-from amp.pipeline.reporting import largest_inputs, node_reasons, tensor_ranges
+from amp.pipeline.reporting.assembly import largest_inputs, node_reasons, tensor_ranges
 from amp.pipeline.request import Request
+from amp.pipeline.stages.preparing import prepared
 from amp.plan.hazard import Facts
 from amp.plan.planner import Planner
 from amp.plan.reasons import Rule, Why

@@ -13,8 +13,8 @@ from amp.choices import Verdict
 from amp.errors import AmpError, InputError
 from amp.files import PathLike
 from amp.model.save import save, with_first_names
-from amp.pipeline.conversion import Conversion
 from amp.pipeline.destinations import but_the_plan, inputs_of
+from amp.pipeline.stages.conversion import Conversion
 from amp.plan.planfile import SavedPlan
 from amp.report.report import Report
 from amp.settings import Settings

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from amp.graph.census import low_format
-from amp.graph.growth import check_max_shapes
+from amp.graph.shapes.growth import check_max_shapes
+from amp.graph.work.census import low_format
 from amp.model.formats import FP16
 from amp.model.load import ModelSource
 from amp.pipeline.destinations import check_destinations
 from amp.pipeline.evidence import Evidence
-from amp.pipeline.reporting import verification_report
+from amp.pipeline.reporting.assembly import verification_report
 from amp.pipeline.request import Request
-from amp.pipeline.sizes import sized_verification
+from amp.pipeline.stages.sizes import sized_verification
 from amp.prepare.inlining import open_model
 from amp.report.report import Report
 from amp.rewrite.stamp import read_stamp

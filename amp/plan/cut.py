@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 import networkx as nx
 
-from amp.graph.costs import Costs
 from amp.graph.ops import LOOKUPS, MOVES
 from amp.graph.sites import Site, Sites
+from amp.graph.work.costs import Costs
 from amp.plan.mincut import Cut
 from amp.plan.pins import Pins
 from amp.plan.plan import Rescale

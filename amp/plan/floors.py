@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.graph.costs import Measures
 from amp.graph.nodes import Node
 from amp.graph.ops import MOVES, POLES, SCALABLE
-from amp.graph.patterns import scalar
+from amp.graph.patterns.steps import scalar
 from amp.graph.sites import Sites
+from amp.graph.work.costs import Measures
 from amp.model.builder import attribute
 from amp.plan.constants import Constants
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from amp.graph.costs import Measures
-from amp.graph.growth import Growth
+from amp.graph.patterns.state import Pair
+from amp.graph.shapes.growth import Growth
 from amp.graph.sites import Sites
-from amp.graph.state import Pair
 from amp.graph.view import View
+from amp.graph.work.costs import Measures
 from amp.model.formats import Format
 from amp.plan.constants import Constants
 from amp.plan.floors import Floor, find_floors

@@ -12,11 +12,11 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 from amp.errors import InputError
-from amp.graph.activations import find_activations
-from amp.graph.costs import Costs
 from amp.graph.nodes import Node
-from amp.graph.norms import find_norms
+from amp.graph.patterns.activations import find_activations
+from amp.graph.patterns.norms import find_norms
 from amp.graph.types import FP32
+from amp.graph.work.costs import Costs
 from amp.plan.cut import Placement
 from amp.plan.hazard import Facts
 from amp.plan.hazards import all_hazards

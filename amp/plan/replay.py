@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from amp.errors import InputError
-from amp.graph.costs import Costs, Measures
 from amp.graph.sites import Site
+from amp.graph.work.costs import Costs, Measures
 from amp.plan.cut import Placement
 from amp.plan.hazard import Facts
 from amp.plan.hazards import all_hazards

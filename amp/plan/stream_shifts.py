@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from amp.graph.costs import Measures
-from amp.graph.streams import Stream, find_streams
+from amp.graph.patterns.streams import Stream, find_streams
 from amp.graph.view import View
+from amp.graph.work.costs import Measures
 from amp.model.formats import Format
 from amp.plan.hazard import HEADROOM
 

@@ -11,7 +11,7 @@ from functools import cache
 from amp.choices import IoMode, Level
 from amp.errors import InputError, suggestion, unknown
 from amp.graph.nodes import Node
-from amp.graph.state import Pair
+from amp.graph.patterns.state import Pair
 from amp.graph.view import View
 from amp.model.formats import Format
 from amp.policy.lists import Lists

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from amp.graph.census import precision_of
 from amp.graph.view import View
+from amp.graph.work.census import precision_of
 from amp.model.formats import LOW_TYPES
 from amp.policy.targets import Release, Target
 

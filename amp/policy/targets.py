@@ -10,8 +10,8 @@ from typing import Any
 
 from amp.errors import InputError, unknown
 from amp.files import PathLike
-from amp.graph.fused_attention import BIAS_PORTS
 from amp.graph.ops import NORMS, RECURRENT, SKIP_NORMS
+from amp.graph.patterns.fused_attention import BIAS_PORTS
 from amp.model.formats import FORMATS, FP16, Format
 from amp.policy.lists import check_op
 from amp.policy.tables import BUILT_IN, check_keys, check_strings, choose, read_table

@@ -8,9 +8,9 @@ from typing import Any
 
 from onnx import GraphProto, NodeProto, helper
 
-from amp.graph.dims import Dims
 from amp.graph.nodes import Node, Scope
-from amp.graph.symbolic import symbolic
+from amp.graph.shapes.dims import Dims
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model import walk
 from amp.model.blobs import Computed

@@ -16,7 +16,7 @@ import numpy as np
 from amp.errors import InputError
 from amp.graph.nodes import Node
 from amp.graph.ops import SKIP_NORMS
-from amp.graph.streams import Stream, find_streams
+from amp.graph.patterns.streams import Stream, find_streams
 from amp.model.blobs import Computed
 from amp.model.builder import attribute, set_attribute
 from amp.prepare.draft import Brief, Draft

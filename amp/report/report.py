@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from amp.choices import Verdict
-from amp.graph.census import Census
-from amp.graph.traffic import Traffic
+from amp.graph.work.census import Census
+from amp.graph.work.traffic import Traffic
 from amp.prepare.draft import Fused, Unfused
 from amp.verification.findings import Tuning, Verification
 from amp.version import __version__

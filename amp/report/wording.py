@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from amp.choices import OutputKind, Verdict
-from amp.graph.census import Census
-from amp.graph.traffic import Traffic
+from amp.graph.work.census import Census
+from amp.graph.work.traffic import Traffic
 from amp.model.formats import FORMATS
 from amp.report.report import Gate, NodeReason, Report, TensorRange
 from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, StateCheck, Tuning, Verification

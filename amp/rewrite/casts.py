@@ -7,9 +7,9 @@ import math
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
-from amp.graph.activations import find_activations
 from amp.graph.nodes import Node, Scope
-from amp.graph.norms import find_norms
+from amp.graph.patterns.activations import find_activations
+from amp.graph.patterns.norms import find_norms
 from amp.graph.sites import Site, Sites
 from amp.graph.types import TYPE_ATTRIBUTES, tensor_type_of
 from amp.graph.view import View

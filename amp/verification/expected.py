@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from amp.choices import OutputKind
-from amp.graph.state import Pair
+from amp.graph.patterns.state import Pair
 from amp.graph.view import View
 from amp.model.builder import Builder, Names
 from amp.model.formats import Array

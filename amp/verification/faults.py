@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from amp.graph.state import Pair
+from amp.graph.patterns.state import Pair
 from amp.graph.types import Type
 from amp.graph.view import View
 from amp.model.checker import new_fault

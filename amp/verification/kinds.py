@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from amp.choices import OutputKind
 from amp.graph.nodes import Node, Scope
-from amp.graph.norms import find_norms
 from amp.graph.ops import DOT_PRODUCTS, MOVES, NORMS, REORDERINGS, ROUNDINGS
-from amp.graph.patterns import made_by, scalar
+from amp.graph.patterns.norms import find_norms
+from amp.graph.patterns.steps import made_by, scalar
 from amp.graph.view import Step, View
 from amp.model.formats import FLOAT_TYPES, WIDE_INTEGERS
 from amp.verification.masks import mask_levels

@@ -12,7 +12,7 @@ import numpy as np
 
 from amp.choices import Origin, OutputKind
 from amp.errors import AmpError, InputError, one_line
-from amp.graph.state import find_pairs
+from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
 from amp.policy.targets import Arithmetic, Target
 from amp.runtime.explaining import SampleError, explained

@@ -16,9 +16,9 @@ import numpy as np
 
 from amp.choices import OutputKind
 from amp.errors import InputError
-from amp.graph.state import Pair, hidden_states
-from amp.graph.traffic import count_traffic
+from amp.graph.patterns.state import Pair, hidden_states
 from amp.graph.view import View
+from amp.graph.work.traffic import count_traffic
 from amp.model.formats import Array
 from amp.runtime.sessions import RunError
 from amp.samples.samples import Samples

@@ -8,7 +8,7 @@ import numpy as np
 
 from amp.graph.nodes import Node
 from amp.graph.ops import ELEMENTWISE, MOVES
-from amp.graph.patterns import scalar
+from amp.graph.patterns.steps import scalar
 from amp.graph.view import Step, View
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT_TYPES, Array

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from amp.graph.state import Pair
+from amp.graph.patterns.state import Pair
 from amp.model.formats import Array
 from amp.samples.samples import Samples
 from amp.samples.spool import Values

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from amp.choices import Origin
 from amp.errors import InputError
-from amp.graph.census import precision_of
-from amp.graph.costs import Measures
 from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS, NORMS, SCALABLE
 from amp.graph.view import View
+from amp.graph.work.census import precision_of
+from amp.graph.work.costs import Measures
 from amp.measure.probes import Probes
 from amp.measure.watchers import Watcher
 from amp.model.formats import BF16, LOW_TYPES, Format

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from amp.graph.contraction import MATRIX_PRODUCTS, summed_axes
 from amp.graph.nodes import Node
 from amp.graph.ops import BOUNDED, DOT_PRODUCTS
+from amp.graph.shapes.contraction import MATRIX_PRODUCTS, summed_axes
 from amp.graph.view import Passes, Step, View
 from amp.model.formats import FLOAT_TYPES
 from amp.plan.hazard import Facts, Finding, Hazard

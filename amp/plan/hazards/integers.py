@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from amp.graph.ops import BOUNDED, DOT_PRODUCTS, KEEP_WHOLE, MOVES, SHAPE_READERS
-from amp.graph.patterns import scalar
+from amp.graph.patterns.steps import scalar
 from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model.formats import FLOAT_TYPES, WIDE_INTEGERS

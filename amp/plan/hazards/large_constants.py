@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from amp.graph.nodes import Node
 from amp.graph.ops import MOVES, SCALABLE, VIEWS
-from amp.graph.patterns import made_by, readers_of
+from amp.graph.patterns.steps import made_by, readers_of
 from amp.graph.sites import Site
 from amp.graph.view import Step, View
 from amp.plan.hazard import Facts, Finding, Hazard

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from amp.graph.nodes import Node, Scope
 from amp.graph.ops import DOT_PRODUCTS
-from amp.graph.patterns import scalar
+from amp.graph.patterns.steps import scalar
 from amp.graph.view import Step, View
 from amp.model.formats import FLOAT_TYPES
 from amp.plan.hazard import Facts, Finding, Hazard

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from amp.choices import Level
-from amp.graph.norms import Norm, find_norms
+from amp.graph.patterns.norms import Norm, find_norms
 from amp.plan.hazard import Facts, Finding, Hazard
 from amp.plan.reasons import Rule
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from amp.graph.fused_attention import BIAS_PORTS
 from amp.graph.nodes import Node
 from amp.graph.ops import MOVES, SHAPE_READERS
-from amp.graph.patterns import readers_of, scalar
+from amp.graph.patterns.fused_attention import BIAS_PORTS
+from amp.graph.patterns.steps import readers_of, scalar
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT
 from amp.plan.hazard import HEADROOM, Facts, Finding, Hazard

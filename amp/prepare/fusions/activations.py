@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from amp.graph.activations import Activation, find_activations
 from amp.graph.nodes import Node
-from amp.graph.patterns import made_by, other_input, scalar
+from amp.graph.patterns.activations import Activation, find_activations
+from amp.graph.patterns.steps import made_by, other_input, scalar
 from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.model.builder import attribute

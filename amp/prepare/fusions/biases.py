@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from amp.graph.nodes import Node
-from amp.graph.patterns import is_read_only_by, made_by
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.steps import is_read_only_by, made_by
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 
 

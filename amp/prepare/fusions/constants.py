@@ -9,9 +9,9 @@ from functools import cache
 import networkx as nx
 from onnx import TensorProto, helper
 
-from amp.graph.evaluate import CANNOT_EVALUATE, EVALUATED, evaluate
 from amp.graph.nodes import Node
-from amp.graph.symbolic import symbolic
+from amp.graph.shapes.evaluate import CANNOT_EVALUATE, EVALUATED, evaluate
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.blobs import Computed, Scratch
 from amp.model.formats import FLOAT, INTEGERS, Array

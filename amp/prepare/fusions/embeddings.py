@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
-from amp.graph.dims import Dims, broadcast
 from amp.graph.nodes import Node
-from amp.graph.norms import Norm
-from amp.graph.patterns import made_by, readers_of
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.norms import Norm
+from amp.graph.patterns.steps import made_by, readers_of
+from amp.graph.shapes.dims import Dims, broadcast
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter

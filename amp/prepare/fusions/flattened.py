@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from amp.graph.nodes import Node
-from amp.graph.patterns import only_reader
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.steps import only_reader
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter

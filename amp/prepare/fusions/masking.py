@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from amp.graph.cases import Cases, combined
-from amp.graph.dims import Dims
-from amp.graph.elements import ARITHMETIC, Elements, position
+from amp.graph.masks.cases import Cases, combined
+from amp.graph.masks.elements import ARITHMETIC, Elements, position
 from amp.graph.ops import MOVES
-from amp.graph.patterns import other_input
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.steps import other_input
+from amp.graph.shapes.dims import Dims
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import Step as Edge
 from amp.graph.view import View
 from amp.model.formats import FLOAT, FP16

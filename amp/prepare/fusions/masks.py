@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from amp.graph.patterns import is_read_only_by, made_by
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.steps import is_read_only_by, made_by
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.masking import SWALLOWING, Mask

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import numpy_helper
 
-from amp.graph.dims import Dims
 from amp.graph.nodes import Node
-from amp.graph.norms import Norm, find_norms, mean_axes
 from amp.graph.ops import LAYER_NORMS
-from amp.graph.patterns import made_by, readers_of
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.norms import Norm, find_norms, mean_axes
+from amp.graph.patterns.steps import made_by, readers_of
+from amp.graph.shapes.dims import Dims
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.model.builder import attribute

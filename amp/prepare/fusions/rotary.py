@@ -8,11 +8,11 @@ from itertools import permutations
 
 import numpy as np
 
-from amp.graph.dims import Dims
-from amp.graph.evaluate import slices
 from amp.graph.nodes import Node
-from amp.graph.patterns import made_by, other_input, scalar
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.steps import made_by, other_input, scalar
+from amp.graph.shapes.dims import Dims
+from amp.graph.shapes.evaluate import slices
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.model.builder import attribute

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from amp.graph.elements import Elements
+from amp.graph.masks.elements import Elements
 from amp.graph.nodes import Node
-from amp.graph.patterns import is_read_only_by, made_by, other_input, readers_of, scalar
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.steps import is_read_only_by, made_by, other_input, readers_of, scalar
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.model.builder import attribute

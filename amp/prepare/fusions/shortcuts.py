@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
-from amp.graph.evaluate import slices
 from amp.graph.nodes import Node
 from amp.graph.ops import NORMS, RANDOM
-from amp.graph.patterns import made_by, scalar
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.steps import made_by, scalar
+from amp.graph.shapes.evaluate import slices
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
 from amp.prepare.match import Form, Kind, Match

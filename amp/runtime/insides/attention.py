@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-from amp.graph.fused_attention import FusedAttention, Padding
+from amp.graph.patterns.fused_attention import FusedAttention, Padding
 from amp.model.builder import Builder
 from amp.model.formats import FLOAT
 from amp.runtime.insides.kernel import Kernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-from amp.graph.fused_attention import read_attention
+from amp.graph.patterns.fused_attention import read_attention
 from amp.graph.view import View
 from amp.model import walk
 from amp.model.builder import Builder, Names

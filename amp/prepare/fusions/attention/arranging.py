@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from amp.graph.dims import product
-from amp.graph.layouts import Layout
+from amp.graph.shapes.dims import product
+from amp.graph.shapes.layouts import Layout
 from amp.prepare.editing import Emitter
 
 # B is the batch, S the tokens, H the heads and D a head's size.

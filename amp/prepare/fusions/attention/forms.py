@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from amp.graph.layouts import Layout
 from amp.graph.nodes import Node
+from amp.graph.shapes.layouts import Layout
 from amp.graph.view import View
 from amp.policy.targets import Fusion
 from amp.prepare.editing import Emitter

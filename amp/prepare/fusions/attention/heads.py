@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from amp.graph.dims import Dim
-from amp.graph.layouts import REARRANGING, Layout
 from amp.graph.nodes import Node
 from amp.graph.ops import VIEWS
-from amp.graph.patterns import is_read_only_by, made_by
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.steps import is_read_only_by, made_by
+from amp.graph.shapes.dims import Dim
+from amp.graph.shapes.layouts import REARRANGING, Layout
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter

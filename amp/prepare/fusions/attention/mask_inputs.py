@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, helper
 
-from amp.graph.cases import Element, Fact, NotNegative, combined
-from amp.graph.dims import Dims
+from amp.graph.masks.cases import Element, Fact, NotNegative, combined
+from amp.graph.shapes.dims import Dims
 from amp.model.formats import FLOAT
 from amp.policy.targets import Fusion
 from amp.prepare.editing import Emitter

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from amp.graph.dims import Dim, Dims, divided
-from amp.graph.layouts import REARRANGING, Layout
 from amp.graph.nodes import Node
 from amp.graph.ops import SHAPE_READERS
-from amp.graph.patterns import is_read_only_by, made_by, readers_of
-from amp.graph.symbolic import symbolic
+from amp.graph.patterns.steps import is_read_only_by, made_by, readers_of
+from amp.graph.shapes.dims import Dim, Dims, divided
+from amp.graph.shapes.layouts import REARRANGING, Layout
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.fusions.attention.arranging import FLAT, can_be_rearranged, needs_transpose
 from amp.prepare.fusions.attention.heads import Heads, Stop, follow

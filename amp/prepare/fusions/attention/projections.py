@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.graph.nodes import Node
-from amp.graph.patterns import is_read_only_by, made_by, readers_of
+from amp.graph.patterns.steps import is_read_only_by, made_by, readers_of
 from amp.graph.view import View
 from amp.model.blobs import Computed
 from amp.prepare.editing import Emitter

@@ -1,0 +1,1 @@
+"""What a mask holds for every input, worked out from the graph alone."""

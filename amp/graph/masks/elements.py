@@ -1,0 +1,226 @@
+"""Following one element of a mask, at a symbolic index, back through the ops that make it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from amp.graph.masks.cases import Cases, Element, NotNegative, combined
+from amp.graph.nodes import Node
+from amp.graph.ops import LOOKUPS, VIEWS
+from amp.graph.shapes.dims import Dim, Dims, is_never_negative, symbol
+from amp.graph.shapes.evaluate import slices
+from amp.graph.shapes.symbolic import symbolic
+from amp.graph.view import View
+from amp.model.builder import attribute
+from amp.model.formats import FLOAT_TYPES, INTEGERS
+
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Neg": np.negative,
+    "Min": lambda *values: np.min(np.broadcast_arrays(*values), axis=0),
+    "Max": lambda *values: np.max(np.broadcast_arrays(*values), axis=0),
+    "Where": np.where,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Not": np.logical_not,
+}
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Equal": np.equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+}
+# What is at least 0 where a comparison of two integers holds.
+_MARGINS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "Less": lambda left, right: right - left - 1,
+    "LessOrEqual": lambda left, right: right - left,
+    "Greater": lambda left, right: left - right - 1,
+    "GreaterOrEqual": lambda left, right: left - right,
+}
+_COPY_THE_FIRST = VIEWS | LOOKUPS | {"Expand", "Slice", "Transpose", "Tile", "Split"}
+_DEEPEST = 60
+_MOST_LEVELS = 4
+_LARGEST_STORED = 1 << 26  # bytes
+
+Index = Dims | None
+
+
+def position(name: str) -> Dim:
+    """A place along an axis."""
+    return symbol(f"@{name}")
+
+
+def aligned(index: Index, shape: Dims | None) -> Index:
+    """Where broadcasting reads a tensor of this shape."""
+    if index is None or shape is None or len(shape) > len(index):
+        return None
+    return tuple(0 if size == 1 else place for size, place in zip(shape, index[len(index) - len(shape) :], strict=True))
+
+
+class Elements:
+    def __init__(self, view: View) -> None:
+        self._view, self._known = view, symbolic(view)
+        self._found: dict[tuple[str, Index], Cases | None] = {}
+        self._stored = cache(self._read_stored)
+        self._depth = 0
+
+    def cases(self, name: str, index: Index = None) -> Cases | None:
+        """The element that broadcasting reads for this index; None unless it has only a few possible values."""
+        index = aligned(index, self._known.shapes.get(name))
+        if (name, index) not in self._found and self._depth < _DEEPEST:
+            self._depth += 1
+            self._found[name, index] = self._followed(name, index) or self._unfollowed(name, index)
+            self._depth -= 1
+        return self._found.get((name, index))
+
+    def _followed(self, name: str, index: Index) -> Cases | None:
+        view, node = self._view, self._view.producer.get(name)
+        if name in view.constants:
+            return self._constant(name, index)
+        if node is None:
+            return None
+        if node.op == "ConstantOfShape":
+            value = attribute(node.proto, "value")
+            return Cases.always(0 if value is None else numpy_helper.to_array(value).item())
+        if node.op in _COMPARISONS:
+            return self._compared(node, index)
+        if node.op == "Trilu":
+            return self._triangle(node, index)
+        if node.op == "Cast":
+            return self._cast(node, index)
+        if node.op in ARITHMETIC and (node.op != "Div" or view.elem(name) in FLOAT_TYPES):
+            return combined(ARITHMETIC[node.op], [self.cases(read, index) for read in node.inputs])
+        source_index = self._moved(node, index)
+        return None if source_index is None else self.cases(node.inputs[0], source_index)
+
+    def _unfollowed(self, name: str, index: Index) -> Cases | None:
+        """The element as a fact of its own."""
+        elem, node = self._view.elem(name), self._view.producer.get(name)
+        if elem == TensorProto.BOOL:
+            return Cases.of(Element(name, index, (0.0, 1.0)))
+        if node is None:
+            is_flags = elem in INTEGERS and any(value.name == name for value in self._view.root.graph.input)
+            return Cases.of(Element(name, index, (0.0, 1.0), assumed=True)) if is_flags else None
+        levels: set[float] = set()
+        assumed = False
+        for read in _copied(node):
+            cases = self.cases(read)
+            if cases is None:
+                return None
+            levels.update(cases.levels)
+            assumed = assumed or cases.assumed
+        if not 0 < len(levels) <= _MOST_LEVELS:
+            return None
+        return Cases.of(Element(name, index, tuple(sorted(levels)), assumed))
+
+    def _cast(self, node: Node, index: Index) -> Cases | None:
+        source, to = self.cases(node.inputs[0], index), attribute(node.proto, "to")
+        if to == TensorProto.BOOL:
+            return combined(lambda values: values != 0, [source])
+        if to in (TensorProto.FLOAT, TensorProto.DOUBLE):
+            return source
+        return source if source and set(source.levels) <= {0, 1} else None
+
+    def _compared(self, node: Node, index: Index) -> Cases | None:
+        left, right = (self._integer(read, index, _DEEPEST) for read in node.inputs)
+        if node.op in _MARGINS and left is not None and right is not None:
+            return Cases.of(NotNegative(_MARGINS[node.op](left, right)))
+        operands = [self.cases(read, index) for read in node.inputs]
+        if any(operand and operand.assumed for operand in operands):
+            return None  # integers that are compared, such as token ids, may be anything
+        return combined(_COMPARISONS[node.op], operands)
+
+    def _triangle(self, node: Node, index: Index) -> Cases | None:
+        offset = self._integer(node.inputs[1], (), _DEEPEST) if any(node.inputs[1:]) else 0
+        if index is None or offset is None:
+            return None
+        above = index[-1] - index[-2] - offset
+        inside = Cases.of(NotNegative(above if attribute(node.proto, "upper", 1) else -above))
+        return combined(np.where, [inside, self.cases(node.inputs[0], index), Cases.always(0)])
+
+    def _constant(self, name: str, index: Index) -> Cases | None:
+        levels, triangle = self._stored(name)
+        if triangle and index:
+            lower = Cases.of(NotNegative(index[-2] - index[-1]))
+            return combined(np.where, [lower, *map(Cases.always, triangle)])
+        return Cases.of(Element(name, index, levels)) if levels else None
+
+    def _read_stored(self, name: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Its values, if they are few; and the value up to the diagonal and above it, if it is a triangle."""
+        tensor = self._view.constants[name]
+        if tensor.data_type == TensorProto.STRING or len(self._view.model.blob(tensor) or ()) > _LARGEST_STORED:
+            return (), ()
+        with np.errstate(over="ignore"):
+            array = self._view.model.array(tensor).astype(np.float32)
+        if np.isnan(array).any() or len(np.unique(array.flat[:4096])) > _MOST_LEVELS:
+            return (), ()
+        levels = tuple(np.unique(array).tolist())
+        if len(levels) == 2 and array.ndim > 1:
+            lower, upper = array.flat[0], array.flat[array.shape[-1] - 1]
+            if (array == np.where(np.tri(*array.shape[-2:], dtype=np.bool_), lower, upper)).all():
+                return levels, (float(lower), float(upper))
+        return levels if len(levels) <= _MOST_LEVELS else (), ()
+
+    def _integer(self, name: str, index: Index, depth: int) -> Dim | None:
+        """The element as a sum of positions and sizes."""
+        value, node = self._known.value(name), self._view.producer.get(name)
+        if value is not None and value.size == 1:
+            return value.item()  # type: ignore[no-any-return]
+        index = aligned(index, self._known.shapes.get(name))
+        if node is None or index is None or not depth or self._view.elem(name) not in INTEGERS:
+            return None
+        if node.op in ("Range", "Add", "Sub"):
+            operands = [self._integer(read, index, depth // 2) for read in node.inputs]
+            if operands[0] is None or operands[-1] is None:
+                return None
+            if node.op == "Range":
+                return operands[0] + index[0] * operands[-1]
+            return operands[0] + operands[-1] if node.op == "Add" else operands[0] - operands[-1]
+        source_index = self._moved(node, index)
+        return None if source_index is None else self._integer(node.inputs[0], source_index, depth - 1)
+
+    def _moved(self, node: Node, index: Index) -> Index:
+        """Where a node that only moves elements takes this one from."""
+        if index is None or node.op not in _COPY_THE_FIRST or node.inputs[0] not in self._known.shapes:
+            return None
+        source, shape = self._known.shapes[node.inputs[0]], self._known.shapes.get(node.outputs[0], ())
+        if node.op == "Expand":
+            return aligned(index, source)
+        if node.op == "Transpose":
+            order = attribute(node.proto, "perm") or list(reversed(range(len(index))))
+            return tuple(index[order.index(axis)] for axis in range(len(index)))
+        if node.op == "Slice":
+            return self._before_slice(node, index)
+        if node.op in VIEWS and [size for size in source if size != 1] == [size for size in shape if size != 1]:
+            places = iter(place for place, size in zip(index, shape, strict=True) if size != 1)
+            return tuple(0 if size == 1 else next(places) for size in source)
+        return None
+
+    def _before_slice(self, node: Node, index: Dims) -> Index:
+        values = [self._known.value(read) for read in node.inputs]
+        if any(read and value is None for read, value in zip(node.inputs[1:], values[1:], strict=True)):
+            return None
+        places = list(index)
+        for axis, start, _, step in slices(node, values):
+            if step != 1 or start is None or axis is None or not is_never_negative(start):
+                return None
+            places[axis] += start
+        return tuple(places)
+
+
+def _copied(node: Node) -> Sequence[str]:
+    """The inputs among whose elements are all of the result's."""
+    if node.op in _COPY_THE_FIRST:
+        return node.inputs[:1]
+    if node.op == "ScatterND" and attribute(node.proto, "reduction", b"none") == b"none":
+        return node.inputs[::2]
+    return {"Concat": node.inputs, "Where": node.inputs[1:]}.get(node.op, ())

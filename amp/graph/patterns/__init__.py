@@ -1,0 +1,1 @@
+"""Recognising what groups of nodes compute."""

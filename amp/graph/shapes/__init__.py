@@ -1,0 +1,1 @@
+"""Shapes in terms of the inputs' axes, and what follows from them."""

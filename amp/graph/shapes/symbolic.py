@@ -1,0 +1,166 @@
+"""Every tensor's shape in terms of the inputs' axes, and the values of the arithmetic on shapes.
+
+Only what the inputs declare is trusted: a number, or that axes of one name have one size. Annotations of
+inner tensors are not, since they are often left over from the sizes that the model was exported with.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, TypeProto, ValueInfoProto, defs, helper
+
+from amp.graph.nodes import Node, Scope
+from amp.graph.ops import SKIP_NORMS
+from amp.graph.shapes.dims import Dim, Dims, divided, is_never_negative, symbol
+from amp.graph.shapes.evaluate import CANNOT_EVALUATE, EVALUATED, evaluate
+from amp.graph.shapes.shape_rules import RULES, Call
+from amp.graph.view import View
+from amp.model.builder import attribute
+from amp.model.checker import ONNX_ERRORS
+from amp.model.formats import Array
+
+_FOLLOWED = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
+_LONGEST = 16  # elements; a longer tensor is no shape
+_NO_NAMES = ("", "?", "None", "-1")
+_UNKNOWN = (*CANNOT_EVALUATE, AttributeError)
+
+
+def symbolic(view: View) -> Symbolic:
+    return view.once(Symbolic)
+
+
+class Symbolic:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self.shapes: dict[str, Dims] = {name: tuple(tensor.dims) for name, tensor in view.constants.items()}
+        self._values: dict[str, Array | None] = {}
+        self._scope(view.root)
+
+    def value(self, name: str) -> Array | None:
+        """A small tensor of integers, as an array of sizes, with None for an element that is unknown."""
+        if name not in self._values:
+            self._values[name] = None
+            if self._is_small(name):
+                stored = self._view.small_constant(name)
+                self._values[name] = np.full(self.shapes[name], None) if stored is None else stored.astype(object)  # type: ignore[type-var]
+        return self._values[name]
+
+    def numbers(self, name: str) -> Array | None:
+        """The value, if it is the same for every input."""
+        value = self.value(name)
+        if value is None or not all(isinstance(element, int) for element in value.flat):
+            return None
+        return value.astype(helper.tensor_dtype_to_np_dtype(self._view.types[name].elem))
+
+    def _is_small(self, name: str) -> bool:
+        shape = self.shapes.get(name)
+        if shape is None or len(shape) > 1 or self._view.elem(name) not in _FOLLOWED:
+            return False
+        return all(isinstance(size, int) and size <= _LONGEST for size in shape)
+
+    def _scope(self, scope: Scope) -> None:
+        for value in scope.graph.input:
+            if value.type.tensor_type.HasField("shape"):
+                self.shapes[value.name] = _declared(value, trust_names=scope.owner is None)
+        for node in scope.nodes:
+            for body in node.bodies:
+                self._scope(body)
+            if node.op == "If":
+                self._branch_results(node)
+            elif node.outputs and not node.bodies and node.outputs[0] not in self.shapes:
+                self._node(node)
+
+    def _branch_results(self, node: Node) -> None:
+        for lane in node.lanes:
+            shapes = {self.shapes.get(name) for name in lane.reads}
+            if len(shapes) == 1 and None not in shapes:
+                self.shapes.update(dict.fromkeys(lane.writes, self.shapes[lane.reads[0]]))
+
+    def _node(self, node: Node) -> None:
+        call = Call(node, [self.shapes.get(name) for name in node.inputs], [self.value(name) for name in node.inputs])
+        result = node.outputs[0]
+        if node.op == "Shape" and call.shapes[0] is not None:
+            sizes = call.shapes[0][attribute(node.proto, "start", 0) : attribute(node.proto, "end")]
+            self.shapes[result], self._values[result] = (len(sizes),), np.array(sizes, object)
+            return
+        try:
+            self.shapes[result] = RULES[node.op](call)
+        except (*_UNKNOWN, KeyError):
+            self._ask_onnx(call)
+        if node.op in SKIP_NORMS and result in self.shapes:
+            self.shapes.update(dict.fromkeys(node.outputs[3:], self.shapes[result]))
+        if node.op in EVALUATED and self._is_small(result) and call.values[0] is not None:
+            with suppress(*_UNKNOWN):
+                self._values[result] = np.asarray(self._evaluate(call), object).reshape(self.shapes[result])  # type: ignore[arg-type]
+
+    def _evaluate(self, call: Call) -> Any:
+        node, values = call.node, call.known()
+        if node.op == "Cast" and self._view.elem(node.outputs[0]) != TensorProto.BOOL:
+            return values[0] + 0
+        if node.op in ("Div", "Equal"):
+            return np.frompyfunc(divided if node.op == "Div" else _equal, 2, 1)(*values)
+        if node.op in ("Cast", "Where"):
+            values = [values[0].astype(np.int64), *values[1:]]  # fails unless they are numbers
+        return evaluate(node, values)
+
+    def _ask_onnx(self, call: Call) -> None:
+        """onnx infers one node, with each symbolic size under a name."""
+        view, node = self._view, call.node
+        if not defs.has(node.op, view.model.opset) or not all(name in view.types for name in filter(None, node.inputs)):
+            return
+        by_name: dict[str, Dim] = {}
+        types, data = {}, {}
+        for name, shape in zip(node.inputs, call.shapes, strict=True):
+            by_name.update({str(size): size for size in shape or ()})
+            types[name] = _as_type(view.elem(name) or 0, shape) if name else TypeProto()
+            known = view.small_constant(name) if name in view.constants else self.numbers(name)
+            if known is not None:
+                data[name] = onnx.numpy_helper.from_array(known, name)
+        schema = defs.get_schema(node.op, view.model.opset)
+        try:
+            results = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, data)
+        except ONNX_ERRORS:
+            return
+        for position, name in enumerate(node.outputs):
+            if name not in results or not results[name].tensor_type.HasField("shape"):
+                continue
+            sizes: list[Dim] = []
+            for dim in results[name].tensor_type.shape.dim:
+                if dim.HasField("dim_value"):
+                    sizes.append(dim.dim_value)
+                else:
+                    sizes.append(by_name.get(dim.dim_param) or call.fresh(len(sizes), position))
+            self.shapes[name] = tuple(sizes)
+
+
+def _declared(value: ValueInfoProto, *, trust_names: bool) -> Dims:
+    dims = value.type.tensor_type.shape.dim
+    names = [dim.dim_param for dim in dims]
+    shape: list[Dim] = []
+    for axis, dim in enumerate(dims):
+        # Some exporters give every dynamic axis one name, which then says nothing.
+        is_named = trust_names and dim.dim_param not in _NO_NAMES and names.count(dim.dim_param) == 1
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            shape.append(dim.dim_value)
+        else:
+            shape.append(symbol(dim.dim_param if is_named else f"{value.name}[{axis}]"))
+    return tuple(shape)
+
+
+def _as_type(elem: int, shape: Dims | None) -> TypeProto:
+    sizes = None if shape is None else [size if isinstance(size, int) else str(size) for size in shape]
+    return helper.make_tensor_type_proto(elem, sizes)
+
+
+def _equal(first: Dim, second: Dim) -> bool:
+    """A size is never -1, which is what exporters ask."""
+    gap = first - second
+    if gap == 0 or isinstance(gap, int):
+        return gap == 0
+    if is_never_negative(gap - 1) or is_never_negative(-gap - 1):
+        return False
+    raise ValueError("it depends on the input")

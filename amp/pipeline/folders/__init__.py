@@ -1,0 +1,1 @@
+"""Several models that belong together, and the folder that holds them."""

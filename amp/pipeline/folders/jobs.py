@@ -1,0 +1,115 @@
+"""Giving each of several models its own samples and options, and converting one of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from amp.choices import Verdict
+from amp.model.outline import Outline
+from amp.pipeline.convert import convert
+from amp.pipeline.folders.shared_cache import followers
+from amp.pipeline.request import Request
+from amp.policy.policy import matches
+from amp.report.report import Report
+from amp.report.wording import first_few
+from amp.samples.axes import CannotMakeUp
+from amp.samples.recordings import samples_for
+from amp.settings import Progress, Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Path
+    settings: Settings
+    notes: tuple[str, ...] = ()
+    is_one_of_several: bool = False
+
+    def with_settings(self, **values: Any) -> Job:
+        return replace(self, settings=self.settings.but(**values))
+
+    def with_note(self, note: str) -> Job:
+        return replace(self, notes=(*self.notes, note))
+
+
+def jobs_for(models: Sequence[tuple[Outline, Settings]], others: Sequence[Path] = ()) -> list[Job]:
+    """`others` are models that are not converted, but to which a recording may belong."""
+    paths = [*(model.path for model, _ in models), *others]
+    jobs = []
+    for index, (model, settings) in enumerate(models):
+        job = _with_shared_cache(Job(model.path, settings, is_one_of_several=True), model, models)
+        job = job.with_settings(**_own_names(model, job.settings, models))
+        for option in ("data", "eval_data"):
+            given = settings.values.get(option, ())
+            own = tuple(found for source in given for found in samples_for(source, paths, index))
+            if given:
+                job = job.with_settings(**{option: own})
+            if given and not own:
+                job = job.with_note(f"{', '.join(map(str, given))} has no samples for {model.path}")
+        jobs.append(job)
+    return jobs
+
+
+def run_job(job: Job, progress: Progress) -> Report:
+    """Among several models, one that nobody has inputs for does not stop the others."""
+    try:
+        report = convert(job.model, Request(job.settings.but(progress=progress))).report
+    except CannotMakeUp as error:
+        if not job.is_one_of_several:
+            raise
+        report = _unverified(job, progress)
+        job = job.with_note(f"it was not verified: {error}")
+    return replace(report, notes=(*job.notes, *report.notes))
+
+
+def _unverified(job: Job, progress: Progress) -> Report:
+    kept = {given.name: given.value for given in job.settings.given if not given.option.needs_verifying}
+    report = convert(job.model, Request(Settings.of(kept | {"verify": False, "progress": progress}))).report
+    return report if report.verdict is Verdict.FAILED else replace(report, verdict=Verdict.INCONCLUSIVE)
+
+
+def _with_shared_cache(job: Job, model: Outline, models: Sequence[tuple[Outline, Settings]]) -> Job:
+    rules, following = [], []
+    for pattern, mode in job.settings.precision.io:
+        sharing = [other for other, theirs in models if (pattern, mode) in theirs.precision.io]
+        names = followers(model, pattern, sharing)
+        rules += [(name, mode) for name in (pattern, *names)]
+        following += names
+    if not following:
+        return job
+    note = f"--io names one end of a cache in another model, so this end follows it: {first_few(following, 3)}"
+    return job.with_settings(io=tuple(rules)).with_note(note)
+
+
+def _own_names(model: Outline, settings: Settings, models: Sequence[tuple[Outline, Settings]]) -> dict[str, Any]:
+    """An option that names a tensor or a node is for the models that have it.
+
+    A name that none of them has stays, so that it is refused as it would be for one model.
+    """
+    own = {}
+    for option, entries in settings.values.items():
+        if option not in _NAMED_IN:
+            continue
+        kept = []
+        for entry in entries:
+            sharing = [other for other, theirs in models if entry in theirs.values.get(option, ())]
+            if _has(model, option, entry) or not any(_has(other, option, entry) for other in sharing):
+                kept.append(entry)
+        own[option] = tuple(kept)
+    return own
+
+
+_NAMED_IN = {
+    **dict.fromkeys(("shape", "max_shape", "state"), ("inputs",)),
+    **dict.fromkeys(("tolerance", "judge"), ("outputs",)),
+    **dict.fromkeys(("keep_fp32", "force_low"), ("nodes",)),
+    "io": ("inputs", "outputs"),
+}
+
+
+def _has(model: Outline, option: str, entry: str | tuple[str, object]) -> bool:
+    pattern = entry if isinstance(entry, str) else entry[0]
+    groups: list[Collection[str]] = [getattr(model, group) for group in _NAMED_IN[option]]
+    return any(matches(pattern, names) for names in groups)

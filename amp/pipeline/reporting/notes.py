@@ -1,0 +1,172 @@
+"""What a report tells the user beside its figures: what was done, and what to try next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from amp.choices import Dtype, IoMode, Level, Origin
+from amp.graph.nodes import Node
+from amp.graph.ops import DOT_PRODUCTS
+from amp.graph.view import View
+from amp.graph.work.census import precision_of
+from amp.model import walk
+from amp.model.formats import Format
+from amp.pipeline.stages.conversion import Conversion
+from amp.plan.reasons import Rule, Why, number
+from amp.policy.targets import Target
+from amp.report import wording
+from amp.report.report import Report
+from amp.settings import Settings
+
+
+def conversion_notes(conversion: Conversion, settings: Settings) -> Iterator[str]:
+    yield from conversion.notes
+    if settings.converting.plan:
+        unused = [given.flag for given in settings.given if given.option.in_plan and given.value != ()]
+        if unused:
+            yield f"the plan decides every node, so {', '.join(unused)} had no effect"
+    yield from _on_constants(conversion)
+    if not settings.converting.plan:
+        yield from _on_wishes(conversion)
+        yield from _on_state_io(conversion)
+    yield from _on_reach(conversion)
+
+
+def _on_constants(conversion: Conversion) -> Iterator[str]:
+    plan, sites, extents = conversion.plan, conversion.facts.sites, conversion.facts.constants.extents
+    form, narrowed = plan.form, {}
+    for name, extent in extents.items():
+        readers = [site.key for site in sites.readers[name] if site.key not in plan.rescales]
+        if name in plan.stored_weights or not plan.low.isdisjoint(readers):
+            narrowed[name] = extent
+    saturated = [name for name, extent in narrowed.items() if extent.largest > form.largest]
+    if saturated:
+        yield (
+            f"constants saturated to the largest {form.name} value: {len(saturated)}, "
+            f"such as {saturated[0]!r} ({number(extents[saturated[0]].largest)})"
+        )
+    vanishing = {name: extent.vanishing for name, extent in narrowed.items() if extent.vanishing}
+    if vanishing:
+        yield (
+            f"weight values under {number(form.smallest / 2)} that became 0: {sum(vanishing.values()):,}, "
+            f"most of them in {max(vanishing, key=vanishing.__getitem__)!r}"
+        )
+
+
+def _on_wishes(conversion: Conversion) -> Iterator[str]:
+    """What the user asked for and did not get."""
+    policy, sites = conversion.facts.policy, conversion.facts.sites
+    refused = [(sites.all[key].node, why) for key, why in conversion.plan.fp32.items()]
+    for node, why in refused:
+        if policy.forces(node):
+            yield f"--force-low cannot move {node.label!r}: {why.reason}"
+            break
+    overruled: dict[tuple[str, str], list[tuple[Node, Why]]] = {}
+    for node, why in refused:
+        entry = policy.lists.find(node.op, node.proto)
+        # Following its neighbours is what the fallback list asks of a node.
+        if entry and entry.by_user and entry.kind != "deny" and why.rule is not Rule.NEIGHBOURS:
+            overruled.setdefault((node.op, entry.kind), []).append((node, why))
+    for (op, kind), nodes in overruled.items():
+        node, why = nodes[0]
+        yield (
+            f"{op} is on your {kind} list, which is overruled for {len(nodes)} of its nodes, "
+            f"such as {node.label!r} ({why.rule}: {why.reason})"
+        )
+
+
+def _on_state_io(conversion: Conversion) -> Iterator[str]:
+    facts, low = conversion.facts, conversion.plan.low_io
+    graph = facts.view.root.graph
+    as_named = facts.policy.low_io([value.name for value in (*graph.input, *graph.output)])
+    lopsided = [pair for pair in facts.state if (pair.input in as_named) != (pair.output in as_named)]
+    followers = [name for pair in lopsided for name in pair if (name in as_named) != (name in low)]
+    if followers:
+        yield f"--io names one end of a state, so the other end follows it: {wording.first_few(followers, 3)}"
+
+
+def _on_reach(conversion: Conversion) -> Iterator[str]:
+    plan, sites = conversion.plan, conversion.facts.sites
+    form = plan.form
+    products = [key for key, site in sites.all.items() if site.node.op in DOT_PRODUCTS]
+    if plan.stored_weights:
+        yield f"weights of fp32 nodes that are stored in {form.name}: {len(plan.stored_weights)}"
+    elif not any(key in plan.low and site.node.op != "Cast" for key, site in sites.all.items()):
+        had_low = any(kind.elem == form.elem_type for kind in sites.view.types.values())
+        yield f"nothing {'more ' if had_low else ''}was converted to {form.name}"
+    elif products and plan.low.isdisjoint(products):
+        yield f"no MatMul, Conv or the like is in {form.name}"
+
+
+def verification_notes(converted: View, form: Format, target: Target) -> Iterator[str]:
+    if not any(kind.elem == form.elem_type for kind in converted.types.values()):
+        yield "the converted model holds no 16-bit tensor; are the two models in the right order?"
+    opsets = walk.opsets(converted.model.proto)
+    low = {node.op for node in converted.nodes if precision_of(converted, node) == form.elem_type}
+    missing = [
+        op
+        for op in sorted(low - {"Cast", "Constant"})
+        if not target.has_kernel(op, form.name, opsets.get(op.rpartition(".")[0], 1))
+    ]
+    if missing:
+        yield f"{target.name} has no {form.name} kernel for {wording.first_few(missing, 6)}"
+
+
+def advice(report: Report, settings: Settings) -> Iterator[str]:
+    found, converting = report.verification, report.command == "convert"
+    if found is None:
+        yield "nothing was checked: run `amp verify` with real inputs before shipping this model"
+        return
+    if found.data is Origin.MADE_UP:
+        yield "pass real inputs with --data for a conclusive verdict"
+    elif found.unrun_nodes:
+        yield "add samples that reach the other branches"
+    if found.state and not found.state.steps:
+        yield "--steps 0 judges single steps only"
+    if any(not check.passed for check in found.outputs) or (found.state and found.state.problems):
+        yield _advice_on_failure(report, settings)
+    elif converting and report.level != Level.WEIGHTS and not settings.precision.low_weights and _still_large(report):
+        yield "--low-weights also stores the weights of fp32 nodes in 16 bits"
+
+
+def _advice_on_failure(report: Report, settings: Settings) -> str:
+    """Only what the user has not done already, and what could change this failure."""
+    found, precision = report.verification, settings.precision
+    assert found is not None
+    if report.command != "convert":
+        return f"`amp convert {report.model} --data ...` finds the nodes that need fp32"
+    if settings.converting.plan or not settings.converting.tune:
+        flag = "--plan" if settings.converting.plan else "--no-tune"
+        return f"drop {flag}, so that amp finds the nodes that need fp32"
+    if found.data is Origin.HELD_OUT:
+        return "the --data samples passed and the held-out ones did not: give --data more, and more varied, samples"
+    if precision.force_low:
+        return "the tuner may not move the nodes of --force-low; try without it"
+    if any(mode is IoMode.LOW for _, mode in precision.io):
+        return "16-bit inputs and outputs are rounded whatever the tuner does; try without --io"
+    failed = [check for check in (*found.outputs, *(found.state.outputs if found.state else ())) if not check.passed]
+    ways = []
+    if report.dtype == Dtype.BF16:
+        ways.append("try --dtype fp16, which is 8 times as precise")
+    if failed[0].tolerance is not None and math.isfinite(failed[0].error):
+        ways.append(f"allow more with --tolerance {failed[0].name}=X")
+    if not settings.judging.metric:
+        ways.append("judge by your own --metric")
+    elif found.metric and not found.metric.passed:
+        ways.append("allow more with --max-drop")
+    if report.level != Level.WEIGHTS:
+        ways.append("store only weights: --level weights")
+    return "; or ".join(ways) or "keep this model in fp32"
+
+
+def size_notes(report: Report) -> Iterator[str]:
+    if report.command == "convert" and report.census and report.census.size > (report.original_size or math.inf):
+        yield (
+            "the result is larger than the original: its Casts, and any weight that is needed in both types, "
+            "take more room than its 16-bit weights save"
+        )
+
+
+def _still_large(report: Report) -> bool:
+    return bool(report.census and report.original_size and report.census.size > 0.6 * report.original_size > 1e6)

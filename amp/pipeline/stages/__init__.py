@@ -1,0 +1,1 @@
+"""The stages of a conversion that run models, and their retries."""

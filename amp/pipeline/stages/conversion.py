@@ -1,0 +1,107 @@
+"""A plan with the model that it gives: found by search, or taken from a plan file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from amp.choices import Level
+from amp.errors import InputError
+from amp.graph.view import View
+from amp.graph.work.census import take_census
+from amp.pipeline.stages.attempts import attempted, rewritten
+from amp.pipeline.stages.repair import Repairer
+from amp.pipeline.stages.troubles import would_mislead_tuner
+from amp.plan.hazard import Facts
+from amp.plan.plan import Plan
+from amp.plan.planfile import SavedPlan
+from amp.plan.planner import Planner
+from amp.plan.replay import recheck
+from amp.tune.tuner import Tuner
+from amp.verification.findings import Tuning
+from amp.verification.reference import Reference
+from amp.verification.verifier import Outcome
+
+
+@dataclass(frozen=True)
+class Conversion:
+    facts: Facts
+    """Of the prepared model."""
+    plan: Plan
+    view: View
+    """Of the converted model."""
+    outcome: Outcome | None = None
+    """On the samples that the plan was made from, if it was tried on them."""
+    tuning: Tuning | None = None
+    problem: str | None = None
+    notes: tuple[str, ...] = ()
+    unrepaired: str | None = None
+    """What breaks the model, if no nodes were found whose move to fp32 would cure it."""
+
+
+def replayed(facts: Facts, saved: SavedPlan) -> Conversion:
+    plan = saved.plan_for(facts.view)
+    if not plan.stored_weights <= facts.view.constants.keys():
+        plan = _with_weights_found_again(plan, facts, saved.path)
+    plan, notes = recheck(plan, facts, saved.path)
+    return Conversion(facts, plan, rewritten(facts.sites, plan), notes=tuple(notes))
+
+
+def _with_weights_found_again(plan: Plan, facts: Facts, where: str) -> Plan:
+    """A version 1 plan names its weights. If it stored all that could be, new names leave no doubt."""
+    storable = Planner(facts).storable(plan.fp32, ())
+    if len(storable) != len(plan.stored_weights):
+        raise InputError(
+            f"{where}: this version 1 plan stores some weights in 16 bits by name, and their names have changed; "
+            "replay it on the model that it was made for with --save-plan, which brings it up to date"
+        )
+    return replace(plan, stored_weights=storable)
+
+
+def unverified(facts: Facts, original: View) -> Conversion:
+    """Nothing is run, so only an invalid result can be repaired."""
+    planner = Planner(facts)
+    repairer = Repairer(planner, original)
+    plan, view = repairer.made_valid(_first_plan(planner))
+    return _after(repairer, Conversion(facts, plan, view))
+
+
+def untuned(facts: Facts, original: View, reference: Reference) -> Conversion:
+    planner = Planner(facts)
+    repairer = Repairer(planner, original)
+    best = repairer.made_sound(attempted(facts.sites, reference, _first_plan(planner)), reference, with_results=False)
+    return _after(repairer, Conversion(facts, best.plan, best.view, best.outcome))
+
+
+def tuned(facts: Facts, original: View, reference: Reference, max_trials: int) -> Conversion:
+    planner, attempt = Planner(facts), partial(attempted, facts.sites, reference)
+    tuner, repairer = Tuner(planner, reference, attempt, max_trials), Repairer(planner, original)
+    weights_only = facts.policy.level is Level.WEIGHTS
+
+    first = attempt(planner.plan({}, () if weights_only else None))
+    if would_mislead_tuner(first.outcome, reference):
+        first = repairer.made_sound(first, reference, with_results=True)
+
+    best = tuner.tune_weights(first) if weights_only else tuner.tune_nodes(first)
+    if not weights_only and facts.policy.stores_weights and best.outcome.score <= 1:
+        stored = tuner.tune_weights(attempt(planner.plan(tuner.tuned, ())))
+        best = stored if stored.outcome.score <= 1 else best
+    tuning = None
+    if tuner.budget.used:
+        before = take_census(first.view, first.outcome.measures).work_share
+        tuning = Tuning(tuner.budget.used, len(first.plan.low - best.plan.low), before)
+
+    best = repairer.made_sound(best, reference, with_results=True)
+    problem = tuner.problem if best.outcome.score > 1 else None
+    return _after(repairer, Conversion(facts, best.plan, best.view, best.outcome, tuning, problem))
+
+
+def _after(repairer: Repairer, conversion: Conversion) -> Conversion:
+    conversion = replace(conversion, notes=(*conversion.notes, *repairer.notes), unrepaired=repairer.unrepaired)
+    if repairer.unrepaired:
+        return replace(conversion, problem="no nodes were found whose move to fp32 would repair the model")
+    return conversion
+
+
+def _first_plan(planner: Planner) -> Plan:
+    return planner.plan({}, () if planner.facts.policy.stores_weights else None)

@@ -1,0 +1,54 @@
+"""What a report holds is shown in each of its renderings."""
+
+import io
+from dataclasses import replace
+
+import pytest
+from report_samples import CHECKED, LOGITS, PASSED, failed
+
+from amp.graph.work.traffic import Traffic
+from amp.prepare.draft import Fused, Unfused
+from amp.report.html_page import to_html
+from amp.report.junit import to_junit
+from amp.report.markdown import to_markdown
+from amp.report.terminal import print_summary
+
+OUTPUTS = (
+    replace(LOGITS, name="sound", kind="audio", decibels=41.25),
+    replace(LOGITS, name="rows", kind="detections", boxes=12, matched_boxes=11),
+)
+REPORT = replace(
+    PASSED,
+    verification=replace(CHECKED, outputs=OUTPUTS, state=failed().verification.state),
+    fused=(Fused("attention", "com.microsoft.MultiHeadAttention", 6),),
+    unfused=(Unfused("norm", "last", "its axis is dynamic"),),
+    original_traffic=Traffic(384, 90_000_000),
+    traffic=Traffic(47, 31_000_000),
+    census=replace(PASSED.census, quantised_share=0.25),
+)
+
+
+def to_terminal(reports):
+    file = io.StringIO()
+    print_summary(reports[0], file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("render", [to_terminal, to_markdown, to_html, to_junit])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "audio",
+        "SNR 41.2 dB",
+        "11 of 12 boxes matched",
+        "fed back for 20 steps, fewer than the 32 wanted",
+        "19 of 20 generated tokens agree",
+        "the first to differ is at step 7",
+        "6 MultiHeadAttention",
+        "its axis is dynamic",
+        "47, moving 31 MB; the original has 384, moving 90 MB",
+        "25% quantised",
+    ],
+)
+def test_every_rendering_shows(render, text):
+    assert text in render([REPORT])

@@ -1,0 +1,93 @@
+"""ONNX's own operator cases, each converted with its ops on the allow list."""
+
+import warnings
+from collections import Counter
+from functools import cache
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from graphs import low_ops
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+import amp
+from amp.graph.types import tensor_type_of
+from amp.model import walk
+
+SHARDS = 2
+
+
+@cache
+def loadable_cases():
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        cases = collect_testcases(None)
+    return [case for case in cases if has_fp32(case.model) and loads(case.model)]
+
+
+def has_fp32(model):
+    tensors = (tensor_type_of(value.type) for value in (*model.graph.input, *model.graph.output))
+    return any(tensor is not None and tensor.elem_type == TensorProto.FLOAT for tensor in tensors)
+
+
+def loads(model):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    try:
+        onnxruntime.InferenceSession(model.SerializeToString(), options)
+    except Exception:
+        return False
+    return True
+
+
+def feeds_of(case):
+    """The case's own inputs, less the NaNs and infinities with which an original cannot be judged."""
+    values = [numpy_helper.to_array(v) if isinstance(v, TensorProto) else v for v in case.data_sets[0][0]]
+    for index, value in enumerate(values):
+        if isinstance(value, np.ndarray) and "float" in value.dtype.name:
+            values[index] = np.where(np.isfinite(value.astype(np.float64)), value, np.ones_like(value))
+    return dict(zip((value.name for value in case.model.graph.input), values, strict=True))
+
+
+def outcome(case, dtype):
+    """Fails if the converted case is invalid, does not load, or is wrong; else says how far it got."""
+    options = {"dtype": dtype, "allow": sorted({walk.op_name(node) for node in walk.nodes(case.model.graph)})}
+    model = amp.convert(case.model, verify=False, **options).model
+    assert passes_checker(model) or not passes_checker(case.model), case.name
+    assert loads(model if dtype == "fp16" else amp.twin(model)), case.name
+    try:
+        report = amp.verify(
+            case.model, model, data=feeds_of(case), steps=0
+        )  # verification/test_state.py feeds state back
+    except amp.InputError as error:
+        assert "the original" in str(error), case.name
+        return "original does not run"
+    if report.verdict != "failed":
+        return "16-bit and right" if low_ops(model) else "fp32 and right"
+    # Some cases leave 16 bits' range or digits on purpose. Then the samples must lead to a right result.
+    assert not report.verification.faults, case.name
+    try:
+        amp.convert(case.model, data=feeds_of(case), steps=0, **options)
+    except amp.VerificationError as error:
+        assert "only with nothing left in 16 bits" in str(error), case.name
+    return "needs fp32"
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_every_case_stays_valid_loadable_and_right(dtype, shard):
+    cases = loadable_cases()[shard::SHARDS]
+    outcomes = Counter(outcome(case, dtype) for case in cases)
+    assert len(cases) > 200
+    assert outcomes["16-bit and right"] > 0.75 * len(cases), outcomes
+    assert outcomes["needs fp32"] + outcomes["original does not run"] < 0.05 * len(cases), outcomes
+
+
+def passes_checker(model):
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
