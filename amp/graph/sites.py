@@ -40,8 +40,8 @@ class Site:
 class Sites:
     """The sites of a model, for conversion to one format."""
 
-    def __init__(self, view: View, form: Format) -> None:
-        self.view, self.form = view, form
+    def __init__(self, view: View, fmt: Format) -> None:
+        self.view, self.fmt = view, fmt
         self.all: dict[str, Site] = {}
         self.writer: dict[str, Site] = {}
         self.readers: dict[str, list[Site]] = {}
@@ -55,7 +55,7 @@ class Sites:
             inputs = {value.name for value in scope.graph.input}
             stored = (weight.values for weight in scope.graph.sparse_initializer)
             self.sparse.update({values.name: values for values in stored if values.name not in inputs})
-        self._castable = view.model.opset >= form.first_opset
+        self._castable = view.model.opset >= fmt.first_opset
         for node in view.nodes:
             for site in self._control_sites(node) if node.bodies else self._plain_sites(node):
                 self.all[site.key] = site
@@ -71,12 +71,12 @@ class Sites:
         inputs, outputs = self._floats(node.inputs), self._floats(node.outputs)
         if not (inputs or outputs) or node.op == "Constant":
             return []
-        if node.op == "Cast" and self.view.elem(node.inputs[0]) == self.form.elem_type:
+        if node.op == "Cast" and self.view.elem(node.inputs[0]) == self.fmt.elem_type:
             self.widened[node.outputs[0]] = node.inputs[0]
             return []
-        ports, results = _following(node.signature, tuple(inputs), tuple(outputs), self.form)
+        ports, results = _following(node.signature, tuple(inputs), tuple(outputs), self.fmt)
         obstacle = self._obstacle(node, bool(ports or results))
-        if not (obstacle or ports) and self.form is FP16 and not makes_fp16_on_cpu(node.op, node.signature):
+        if not (obstacle or ports) and self.fmt is FP16 and not makes_fp16_on_cpu(node.op, node.signature):
             # onnxruntime falls back to fp32 only for nodes that read fp16.
             obstacle = f"onnxruntime would not load a {node.op} that makes fp16 from nothing in fp16"
         if obstacle:
@@ -91,7 +91,7 @@ class Sites:
             return f"no schema is known for {node.op}"
         if not (legal and self._castable):
             opset = "" if "." in node.op else f" at opset {self.view.model.opset}"
-            return f"{node.op if not legal else 'Cast'} takes no {self.form.name}{opset}"
+            return f"{node.op if not legal else 'Cast'} takes no {self.fmt.name}{opset}"
         if body_needs_fp32(node.op, self.view.model.opset):
             return f"ONNX defines {node.op} with fp32 constants at opset {self.view.model.opset}"
         if node.op == "BitCast":
@@ -109,7 +109,7 @@ class Sites:
             if lane.writes and len(self._floats(names)) == len(names):
                 assert node.signature is not None
                 allowed = node.signature.outputs[0].types
-                kinds = {Type(self.form.elem_type, self.view.types[name].container) for name in names}
+                kinds = {Type(self.fmt.elem_type, self.view.types[name].container) for name in names}
                 obstacle = self._obstacle(node, all(kind.spelt() in allowed for kind in kinds))
                 sites.append(Site(lane.writes[0], node, *lane, obstacle))
         ports = {port for site in sites for port in site.ports}
@@ -121,12 +121,12 @@ class Sites:
         return sites
 
 
-def takes(found: Signature | None, form: Format) -> bool:
+def takes(found: Signature | None, fmt: Format) -> bool:
     """Whether the op's data may be in this format."""
     if found is None:
         return False
     floats = [p for p in (*found.inputs, *found.outputs) if _allows(p, "float")]
-    return bool(floats) and _allows(floats[0], form.schema_name)
+    return bool(floats) and _allows(floats[0], fmt.schema_name)
 
 
 def _allows(parameter: Parameter, elem: str) -> bool:
@@ -135,7 +135,7 @@ def _allows(parameter: Parameter, elem: str) -> bool:
 
 @cache
 def _following(
-    found: Signature | None, inputs: tuple[int, ...], outputs: tuple[int, ...], form: Format
+    found: Signature | None, inputs: tuple[int, ...], outputs: tuple[int, ...], fmt: Format
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of a node's fp32 ports, those that become 16-bit with it. None do if its data cannot."""
     if found is None:
@@ -143,13 +143,13 @@ def _following(
     reading = {index: parameter for index in inputs if (parameter := found.input(index))}
     writing = {index: parameter for index in outputs if (parameter := found.output(index))}
     data = [side[0] for side in (reading, writing) if 0 in side]
-    if not all(_allows(parameter, form.schema_name) for parameter in data):
+    if not all(_allows(parameter, fmt.schema_name) for parameter in data):
         return (), ()
     # Settings keep a type of their own, and so do the statistics that a norm gives out in its stash type.
     data += writing.values() if "stash_type" not in found.attributes else ()
     written = {parameter.variable for parameter in writing.values()}
     data += [p for p in reading.values() if not p.setting or p.variable in written]
-    variables = {parameter.variable for parameter in data if _allows(parameter, form.schema_name)}
+    variables = {parameter.variable for parameter in data if _allows(parameter, fmt.schema_name)}
     return (
         tuple(index for index, parameter in reading.items() if parameter.variable in variables),
         tuple(index for index, parameter in writing.items() if parameter.variable in variables),

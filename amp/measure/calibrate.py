@@ -10,7 +10,7 @@ import numpy as np
 from amp.choices import Origin
 from amp.graph.view import View
 from amp.graph.work.costs import Measures
-from amp.measure.probes import Probes
+from amp.measure.taps import Taps
 from amp.measure.watchers import Watcher
 from amp.policy.loss_scaling import LossScaling
 from amp.policy.targets import Arithmetic, Inside
@@ -36,13 +36,13 @@ def calibrate(
     """`inside` says which totals the target's kernels hold in 16 bits."""
     model, watcher = emulated(view, Arithmetic(inside=inside)), Watcher(view, ranges=True)
     open_fp32_kernels(model, view, inside)
-    probes = Probes(model, watcher)
+    taps = Taps(model, watcher)
     with explained(view), open_runner(model, cpu, scaling) as runner:
         for index in range(len(samples)):
             progress("calibrating", index, len(samples))
             with explained(view, samples.labels[index]):
                 outputs = runner.run(samples[index])
-            watcher.absorb(probes.read(outputs[probes.output]))
+            watcher.absorb(taps.read(outputs[taps.output]))
             on_outputs(index, outputs)
     return replace(watcher.measures(), input_shapes=longest_axes(samples), made_up=samples.origin is Origin.MADE_UP)
 

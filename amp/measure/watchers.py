@@ -8,7 +8,7 @@ from onnx import NodeProto
 from amp.graph.ops import DOT_PRODUCTS, REORDERINGS
 from amp.graph.view import View
 from amp.graph.work.costs import Measures, Range
-from amp.measure.probes import RAN, Key, Recorder
+from amp.measure.taps import RAN, Key, Meter
 from amp.model.formats import FLOAT, LOW_TYPES, Array
 from amp.runtime.insides.kernel import inside_of
 
@@ -32,24 +32,24 @@ class Watcher:
         is_float = kind is not None and not kind.container and (kind.elem == FLOAT or kind.elem in LOW_TYPES)
         return is_float and name not in self._view.constants
 
-    def __call__(self, recorder: Recorder, name: str, maker: NodeProto | None) -> None:
+    def __call__(self, meter: Meter, name: str, maker: NodeProto | None) -> None:
         owner = inside_of(maker) if maker else None
         if owner and not self.watches(name):
             self._owners[name] = owner
-            _record_extremes(recorder, name, recorder.out.reshape(name, [-1]))
+            _record_extremes(meter, name, meter.out.reshape(name, [-1]))
         if not self.watches(name) or not (self._ranges or name in self._operands):
             return
-        out, node = recorder.out, self._view.producer.get(name)
+        out, node = meter.out, self._view.producer.get(name)
         if name in self._operands and (self._view.shapes.get(name) or (None,))[-1] is None:
             axes = out.op("Concat", out.ints([1]), out.op("Shape", name), axis=0)
-            recorder.record(("last axis", name), out.op("Gather", axes, out.ints([-1])), channel="integer")
+            meter.record(("last axis", name), out.op("Gather", axes, out.ints([-1])), channel="integer")
         if self._ranges and node and node.op in REORDERINGS and self.watches(node.inputs[0]):
             self._same_as[name] = self._same_as.get(node.inputs[0], node.inputs[0])
             return
         flat = out.reshape(name, [-1])
-        recorder.record(("size", name), out.op("Shape", flat), channel="integer")
+        meter.record(("size", name), out.op("Shape", flat), channel="integer")
         if self._ranges:
-            _record_extremes(recorder, name, flat)
+            _record_extremes(meter, name, flat)
 
     def absorb(self, readings: dict[Key, Array]) -> None:
         """Take in one sample. An infinity, as in a mask, does not hide the finite extremes of other samples."""
@@ -79,6 +79,6 @@ class Watcher:
         return Measures(ranges, sizes, axes, inside)
 
 
-def _record_extremes(recorder: Recorder, name: str, flat: str) -> None:
-    recorder.record(("lowest", name), recorder.out.op("ReduceMin", flat), channel="negated")
-    recorder.record(("highest", name), recorder.out.op("ReduceMax", flat))
+def _record_extremes(meter: Meter, name: str, flat: str) -> None:
+    meter.record(("lowest", name), meter.out.op("ReduceMin", flat), channel="negated")
+    meter.record(("highest", name), meter.out.op("ReduceMax", flat))

@@ -109,16 +109,16 @@ class Blob:
         return (whole[start : start + _CHUNK_BYTES] for start in range(0, len(whole), _CHUNK_BYTES))
 
 
-def narrow(values: Array, form: Format, shift: int = 0) -> Array:
+def narrow(values: Array, fmt: Format, shift: int = 0) -> Array:
     """`values * 2**-shift` in 16 bits. A finite value beyond the range saturates; it never becomes inf."""
     with np.errstate(under="ignore", invalid="ignore"):
         if shift:
             values = np.ldexp(values, -shift)
-        if values.size and not (-form.largest <= values.min() and values.max() <= form.largest):
-            values = np.where(np.isinf(values), values, np.clip(values, -form.largest, form.largest))
-    if form is FP16 and values.ndim == 1 and values.size >= _VECTORISED_FROM:
+        if values.size and not (-fmt.largest <= values.min() and values.max() <= fmt.largest):
+            values = np.where(np.isinf(values), values, np.clip(values, -fmt.largest, fmt.largest))
+    if fmt is FP16 and values.ndim == 1 and values.size >= _VECTORISED_FROM:
         return np.asarray(_fp16_caster().run(None, {"x": values})[0])
-    return form.round(np.asarray(values))
+    return fmt.round(np.asarray(values))
 
 
 @cache

@@ -48,8 +48,8 @@ BF16 = Format(
     8e-2,
     13,
 )
-FORMATS = {form.name: form for form in (FP16, BF16)}
-LOW_TYPES = {form.elem_type: form for form in (FP16, BF16)}
+FORMATS = {fmt.name: fmt for fmt in (FP16, BF16)}
+LOW_TYPES = {fmt.elem_type: fmt for fmt in (FP16, BF16)}
 FLOAT_TYPES = frozenset({FLOAT, TensorProto.DOUBLE, *LOW_TYPES})
 WIDE_INTEGERS = frozenset(getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (16, 32, 64))
 INTEGERS = WIDE_INTEGERS | {TensorProto.INT8, TensorProto.UINT8}

@@ -84,15 +84,15 @@ class Model:
         else:
             yield from (np.frombuffer(chunk, np.float32) for chunk in blob.chunks())
 
-    def narrow(self, tensor: TensorProto, form: Format, shift: int = 0) -> None:
+    def narrow(self, tensor: TensorProto, fmt: Format, shift: int = 0) -> None:
         """Turn an fp32 tensor into a 16-bit one in place. A large one is converted when it is read."""
         blob = self.blob(tensor)
         if blob is None:
-            tensor.raw_data = narrow(numpy_helper.to_array(tensor), form, shift).tobytes()
+            tensor.raw_data = narrow(numpy_helper.to_array(tensor), fmt, shift).tobytes()
             tensor.ClearField("float_data")
         else:
-            self.detach(tensor, Blob(blob.source, form, shift))
-        tensor.data_type = form.elem_type
+            self.detach(tensor, Blob(blob.source, fmt, shift))
+        tensor.data_type = fmt.elem_type
 
     def size(self) -> int:
         """About the bytes that it takes on disk."""

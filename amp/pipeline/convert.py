@@ -15,7 +15,7 @@ from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model.load import ModelSource
 from amp.pipeline.destinations import check_destinations
-from amp.pipeline.evidence import Evidence
+from amp.pipeline.references import References
 from amp.pipeline.reporting.assembly import conversion_report
 from amp.pipeline.request import Request
 from amp.pipeline.result import Result
@@ -42,22 +42,22 @@ def convert(source: ModelSource, request: Request) -> Result:
     original = open_model(source)
     check_destinations(settings, [original.model])
     check_max_shapes(original, dict(settings.judging.max_shape))
-    evidence, bench = Evidence(original, request), request.bench
+    references, bench = References(original, request), request.bench
     if not saved:
         brief.policy.check_patterns(original)
 
     # 2 to 4. Prepare, calibrate, plan and rewrite. If no pin repairs a fused model, a fused op may be at fault.
-    tried_on = evidence.for_tuning if settings.converting.tune else evidence.for_verdict
-    draft, conversion = _converted(original, brief, evidence, tried_on, request)
+    tried_on = references.for_tuning if settings.converting.tune else references.for_verdict
+    draft, conversion = _converted(original, brief, references, tried_on, request)
     if conversion.unrepaired and draft.rewrites:
-        plain_draft, plain = _converted(original, replace(brief, most_rewrites=0), evidence, tried_on, request)
+        plain_draft, plain = _converted(original, replace(brief, most_rewrites=0), references, tried_on, request)
         if not plain.unrepaired:
             draft, conversion = plain_draft.noting(f"nothing was fused: with fusions, {conversion.unrepaired}"), plain
     for key, why in conversion.plan.fp32.items():
         _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
 
     # 5. Verify.
-    outcome = _verified(conversion, tried_on, evidence, trace=request.wants_trace)
+    outcome = _verified(conversion, tried_on, references, trace=request.wants_trace)
     outcome = outcome and sized_conversion(outcome, conversion)
     result = Result(conversion, conversion_report(original, draft, conversion, outcome, request), settings)
     _log.debug("verdict: %s", result.report.verdict)
@@ -73,14 +73,14 @@ def convert(source: ModelSource, request: Request) -> Result:
 
 
 def _converted(
-    original: View, brief: Brief, evidence: Evidence, tried_on: Reference | None, request: Request
+    original: View, brief: Brief, references: References, tried_on: Reference | None, request: Request
 ) -> tuple[Draft, Conversion]:
     settings, bench = request.settings, request.bench
 
     # 2 and 3. Prepare the graph in fp32, and calibrate.
-    draft, measures = prepared(original, brief, evidence.samples, evidence.for_tuning, bench)
-    sites, max_shapes = Sites(draft.view, brief.policy.form), dict(settings.judging.max_shape)
-    facts = Facts(sites, brief.policy, draft.record, measures, bench.criteria.forgives, max_shapes, evidence.state)
+    draft, measures = prepared(original, brief, references.samples, references.for_tuning, bench)
+    sites, max_shapes = Sites(draft.view, brief.policy.fmt), dict(settings.judging.max_shape)
+    facts = Facts(sites, brief.policy, draft.record, measures, bench.criteria.forgives, max_shapes, references.state)
 
     # 4. Plan and rewrite. A new plan is tried, tuned and repaired on the way.
     bench.progress("planning", 0, None)
@@ -93,14 +93,16 @@ def _converted(
     return draft, untuned(facts, original, tried_on)
 
 
-def _verified(conversion: Conversion, tried_on: Reference | None, evidence: Evidence, *, trace: bool) -> Outcome | None:
+def _verified(
+    conversion: Conversion, tried_on: Reference | None, references: References, *, trace: bool
+) -> Outcome | None:
     """The verdict comes from the held-out samples if there are any, unless the others already fail."""
     outcome = conversion.outcome
     has_failed = outcome is not None and (outcome.score > 1 or conversion.problem is not None)
-    reference = tried_on if has_failed else evidence.for_verdict
+    reference = tried_on if has_failed else references.for_verdict
     if reference is None:
         return None
-    verifier = Verifier(reference, conversion.view, conversion.plan.form, conversion.plan.preparation.loss_scaling)
+    verifier = Verifier(reference, conversion.view, conversion.plan.fmt, conversion.plan.preparation.loss_scaling)
     if outcome is None or reference is not tried_on:
         outcome = verifier.run()
     return verifier.conclude(outcome, trace=trace)

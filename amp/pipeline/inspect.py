@@ -46,7 +46,7 @@ def inspect(source: ModelSource, request: Request) -> Report:
         measures = calibrate(
             view, samples, request.bench.cpu, request.progress, inside=request.target.arithmetic.inside
         )
-    sites = Sites(draft.view, brief.policy.form)
+    sites = Sites(draft.view, brief.policy.fmt)
     plan = Planner(Facts(sites, brief.policy, draft.record, measures, tolerated=lambda name: False)).plan({})
 
     notes, result = [], view

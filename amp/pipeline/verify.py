@@ -7,7 +7,7 @@ from amp.graph.work.census import low_format
 from amp.model.formats import FP16
 from amp.model.load import ModelSource
 from amp.pipeline.destinations import check_destinations
-from amp.pipeline.evidence import Evidence
+from amp.pipeline.references import References
 from amp.pipeline.reporting.assembly import verification_report
 from amp.pipeline.request import Request
 from amp.pipeline.stages.sizes import sized_verification
@@ -22,10 +22,10 @@ def verify(original: ModelSource, converted: ModelSource, request: Request) -> R
     check_destinations(request.settings, [before.model, after.model])
     max_shapes = dict(request.settings.judging.max_shape)
     check_max_shapes(before, max_shapes)
-    reference = Evidence(before, request).for_verdict
+    reference = References(before, request).for_verdict
     assert reference is not None
-    form, stamp = low_format(after, before) or FP16, read_stamp(after.model)
-    verifier = Verifier(reference, after, form, stamp.preparation.loss_scaling if stamp else None)
+    fmt, stamp = low_format(after, before) or FP16, read_stamp(after.model)
+    verifier = Verifier(reference, after, fmt, stamp.preparation.loss_scaling if stamp else None)
     outcome = verifier.conclude(verifier.run(), trace=request.wants_trace)
     outcome = sized_verification(outcome, after, reference, max_shapes)
-    return verification_report(before, after, form, outcome, request)
+    return verification_report(before, after, fmt, outcome, request)

@@ -36,7 +36,7 @@ class Stored(NamedTuple):
 
 class Constants:
     def __init__(self, sites: Sites) -> None:
-        self._sites, self._view, self._form = sites, sites.view, sites.form
+        self._sites, self._view, self._fmt = sites, sites.view, sites.fmt
         stored = {**self._view.constants, **self._view.defaults, **sites.sparse}
         self.extents = {
             name: self._extent(tensor)
@@ -46,7 +46,7 @@ class Constants:
 
     def fits(self, name: str, shift: int = 0) -> bool:
         largest = math.ldexp(self.extents[name].largest, -shift)
-        return largest == 0 or self._form.smallest_normal <= largest <= self._form.largest
+        return largest == 0 or self._fmt.smallest_normal <= largest <= self._fmt.largest
 
     @cached_property
     def stored(self) -> list[Stored]:
@@ -68,5 +68,5 @@ class Constants:
             sizes = np.abs(chunk)
             top = sizes.max(initial=0)
             largest = max(largest, float(top if top < np.inf else sizes[np.isfinite(sizes)].max(initial=0)))
-            vanishing += int(np.count_nonzero(sizes[sizes <= np.float32(self._form.smallest / 2)]))
+            vanishing += int(np.count_nonzero(sizes[sizes <= np.float32(self._fmt.smallest / 2)]))
         return Extent(largest, vanishing)

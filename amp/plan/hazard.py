@@ -44,18 +44,18 @@ class Facts:
         return self.sites.view
 
     @property
-    def form(self) -> Format:
-        return self.sites.form
+    def fmt(self) -> Format:
+        return self.sites.fmt
 
     @property
     def top(self) -> float:
         """The largest magnitude that a measured tensor may reach."""
-        return self.form.largest / HEADROOM
+        return self.fmt.largest / HEADROOM
 
     @property
     def bottom(self) -> float:
         """The least that a measured tensor's largest magnitude may be."""
-        return self.form.smallest_normal * HEADROOM
+        return self.fmt.smallest_normal * HEADROOM
 
     @cached_property
     def constants(self) -> Constants:

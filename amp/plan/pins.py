@@ -62,8 +62,8 @@ def _cannot_run(sites: Sites, site: Site, policy: Policy, opsets: Mapping[str, i
     if site.obstacle:
         return Why(Rule.SCHEMA, site.obstacle)
     opset = opsets.get(node.op.rpartition(".")[0], 1)
-    if not target.has_kernel(node.op, sites.form.name, opset):
-        return Why(Rule.TARGET, f"{target.name} has no {sites.form.name} kernel for {node.op} at opset {opset}")
+    if not target.has_kernel(node.op, sites.fmt.name, opset):
+        return Why(Rule.TARGET, f"{target.name} has no {sites.fmt.name} kernel for {node.op} at opset {opset}")
     return None
 
 
@@ -72,7 +72,7 @@ def _by_lists(sites: Sites, site: Site, policy: Policy, in_activation: bool) -> 
     node = site.node
     entry = policy.lists.find(node.op, node.proto)
     if not (entry and entry.by_user):
-        if node.op == "Cast" and sites.view.elem(node.outputs[0]) == sites.form.elem_type:
+        if node.op == "Cast" and sites.view.elem(node.outputs[0]) == sites.fmt.elem_type:
             return True  # it is the Cast down that a 16-bit reader needs
         if node.op in SHAPE_READERS:
             return None

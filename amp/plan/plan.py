@@ -46,7 +46,7 @@ class Plan:
     """The low sites that the user named, which neither a hazard nor the tuner moves."""
 
     @property
-    def form(self) -> Format:
+    def fmt(self) -> Format:
         return FORMATS[self.dtype]
 
     def made_low(self, sites: Sites) -> set[str]:

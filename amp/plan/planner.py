@@ -53,7 +53,7 @@ class Planner:
         Placement(sites, self.costs, pins, rescales, self._low_io).run(self.units)
         low = frozenset(key for key in sites.all if key not in pins.fp32)
         return Plan(
-            dtype=policy.form.name,
+            dtype=policy.fmt.name,
             level=policy.level,
             target=policy.target.name,
             preparation=self.facts.preparation,
@@ -84,7 +84,7 @@ class Planner:
             if not constants.fits(name):
                 raise InputError(
                     f"--io: {name!r} holds a stored value of size {number(constants.extents[name].largest)}, "
-                    f"outside the range of 16 bits ({limit(self.sites.form)}); add --io {name}=keep"
+                    f"outside the range of 16 bits ({limit(self.sites.fmt)}); add --io {name}=keep"
                 )
         return low
 

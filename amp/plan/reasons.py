@@ -58,12 +58,12 @@ def number(value: float) -> str:
     return f"{mantissa.removesuffix('.0')}e{int(exponent)}" if exponent else mantissa
 
 
-def limit(form: Format) -> str:
-    return f"{form.name} ends at {form.largest:.5g}".replace("e+", "e")
+def limit(fmt: Format) -> str:
+    return f"{fmt.name} ends at {fmt.largest:.5g}".replace("e+", "e")
 
 
-def lower_limit(form: Format) -> str:
-    return f"{form.name} loses digits below {number(form.smallest_normal)}"
+def lower_limit(fmt: Format) -> str:
+    return f"{fmt.name} loses digits below {number(fmt.smallest_normal)}"
 
 
 def inner_value(op: str) -> str:

@@ -37,7 +37,7 @@ def fit_rescale(facts: Facts, site: Site, reason: str) -> Rescale | None:
 def safe_shifts(facts: Facts, name: str) -> range:
     """The exponents k for which the value times 2**-k is safe in 16 bits; none if it is unmeasured."""
     if name in facts.view.constants:
-        largest, top = facts.constants.extents[name].largest, facts.form.largest
+        largest, top = facts.constants.extents[name].largest, facts.fmt.largest
     elif name in facts.measures.ranges:
         largest, top = facts.largest(name), facts.top / facts.growth.factor(name)
     else:

@@ -13,9 +13,9 @@ from amp.plan.hazard import HEADROOM
 _CLEARANCE = 16  # a scaled tensor's peak stays this many times above the least that is safe
 
 
-def stream_shifts(view: View, measures: Measures, form: Format) -> dict[str, int]:
+def stream_shifts(view: View, measures: Measures, fmt: Format) -> dict[str, int]:
     """For each stream that is too large, the smallest k for which 2**-k times it fits, if one does."""
-    top, bottom = form.largest / HEADROOM, form.smallest_normal * HEADROOM * _CLEARANCE
+    top, bottom = fmt.largest / HEADROOM, fmt.smallest_normal * HEADROOM * _CLEARANCE
     if all(seen.largest <= top for seen in measures.ranges.values()):
         return {}
     shifts = {}

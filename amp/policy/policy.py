@@ -23,15 +23,15 @@ _SUGGESTED_FROM = 5000  # nodes; comparing a misspelt name with more takes long
 
 @dataclass(frozen=True)
 class Policy:
-    form: Format
+    fmt: Format
     lists: Lists
     target: Target
     precision: Precision
 
     def __post_init__(self) -> None:
-        if not self.target.computes_in(self.form.name) and not self.stores_weights:
+        if not self.target.computes_in(self.fmt.name) and not self.stores_weights:
             raise InputError(
-                f"target {self.target.name} has no {self.form.name} kernels; "
+                f"target {self.target.name} has no {self.fmt.name} kernels; "
                 "choose another --dtype, or --level weights to store the weights alone in 16 bits"
             )
 

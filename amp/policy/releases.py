@@ -33,8 +33,8 @@ def oldest_onnxruntime(view: View, target: Target) -> str:
     for table, version in ((_BY_OPSET, view.model.opset), (_BY_IR_VERSION, view.model.proto.ir_version)):
         releases += [(1, minor) for first, minor in table.items() if version >= first]
     for node in view.nodes:
-        form = LOW_TYPES.get(precision_of(view, node) or 0)
-        if form and node.op in target.releases.get(form.name, {}):
-            releases.append(target.releases[form.name][node.op])
+        fmt = LOW_TYPES.get(precision_of(view, node) or 0)
+        if fmt and node.op in target.releases.get(fmt.name, {}):
+            releases.append(target.releases[fmt.name][node.op])
     major, minor = max(releases)
     return f"{major}.{minor}"

@@ -87,9 +87,9 @@ class Arithmetic:
     tf32: bool = False
     inside: Inside = field(default_factory=Inside)
 
-    def sums_in_16_bits(self, form: Format) -> bool:
+    def sums_in_16_bits(self, fmt: Format) -> bool:
         """Of products. Tensor cores sum bf16 products in fp32, whatever they do for fp16."""
-        return self.accumulate != "fp32" and form is FP16
+        return self.accumulate != "fp32" and fmt is FP16
 
     def describe(self, dtype: str) -> str:
         parts = [

@@ -23,9 +23,9 @@ from amp.model.structure import check_and_sort
 class Emitter(Builder):
     """Collects the new nodes and weights of one graph. A node that writes a known name replaces its maker."""
 
-    def __init__(self, view: View, edited: Model, names: Names, form: Format) -> None:
+    def __init__(self, view: View, edited: Model, names: Names, fmt: Format) -> None:
         super().__init__(edited.proto, GraphProto(), names)
-        self.view, self.form, self._edited = view, form, edited
+        self.view, self.fmt, self._edited = view, fmt, edited
         self.aliases: dict[str, str] = {}
         self._shared: dict[Hashable, str] = {}
 
@@ -70,11 +70,11 @@ class Emitter(Builder):
         return self._shared[key]
 
 
-def edit(view: View, form: Format, changes: Iterable[tuple[Node, Callable[[Emitter], object]]]) -> Model:
+def edit(view: View, fmt: Format, changes: Iterable[tuple[Node, Callable[[Emitter], object]]]) -> Model:
     """What each change emits stands where its node stood."""
     model = view.model.copy()
     names = Names(model.proto.graph)
-    emitters = {scope: Emitter(view, model, names, form) for scope in view.scopes}
+    emitters = {scope: Emitter(view, model, names, fmt) for scope in view.scopes}
     placed: dict[Node, list[NodeProto]] = {}
     for node, build in changes:
         out = emitters[node.scope]

@@ -74,7 +74,7 @@ def _rewritten(
     if chosen:
         forms = {view.producer[match.result]: form for match, form in chosen}
         changes = [(node, forms[node].build) for node in view.nodes if node in forms]
-        draft = draft.after(edit(view, brief.policy.form, changes), draft.record)
+        draft = draft.after(edit(view, brief.policy.fmt, changes), draft.record)
     return draft, {name: tuple(results) for name, results in done.items()}
 
 
@@ -99,7 +99,7 @@ def _as_recorded(matches: list[Match], recorded: Rewrites) -> list[tuple[Match, 
 class _Chooser:
     def __init__(self, view: View, brief: Brief) -> None:
         self._view, self._brief, self._policy = view, brief, brief.policy
-        self._ranks = {op: rank for rank, op in enumerate(self._policy.target.fusion.ops(self._policy.form.name))}
+        self._ranks = {op: rank for rank, op in enumerate(self._policy.target.fusion.ops(self._policy.fmt.name))}
         self._taken: set[Node] = set()
         self._has = cache(self._has_op)
 
@@ -163,7 +163,7 @@ class _Chooser:
         return op in self._ranks and is_known and self._has_kernel(op)
 
     def _has_kernel(self, op: str) -> bool:
-        return self._policy.target.has_kernel(op, self._policy.form.name, 1 if "." in op else self._view.model.opset)
+        return self._policy.target.has_kernel(op, self._policy.fmt.name, 1 if "." in op else self._view.model.opset)
 
     def _why_no_form(self, match: Match) -> str:
         target, opset = self._policy.target, self._view.model.opset
@@ -171,10 +171,6 @@ class _Chooser:
             return f"{target.name}'s kernels do not take its mask or its bias"
         for form in match.forms:
             later = [v for v in range(opset + 1, defs.onnx_opset_version() + 1) if defs.has(form.ops[0], v)]
-            if (
-                later
-                and form.ops[0] in self._ranks
-                and target.has_kernel(form.ops[0], self._policy.form.name, later[0])
-            ):
+            if later and form.ops[0] in self._ranks and target.has_kernel(form.ops[0], self._policy.fmt.name, later[0]):
                 return f"{target.name} has no op for it at opset {opset}; --opset {later[0]} opens {form.ops[0]}"
         return f"{target.name} has no op for it"

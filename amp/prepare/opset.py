@@ -51,7 +51,7 @@ def _with_asked_opset(draft: Draft, brief: Brief) -> Draft:
 
 def _with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:
     """The model at the opset to convert it in, and what the user should be told of that."""
-    model, dtype = view.model, policy.form.name
+    model, dtype = view.model, policy.fmt.name
     newest = defs.onnx_opset_version()
     if model.opset > newest:
         raise InputError(f"{model.label}: opset {model.opset} is newer than the installed onnx knows ({newest})")
@@ -74,19 +74,19 @@ def _with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:
 
 def _needs(view: View, policy: Policy) -> dict[int, set[str]]:
     """The later opsets that would let an op that is meant to be 16-bit be so, with those ops."""
-    current, form, target = view.model.opset, policy.form, policy.target
+    current, fmt, target = view.model.opset, policy.fmt, policy.target
     if not current:
         return {}
     later = range(current + 1, defs.onnx_opset_version() + 1)
     needs: dict[int, set[str]] = {}
     ops = {node.op for node in view.nodes if _meant_low(view, node, policy)}
     # Most ops have always taken fp16; the few that came to it late are not worth a changed opset.
-    for op in sorted(ops) if form is not FP16 else ():
-        if not takes(signature("", op, current), form):
-            usable = (v for v in later if takes(signature("", op, v), form) and target.has_kernel(op, form.name, v))
+    for op in sorted(ops) if fmt is not FP16 else ():
+        if not takes(signature("", op, current), fmt):
+            usable = (v for v in later if takes(signature("", op, v), fmt) and target.has_kernel(op, fmt.name, v))
             if opset := next(usable, None):
                 needs.setdefault(opset, set()).add(op)
-    first = form.first_opset
+    first = fmt.first_opset
     if first > current and (
         ops or policy.stores_weights or policy.precision.io or any("." in n.op for n in view.nodes)
     ):
@@ -113,6 +113,6 @@ def _check_kernels(view: View, policy: Policy, opset: int) -> None:
             continue
         if runs_on_cpu(op, current) and not runs_on_cpu(op, opset):
             raise UpgradeRefused(f"onnxruntime has no kernel for {op} there")
-        for dtype in ("fp32", policy.form.name):
+        for dtype in ("fp32", policy.fmt.name):
             if target.has_kernel(op, dtype, current) and not target.has_kernel(op, dtype, opset):
                 raise UpgradeRefused(f"{target.name} has no {dtype} kernel for {op} there")

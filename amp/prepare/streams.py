@@ -35,11 +35,11 @@ def scale_streams(draft: Draft, brief: Brief) -> Draft:
             )
         scaler = _Scaler(stream, shifts[name])
         changed = [node for node in view.nodes if node in stream.ports]
-        model = edit(view, brief.policy.form, [(node, partial(scaler.remake, node)) for node in changed])
+        model = edit(view, brief.policy.fmt, [(node, partial(scaler.remake, node)) for node in changed])
         draft = draft.after(model, replace(draft.record, stream_shifts=dict(shifts)))
         draft = draft.noting(
             f"the residual stream that {len(stream.norms)} norms read, from {name!r} on, is divided by "
-            f"{2 ** shifts[name]} to fit {brief.policy.form.name}; the outputs keep their scale"
+            f"{2 ** shifts[name]} to fit {brief.policy.fmt.name}; the outputs keep their scale"
         )
     return draft
 

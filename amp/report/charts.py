@@ -32,7 +32,7 @@ class Dot(NamedTuple):
     label: str
 
 
-class Level(NamedTuple):
+class GridLine(NamedTuple):
     y: float
     label: str
 
@@ -42,8 +42,8 @@ class Chart:
     """Positions are percentages of the plot's width and height."""
 
     dots: list[Dot]
-    ticks: list[Level]
-    limits: list[Level]
+    ticks: list[GridLine]
+    limits: list[GridLine]
     legend: dict[str, str]
     tensors: int
 
@@ -66,10 +66,10 @@ class _Scale:
             return _ZERO_ROW if value == 0 else _INF_ROW
         return self._place_decade(math.log10(value))
 
-    def ticks(self) -> list[Level]:
+    def ticks(self) -> list[GridLine]:
         step = math.ceil((self.highest_decade - self.lowest_decade + 1) / _MAX_TICKS)
         decades = [d for d in range(self.lowest_decade, self.highest_decade + 1) if d % step == 0]
-        return [Level(self._place_decade(d), f"{10**d:g}" if -3 < d < 4 else f"1e{d}") for d in decades]
+        return [GridLine(self._place_decade(d), f"{10**d:g}" if -3 < d < 4 else f"1e{d}") for d in decades]
 
     def _place_decade(self, decade: float) -> float:
         share = (decade - self.lowest_decade) / (self.highest_decade - self.lowest_decade)
@@ -77,18 +77,18 @@ class _Scale:
 
 
 def range_chart(report: Report) -> Chart | None:
-    form = FORMATS[report.dtype]
+    fmt = FORMATS[report.dtype]
     points = []
     for tensor in report.ranges:
         value = wording.magnitude(tensor.largest)
-        style = "wide" if not tensor.low else "bad" if value > form.largest else "low"
+        style = "wide" if not tensor.low else "bad" if value > fmt.largest else "low"
         points.append(_Point(tensor.name, tensor.op_type, value, style))
     limits = {
-        f"{form.name} ends at {wording.number(form.largest)}": form.largest,
-        f"smallest normal {wording.number(form.smallest_normal)}": form.smallest_normal,
+        f"{fmt.name} ends at {wording.number(fmt.largest)}": fmt.largest,
+        f"smallest normal {wording.number(fmt.smallest_normal)}": fmt.smallest_normal,
     }
     held = "would be" if report.command == "inspect" else "held in"
-    legend = {"low": f"{held} {form.name}", "wide": f"{held} fp32", "bad": f"overflows in {form.name}"}
+    legend = {"low": f"{held} {fmt.name}", "wide": f"{held} fp32", "bad": f"overflows in {fmt.name}"}
     return _chart(points, limits, legend)
 
 
@@ -120,11 +120,11 @@ def _chart(points: Sequence[_Point], limits: dict[str, float], legend: dict[str,
     rows = {dot.y for dot in dots}
     styles = {dot.style for dot in dots}
     has_huge = any(off_the_scale <= point.value < math.inf for point in points)
-    outer_rows = (Level(_INF_ROW, "huge" if has_huge else "inf"), Level(_ZERO_ROW, "0"))
+    outer_rows = (GridLine(_INF_ROW, "huge" if has_huge else "inf"), GridLine(_ZERO_ROW, "0"))
     return Chart(
         dots=dots,
         ticks=scale.ticks() + [row for row in outer_rows if row.y in rows],
-        limits=[Level(scale.place(limit), label) for label, limit in near.items()],
+        limits=[GridLine(scale.place(limit), label) for label, limit in near.items()],
         legend={style: meaning for style, meaning in legend.items() if style in styles},
         tensors=len(points),
     )

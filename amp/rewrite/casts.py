@@ -34,7 +34,7 @@ def _fusion_inputs(view: View, plan: Plan) -> set[str]:
 
 class _Rewriter:
     def __init__(self, sites: Sites, plan: Plan) -> None:
-        self._sites, self._view, self._plan, self._form = sites, sites.view, plan, sites.form
+        self._sites, self._view, self._plan, self._fmt = sites, sites.view, plan, sites.fmt
         self._model = sites.view.model.copy()
         self._names = Names(self._model.proto.graph)
         self._naming = Naming(sites, plan, self._names)
@@ -64,7 +64,7 @@ class _Rewriter:
                 continue
             graph.initializer.append(tensor)
             if tensor.name in naming.made_low:
-                self._model.narrow(graph.initializer[-1], self._form)
+                self._model.narrow(graph.initializer[-1], self._fmt)
         graph.ClearField("sparse_initializer")
         for weight in scope.graph.sparse_initializer:
             self._sparse(weight, graph)
@@ -106,7 +106,7 @@ class _Rewriter:
             self._retype_attributes(node, new)
 
     def _retype_attributes(self, node: Node, new: NodeProto) -> None:
-        low_type = self._form.elem_type
+        low_type = self._fmt.elem_type
         if node.op == "Cast" and self._view.elem(node.inputs[0]) == FLOAT and attribute(new, "to") in (FLOAT, low_type):
             new.op_type = "Identity"
             new.ClearField("attribute")
@@ -116,7 +116,7 @@ class _Rewriter:
             if node.op == "ConstantOfShape":
                 if not new.attribute:
                     set_attribute(new, "value", TensorProto(data_type=FLOAT, dims=[1], float_data=[0]))
-                self._model.narrow(new.attribute[0].t, self._form)
+                self._model.narrow(new.attribute[0].t, self._fmt)
             for given in new.attribute:
                 if given.type == AttributeProto.TYPE_PROTO and (inner := tensor_type_of(given.tp)):
                     inner.elem_type = low_type
@@ -136,7 +136,7 @@ class _Rewriter:
         elif not low and name in naming.casts_down:
             out.keep(naming.casts_down[name].proto).input[0] = source
         else:
-            out.cast(source, FLOAT if low else self._form.elem_type, target)
+            out.cast(source, FLOAT if low else self._fmt.elem_type, target)
 
     def _existing_cast_up(self, node: Node, out: Builder) -> None:
         naming, name = self._naming, node.outputs[0]
@@ -154,7 +154,7 @@ class _Rewriter:
         ]
         new = out.keep(node.proto)
         new.input[:] = operands
-        new.output[0] = self._names.fresh(f"{name}_scaled_{self._form.name}")
+        new.output[0] = self._names.fresh(f"{name}_scaled_{self._fmt.name}")
         wide = out.cast(new.output[0], FLOAT, self._names.fresh(f"{name}_scaled"))
         out.op("Mul", wide, out.constant(math.ldexp(1, shifts[2])), to_name=naming.of(name, False))
         self._other_precision(name, out)
@@ -166,15 +166,15 @@ class _Rewriter:
         value, low = self._naming.as_made(name), name in self._naming.made_low
         while shift:
             step = max(-14, min(shift, 14)) if low else shift  # the factor itself must be a normal number
-            factor = out.constant(math.ldexp(1, -step), self._form.numpy_type if low else np.float32)
+            factor = out.constant(math.ldexp(1, -step), self._fmt.numpy_type if low else np.float32)
             value, shift = (
                 out.op("Mul", value, factor, to_name=self._names.fresh(f"{name}_scaled")),
                 shift - step,
             )
-        return value if low else out.cast(value, self._form.elem_type, self._names.fresh(f"{value}_{self._form.name}"))
+        return value if low else out.cast(value, self._fmt.elem_type, self._names.fresh(f"{value}_{self._fmt.name}"))
 
     def _constant(self, name: str, out: Builder, maker: NodeProto | None) -> None:
-        """Put back a constant in each form that is read. `maker` is its Constant node, if it has one."""
+        """Put back a constant in each fmt that is read. `maker` is its Constant node, if it has one."""
         naming, tensor = self._naming, self._view.constants[name]
         low, wide = name in naming.wanted[True], name in naming.wanted[False]
         stored = wide and name in self._plan.stored_weights
@@ -205,7 +205,7 @@ class _Rewriter:
             values = graph.sparse_initializer[-1].values
             values.name = naming.of(name, low)
             if low:
-                self._model.narrow(values, self._form)
+                self._model.narrow(values, self._fmt)
 
     def _narrowed(self, tensor: TensorProto, name: str, shift: int, out: Builder, maker: NodeProto | None) -> None:
         if maker is None:
@@ -215,12 +215,12 @@ class _Rewriter:
         else:
             node = out.keep(maker)
             if name != maker.output[0] and node.name:
-                node.name = self._names.fresh(f"{node.name}_{self._form.name}")
+                node.name = self._names.fresh(f"{node.name}_{self._fmt.name}")
             node.output[0] = name
             node.ClearField("attribute")
             set_attribute(node, "value", tensor)
             new = node.attribute[0].t
-        self._model.narrow(new, self._form, shift)
+        self._model.narrow(new, self._fmt, shift)
 
     def _annotate(self, scope: Scope, graph: GraphProto) -> None:
         """Bring the declared inputs, outputs and value_info in line."""
@@ -244,4 +244,4 @@ class _Rewriter:
     def _set_low(self, value: ValueInfoProto) -> None:
         inner = tensor_type_of(value.type)
         if inner is not None and inner.elem_type == FLOAT:
-            inner.elem_type = self._form.elem_type
+            inner.elem_type = self._fmt.elem_type

@@ -61,7 +61,7 @@ class Naming:
                 self._given[name, True] = source
         for key, site in sites.all.items():
             node = site.node
-            if key in self._plan.low and node.op == "Cast" and view.elem(key) == sites.form.elem_type:
+            if key in self._plan.low and node.op == "Cast" and view.elem(key) == sites.fmt.elem_type:
                 source = node.inputs[0]
                 maker = view.producer.get(source)
                 local = maker.scope is node.scope if maker else any(v.name == source for v in node.scope.graph.input)

@@ -23,72 +23,72 @@ class Emulation:
     def __init__(self, view: View, root: Builder, arithmetic: Arithmetic) -> None:
         self.view, self._arithmetic, self._draws = view, arithmetic, Draws(root)
 
-    def round(self, out: Builder, name: str, form: Format, to_name: str = "", shift: int = 0) -> str:
+    def round(self, out: Builder, name: str, fmt: Format, to_name: str = "", shift: int = 0) -> str:
         """onnxruntime drops the rounding between two 16-bit nodes, but keeps an explicit pair of Casts."""
         if not shift:
-            return self.widen(out, out.cast(name, form.elem_type), form, to_name)
-        rounded = self.round(out, out.op("Mul", name, out.constant(math.ldexp(1, -shift))), form)
+            return self.widen(out, out.cast(name, fmt.elem_type), fmt, to_name)
+        rounded = self.round(out, out.op("Mul", name, out.constant(math.ldexp(1, -shift))), fmt)
         return out.op("Mul", rounded, out.constant(math.ldexp(1, shift)), to_name=to_name)
 
-    def widen(self, out: Builder, name: str, form: Format, to_name: str = "") -> str:
+    def widen(self, out: Builder, name: str, fmt: Format, to_name: str = "") -> str:
         if not self._arithmetic.flush_subnormals:
             return out.cast(name, FLOAT, to_name)
         wide = out.cast(name, FLOAT)
-        normal = out.op("Not", out.op("Less", out.op("Abs", wide), out.constant(form.smallest_normal)))
+        normal = out.op("Not", out.op("Less", out.op("Abs", wide), out.constant(fmt.smallest_normal)))
         return out.op("Mul", wide, out.cast(normal, FLOAT), to_name=to_name)
 
-    def compute(self, out: Builder, node: NodeProto, form: Format | None, result: str = "") -> None:
-        """Append a node whose data is fp32 here, and in `form` (None for fp32) on the target.
+    def compute(self, out: Builder, node: NodeProto, fmt: Format | None, result: str = "") -> None:
+        """Append a node whose data is fp32 here, and in `fmt` (None for fp32) on the target.
 
         `result` is what the view calls the node's first output, under which its inner tensors are measured.
         """
         op, inside = walk.op_name(node), self._arithmetic.inside
-        if form is None:
+        if fmt is None:
             operands = list(node.input[:2])
             if op in SCALABLE and self._arithmetic.tf32:
                 operands = [_to_tf32(out, name) for name in operands]
             out.keep(node).input[:2] = operands
             return
-        sums_low = form is FP16 and op in inside.sums_in_fp16
+        sums_low = fmt is FP16 and op in inside.sums_in_fp16
         if op in SCALABLE:
-            sums_low = self._arithmetic.sums_in_16_bits(form)
+            sums_low = self._arithmetic.sums_in_16_bits(fmt)
         if not (sums_low or op in inside.near_zero_error):
-            self._kernel(out, node, form, result)
+            self._kernel(out, node, fmt, result)
             return
         exact = NodeProto()
         exact.CopyFrom(node)
         exact.output[:] = [name and out.names.fresh("amp_exact") for name in node.output]
-        self._kernel(out, exact, form, result)
+        self._kernel(out, exact, fmt, result)
         if sums_low:
             error = summing_error(out, exact, self._draws, node.name or node.output[0])
             out.op("Add", exact.output[0], error, to_name=node.output[0])
             return
         for fine, name in zip(exact.output, node.output, strict=True):
             if name:
-                _on_grid(out, fine, inside.near_zero_error[op] * form.epsilon / FP16.epsilon, name)
+                _on_grid(out, fine, inside.near_zero_error[op] * fmt.epsilon / FP16.epsilon, name)
 
-    def _kernel(self, out: Builder, node: NodeProto, form: Format, result: str) -> None:
+    def _kernel(self, out: Builder, node: NodeProto, fmt: Format, result: str) -> None:
         op, inside = walk.op_name(node), self._arithmetic.inside
         # onnxruntime's CPU provider runs no recurrent op that has the batch first, so no twin would.
         if op in RECURRENT and op in inside.rounds_state and not attribute(node, "layout"):
-            write_steps(out, node, lambda body, state: self.round(body, state, form))
+            write_steps(out, node, lambda body, state: self.round(body, state, fmt))
         elif op in inside.rounds_scores or op in inside.rounds_sum:
-            write_opened(_RoundingKernel(self, form, out, result), node, inside)
+            write_opened(_RoundingKernel(self, fmt, out, result), node, inside)
         else:
             write_opened(Kernel(self.view, out, result), node, inside)
 
 
 class _RoundingKernel(Kernel):
-    def __init__(self, emulation: Emulation, form: Format, out: Builder, result: str) -> None:
+    def __init__(self, emulation: Emulation, fmt: Format, out: Builder, result: str) -> None:
         super().__init__(emulation.view, out, result)
-        self._emulation, self._form = emulation, form
+        self._emulation, self._fmt = emulation, fmt
 
     def store(self, name: str) -> str:
-        return self._emulation.round(self.out, name, self._form)
+        return self._emulation.round(self.out, name, self._fmt)
 
     def matmul(self, left: str, right: str) -> str:
         product = NodeProto(op_type="MatMul", input=[left, right], output=[self.out.names.fresh("amp_inside")])
-        self._emulation.compute(self.out, product, self._form)
+        self._emulation.compute(self.out, product, self._fmt)
         return product.output[0]
 
 

@@ -51,8 +51,8 @@ class _Twin:
                 name = tensor.name
                 stored[name] = tensor.name = out.names.fresh(f"{name}_stored")
         for value in graph.input if scope.owner is None else ():
-            if form := self._rounds(value.name):
-                self._rounded_inputs[value.name] = self._emulation.round(out, value.name, form)
+            if fmt := self._rounds(value.name):
+                self._rounded_inputs[value.name] = self._emulation.round(out, value.name, fmt)
 
         def provide(names: list[str]) -> None:
             for name in names:
@@ -70,12 +70,12 @@ class _Twin:
     def _node(self, node: Node, proto: NodeProto, out: Builder) -> None:
         if self._rounded_inputs:
             proto.input[:] = [self._rounded_inputs.get(name, name) for name in proto.input]
-        if node.op == "BitCast" and (form := self._low.get(node.inputs[0])):
-            proto.input[0] = out.cast(proto.input[0], form.elem_type)
-        if node.op in ("Cast", "Constant", "BitCast") and (form := self._rounds(node.outputs[0])):
+        if node.op == "BitCast" and (fmt := self._low.get(node.inputs[0])):
+            proto.input[0] = out.cast(proto.input[0], fmt.elem_type)
+        if node.op in ("Cast", "Constant", "BitCast") and (fmt := self._rounds(node.outputs[0])):
             proto.output[0] = out.names.fresh("amp_narrow")  # these do run in 16 bits on any CPU
             out.keep(proto)
-            self._emulation.widen(out, proto.output[0], form, node.outputs[0])
+            self._emulation.widen(out, proto.output[0], fmt, node.outputs[0])
             return
         for given in proto.attribute:
             if given.type == AttributeProto.INT and given.name in _TYPE_ATTRIBUTES and given.i in LOW_TYPES:
@@ -88,7 +88,7 @@ class _Twin:
             self._graph(body, out.inside(graph))
         # Pad may bring a value of its own, and a sequence that was fed has not been rounded yet.
         exact = node.op in MOVES and node.op not in ("Pad", "SequenceAt", "ConcatFromSequence", "OptionalGetElement")
-        rounded = {name: form for name in node.outputs if not exact and (form := self._rounds(name))}
+        rounded = {name: fmt for name in node.outputs if not exact and (fmt := self._rounds(name))}
         raw = {name: out.names.fresh("amp_raw") for name in rounded}
         proto.output[:] = [raw.get(name, name) for name in node.outputs]
         first = next(filter(None, node.outputs), "")
@@ -96,8 +96,8 @@ class _Twin:
             self._emulation.compute(out, proto, self._low.get(first), first)
         else:
             out.keep(proto)
-        for name, form in rounded.items():
-            self._emulation.round(out, raw[name], form, name)
+        for name, fmt in rounded.items():
+            self._emulation.round(out, raw[name], fmt, name)
 
     def _widen_tensor(self, tensor: TensorProto) -> None:
         content = self.model.array(tensor).astype(np.float32).tobytes()

@@ -52,13 +52,13 @@ def make_switchable(
         for port in site.ports if rounding else ():
             if low or node.input[port] in plan.stored_weights:
                 copy.input[port] = emulation.round(
-                    inner, node.input[port], plan.form, shift=shifts[port] if shifts else 0
+                    inner, node.input[port], plan.fmt, shift=shifts[port] if shifts else 0
                 )
         copy.output[:] = [name and out.names.fresh("amp_result") for name in node.output]
-        emulation.compute(inner, copy, plan.form if low else None)
+        emulation.compute(inner, copy, plan.fmt if low else None)
         for name, result in zip(node.output, list(copy.output), strict=True):
             if low and name in site.writes:
-                result = emulation.round(inner, result, plan.form, shift=shifts[2] if shifts else 0)
+                result = emulation.round(inner, result, plan.fmt, shift=shifts[2] if shifts else 0)
             if name:
                 inner.graph.output.add(name=result)
         return inner.graph

@@ -45,7 +45,7 @@ class Tuner:
             sum(planner.costs.fp32_extra(site) + planner.costs.launch for site in self._sites.all.values()) or 1
         )
         bench = reference.bench
-        is_drawn = bench.target.arithmetic.sums_in_16_bits(planner.facts.form) and not bench.on_provider
+        is_drawn = bench.target.arithmetic.sums_in_16_bits(planner.facts.fmt) and not bench.on_provider
         self._trust = _TRUST_IN_DRAWS if is_drawn else 1.0
         self.tuned: dict[str, Why] = {}
         self.problem: str | None = None

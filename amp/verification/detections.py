@@ -16,7 +16,7 @@ import numpy as np
 
 from amp.model.formats import Array
 from amp.samples.spool import Values
-from amp.verification.selection import Selection
+from amp.verification.selection import ChosenRows
 
 BOX = 4  # columns
 _SAME_ROW = 0.1  # of a column's largest value: rows that differ by more in any column are different detections
@@ -28,7 +28,7 @@ _MOST_TIES = 2  # rows
 _MOST_SEARCHED = 2000  # rows; if more have moved, they are compared where they are
 
 
-class Match(NamedTuple):
+class Pairing(NamedTuple):
     expected: Values
     """The rows that have a match."""
     actual: Values
@@ -40,7 +40,7 @@ class Match(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class BoxLayout:
     """Where the rows lie in a group of outputs."""
 
     names: tuple[str, ...]
@@ -76,7 +76,7 @@ class Layout:
         return rows.reshape(*rows.shape[:2], math.prod(rows.shape[2:]))
 
 
-def find_layout(values: Values, names: Sequence[str], *, chosen: bool) -> Layout | None:
+def find_layout(values: Values, names: Sequence[str], *, chosen: bool) -> BoxLayout | None:
     """The outputs that share their rows with the widest float one. `chosen` rows never lie along the last axis."""
     arrays = {name: values[name] for name in names if isinstance(values[name], np.ndarray) and values[name].ndim}
     if not arrays:
@@ -85,9 +85,9 @@ def find_layout(values: Values, names: Sequence[str], *, chosen: bool) -> Layout
     deepest = min(max(array.ndim for array in arrays.values()), 3)
     axis = int(deepest == 3 and all(array.ndim > 1 for array in arrays.values()))
     if len(arrays) == 1 and widest.ndim in (2, 3) and not chosen and BOX < widest.shape[-2] < widest.shape[-1] / 2:
-        return Layout(tuple(arrays), axis, transposed=True)
+        return BoxLayout(tuple(arrays), axis, transposed=True)
     members = [name for name, array in arrays.items() if array.shape[: axis + 1] == widest.shape[: axis + 1]]
-    layout = Layout(tuple(members), axis)
+    layout = BoxLayout(tuple(members), axis)
     return layout if layout.fits(values) else None
 
 
@@ -97,7 +97,7 @@ def beyond_ties(boxes: int, matched: int) -> float:
 
 
 class Detections:
-    def __init__(self, layout: Layout, samples: Iterable[Values], selection: Selection, *, may_move: bool) -> None:
+    def __init__(self, layout: BoxLayout, samples: Iterable[Values], selection: ChosenRows, *, may_move: bool) -> None:
         """Learns from the original's results which columns hold scores and ids."""
         self.layout, self._thresholds, self._may_move = layout, (0.0, *selection.thresholds), may_move
         self._suppression = selection.suppression
@@ -117,7 +117,7 @@ class Detections:
         self._best = max(float(above[self._scores].max()), _LEAST_SCORE) if self._scores.any() else 1.0
         self._sizes = np.where(self._scores, self._best, np.maximum(np.maximum(below, above), 1e-30))
 
-    def match(self, expected: Values, actual: Values, leads: Array | None, riders: Sequence[str]) -> Match | None:
+    def match(self, expected: Values, actual: Values, leads: Array | None, riders: Sequence[str]) -> Pairing | None:
         """None if the outputs do not have the original's form. `riders` in `expected` go with its rows."""
         layout = self.layout
         if not (layout.fits(expected) and layout.fits(actual)) or not self._same_form(expected, actual):
@@ -143,13 +143,13 @@ class Detections:
             new = self._cost(np.delete(theirs, second, 0), np.delete(their_worth, second), ours)
             lost = max(lost, gone, new, self._disorder(ours, theirs), beyond_ties(boxes, matched))
         if not self._may_move:
-            return Match(expected, actual, 0.0, boxes, matched)
+            return Pairing(expected, actual, 0.0, boxes, matched)
 
         def taken(array: Array, side: int) -> Array:
             rows = [batch[pair[side]] for batch, pair in zip(layout.rows(array), pairs, strict=True)]
             return layout.restored(np.concatenate(rows)) if rows else array
 
-        return Match(
+        return Pairing(
             expected=expected | {name: taken(expected[name], 0) for name in (*layout.names, *riders)},
             actual=actual | {name: taken(actual[name], 1) for name in layout.names},
             lost=float(lost),

@@ -17,12 +17,12 @@ from amp.model.formats import Array
 from amp.model.model import Model
 from amp.samples.spool import Spool, Values
 from amp.verification.criteria import Criteria
-from amp.verification.detections import BOX, Detections, Layout, find_layout
+from amp.verification.detections import BOX, BoxLayout, Detections, find_layout
 from amp.verification.error import arrays_in, is_float
 from amp.verification.kinds import read_output
 from amp.verification.pieces import add_labels
 from amp.verification.scales import Scales
-from amp.verification.selection import Selection, find_selection, leads
+from amp.verification.selection import ChosenRows, find_selection, leads
 
 _LEADS = "\0leads"
 
@@ -110,25 +110,25 @@ class Expected:
             return Detections(layout, self._all(), guide.selection, may_move=True)
         heads = (self._as_head(name, first) for name in guide.labels if name not in guide.told)
         layout = next(filter(None, heads), None)
-        return Detections(layout, self._all(), Selection(), may_move=False) if layout else None
+        return Detections(layout, self._all(), ChosenRows(), may_move=False) if layout else None
 
     def _all(self) -> Iterator[Values]:
         if self._beside:
             yield from self._beside._all()
         yield from (self._spool[index] for index in range(len(self)))
 
-    def _holds_boxes(self, layout: Layout, kept: Values) -> bool:
+    def _holds_boxes(self, layout: BoxLayout, kept: Values) -> bool:
         table = layout.table(kept)
         is_ranked = _LEADS not in kept or kept[_LEADS].shape[-1] == table.shape[1]
         return bool(is_ranked and table.shape[-1] >= BOX)
 
-    def _as_head(self, name: str, kept: Values) -> Layout | None:
+    def _as_head(self, name: str, kept: Values) -> BoxLayout | None:
         """A detector's raw head packs a box and some scores for each of its fixed places."""
         is_score = np.array(self.guide.readings[name].chances)[kept[self.guide.labels[name]]]
         if is_score.ndim not in (2, 3) or not is_score.size:
             return None
         for transposed in (False, True):
-            layout = Layout((name,), is_score.ndim - 2, transposed)
+            layout = BoxLayout((name,), is_score.ndim - 2, transposed)
             rows = layout.columns(is_score)[0]
             if (rows == rows[0]).all() and rows[0].any() and np.count_nonzero(~rows[0]) >= BOX:
                 return layout

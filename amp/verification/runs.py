@@ -33,7 +33,7 @@ class Runs:
     """Each method runs every sample and the metric, or else `only` the sample with this index."""
 
     reference: Reference
-    form: Format
+    fmt: Format
     scaling: LossScaling | None
     stage: str
     """What to call the work in the progress display."""
@@ -60,7 +60,7 @@ class Runs:
 
     def _compare(self, runner: Runner, only: int | None) -> Run:
         reference = self.reference
-        card = reference.scorecard(self.form.tolerance)
+        card = reference.scorecard(self.fmt.tolerance)
         scores: dict[int | None, float] = {}
         for index in range(len(reference.samples)) if only is None else [only]:
             if only is None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from amp.choices import OutputKind
 from amp.samples.spool import Values
 from amp.verification.criteria import Bound
-from amp.verification.detections import Match, beyond_ties
+from amp.verification.detections import Pairing, beyond_ties
 from amp.verification.error import Difference, compare
 from amp.verification.expected import Expected
 from amp.verification.findings import OutputCheck
@@ -77,7 +77,7 @@ class _Tally:
         self._boxes: int | None = None
         self._matched_boxes: int | None = None
 
-    def with_match(self, difference: Difference, match: Match) -> list[Difference]:
+    def with_match(self, difference: Difference, match: Pairing) -> list[Difference]:
         self._boxes = (self._boxes or 0) + match.boxes
         self._matched_boxes = (self._matched_boxes or 0) + match.matched_boxes
         lost = max(match.lost, beyond_ties(self._boxes, self._matched_boxes))

@@ -42,7 +42,7 @@ class Suppression:
 
 
 @dataclass(frozen=True)
-class Selection:
+class ChosenRows:
     outputs: tuple[str, ...] = ()
     """Those that hold a row for each chosen candidate."""
     thresholds: tuple[float, ...] = ()
@@ -52,7 +52,7 @@ class Selection:
     suppression: Suppression | None = None
 
 
-def find_selection(view: View) -> Selection:
+def find_selection(view: View) -> ChosenRows:
     def keeps_rows(step: Step) -> bool:
         return step.node.op in _KEEP_ROWS
 
@@ -64,13 +64,13 @@ def find_selection(view: View) -> Selection:
     # The last output of each tells which rows were chosen. Scores alone, as of a classifier, are no rows.
     looked_up = view.downstream([node.outputs[-1] for node in choosers], keeps_rows)
     if not any(name in looked_up and view.elem(name) in FLOAT_TYPES for name in outputs):
-        return Selection()
+        return ChosenRows()
     chosen = looked_up | view.downstream([node.outputs[0] for node in choosers], keeps_rows)
     thresholds = [threshold for node in choosers for threshold in _thresholds(view, node)]
     last = choosers[-1]
     is_ranked = last.op == "TopK" and last.scope is view.root and attribute(last.proto, "sorted", 1)
     suppressions = (_suppression(view, node) for node in choosers if node.op == "NonMaxSuppression")
-    return Selection(
+    return ChosenRows(
         outputs=tuple(name for name in outputs if name in chosen),
         thresholds=tuple(thresholds),
         top_k=last if is_ranked else None,

@@ -30,7 +30,7 @@ class Examined(NamedTuple):
 
 
 def check_file(
-    reference: Reference, converted: View, form: Format, scaling: LossScaling | None, verification: Verification
+    reference: Reference, converted: View, fmt: Format, scaling: LossScaling | None, verification: Verification
 ) -> Verification:
     """The verification, with what only the file itself shows."""
     if faults := file_faults(reference.view, converted):
@@ -41,7 +41,7 @@ def check_file(
     if on_provider and with_fixed_draws(converted) is converted.model:  # this very file gave the verification
         return verification
     compare = not verification.problems and not on_provider
-    examined = examine(reference, converted, form, scaling, compare=compare)
+    examined = examine(reference, converted, fmt, scaling, compare=compare)
     if examined is None:
         return verification
     if not examined.optimised:
@@ -60,13 +60,13 @@ def file_faults(original: View, converted: View) -> tuple[str, ...]:
 
 
 def examine(
-    reference: Reference, converted: View, form: Format, scaling: LossScaling | None, *, compare: bool
+    reference: Reference, converted: View, fmt: Format, scaling: LossScaling | None, *, compare: bool
 ) -> Examined | None:
     """Run the file, once however often this is asked. Unless `compare`, it only has to run on the first sample."""
     has_bf16 = any(kind.elem == BF16.elem_type for kind in converted.types.values())
     if has_bf16 and not reference.bench.on_provider:
         return None
-    return converted.once(_Examination(weakref.ref(reference), form, scaling, compare))
+    return converted.once(_Examination(weakref.ref(reference), fmt, scaling, compare))
 
 
 def _failure(examined: Examined, reference: Reference) -> str:
@@ -90,14 +90,14 @@ class _Validation:
 class _Examination:
     reference: weakref.ref[Reference]
     """Weak, or a result would keep the samples and the original's outputs for as long as it lives."""
-    form: Format
+    fmt: Format
     scaling: LossScaling | None
     compare: bool
 
     def __call__(self, converted: View) -> Examined:
         reference = self.reference()
         assert reference is not None
-        runs, only = Runs(reference, self.form, self.scaling, "running the result"), None if self.compare else 0
+        runs, only = Runs(reference, self.fmt, self.scaling, "running the result"), None if self.compare else 0
         run = runs.of_file(converted, only)
         failed = run.error or (self.compare and run.score > 1)
         if failed and not reference.bench.on_provider:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from amp.graph.view import View
-from amp.measure.probes import Key, Probes, Recorder
+from amp.measure.taps import Key, Meter, Taps
 from amp.measure.watchers import Watcher
 from amp.model.formats import LOW_TYPES, Array, Format
 from amp.model.model import Model
@@ -32,7 +32,7 @@ def with_trace(
     verification: Verification,
     reference: Reference,
     converted: View,
-    form: Format,
+    fmt: Format,
     scaling: LossScaling | None,
 ) -> Verification:
     """Compare the inner tensors that both graphs have, on the worst sample."""
@@ -52,14 +52,14 @@ def with_trace(
     bench, sample = reference.bench, reference.samples[worst.worst_sample]
 
     def readings(model: Model, watcher: Watcher, scaling: LossScaling | None) -> dict[Key, Array]:
-        def watch(recorder: Recorder, name: str, maker: NodeProto | None) -> None:
-            watcher(recorder, name, maker)
+        def watch(meter: Meter, name: str, maker: NodeProto | None) -> None:
+            watcher(meter, name, maker)
             if name in sketched:
-                _sketch(recorder, name)
+                _sketch(meter, name)
 
-        probes = Probes(model, watch)
+        taps = Taps(model, watch)
         with open_runner(model, bench.cpu, scaling) as runner:
-            found = probes.read(runner.run(sample)[probes.output])
+            found = taps.read(runner.run(sample)[taps.output])
         watcher.absorb(found)
         return found
 
@@ -73,7 +73,7 @@ def with_trace(
     before, after = in_original.measures(), in_converted.measures()
 
     depth, first = [], None
-    threshold = worst.tolerance or min(form.tolerance, worst.error / 2)
+    threshold = worst.tolerance or min(fmt.tolerance, worst.error / 2)
     for name in names:
         if name not in before.ranges or name not in after.ranges:
             continue
@@ -113,10 +113,10 @@ def with_trace(
     return replace(verification, depth=tuple(depth), first_bad_tensor=None if worst.passed else first)
 
 
-def _sketch(recorder: Recorder, name: str) -> None:
-    out = recorder.out
+def _sketch(meter: Meter, name: str) -> None:
+    out = meter.out
     flat = out.reshape(name, [-1])
     spots = out.constant(np.arange(_SKETCH) * 0.6180339887498949 % 1, np.float64)  # even, and never in step
     places = out.cast(out.op("Mul", spots, out.cast(out.op("Shape", flat), TensorProto.DOUBLE)), TensorProto.INT64)
     never_empty = out.op("Concat", flat, out.constant([0.0]), axis=0)
-    recorder.record(("sketch", name), out.op("Gather", never_empty, places), width=_SKETCH)
+    meter.record(("sketch", name), out.op("Gather", never_empty, places), width=_SKETCH)

@@ -15,7 +15,7 @@ from amp.graph.ops import DOT_PRODUCTS, NORMS, SCALABLE
 from amp.graph.view import View
 from amp.graph.work.census import precision_of
 from amp.graph.work.costs import Measures
-from amp.measure.probes import Probes
+from amp.measure.taps import Taps
 from amp.measure.watchers import Watcher
 from amp.model.formats import BF16, LOW_TYPES, Format
 from amp.plan.reasons import inner_value, limit, number
@@ -56,14 +56,14 @@ class _Results(NamedTuple):
 
 
 class Verifier:
-    def __init__(self, reference: Reference, converted: View, form: Format, scaling: LossScaling | None) -> None:
+    def __init__(self, reference: Reference, converted: View, fmt: Format, scaling: LossScaling | None) -> None:
         self._reference, self._bench = reference, reference.bench
-        self._view, self._form, self._scaling = converted, form, scaling
+        self._view, self._fmt, self._scaling = converted, fmt, scaling
 
     def run(self) -> Outcome:
         """Compare the results. `conclude` completes the verdict."""
         bench, samples = self._bench, self._reference.samples
-        arithmetic = bench.target.arithmetic.describe(self._form.name)
+        arithmetic = bench.target.arithmetic.describe(self._fmt.name)
         blank = Verification(
             f"{bench.runtime.provider}'s own kernels" if bench.on_provider else arithmetic,
             len(samples),
@@ -82,19 +82,19 @@ class Verifier:
         """Check the file itself, which the twin cannot speak for, and trace a failure to its tensor."""
         verification = outcome.verification
         if trace or any(not check.passed for check in verification.outputs):
-            verification = with_trace(verification, self._reference, self._view, self._form, self._scaling)
+            verification = with_trace(verification, self._reference, self._view, self._fmt, self._scaling)
         outcome = replace(outcome, verification=verification)
-        found = check_file(self._reference, self._view, self._form, self._scaling, outcome.verification)
+        found = check_file(self._reference, self._view, self._fmt, self._scaling, outcome.verification)
         return replace(outcome, verification=found)
 
     def _compare(self, blank: Verification) -> Outcome:
         bench, reference = self._bench, self._reference
         twin, watcher = emulated(self._view, bench.target.arithmetic), Watcher(self._view, ranges=False)
-        probes = Probes(twin, watcher)
+        taps = Taps(twin, watcher)
         provider = None
 
         def watch(outputs: Values) -> None:
-            watcher.absorb(probes.read(outputs[probes.output]))
+            watcher.absorb(taps.read(outputs[taps.output]))
 
         with open_runner(twin, bench.cpu, self._scaling) as runner:
             if bench.on_provider:  # only the twin can tell which branches the samples reach
@@ -129,7 +129,7 @@ class Verifier:
 
     def _results(self, runner: Runner, watch: Callable[[Values], None]) -> _Results:
         reference, progress = self._reference, self._bench.progress
-        card, scores = reference.scorecard(self._form.tolerance), []
+        card, scores = reference.scorecard(self._fmt.tolerance), []
         for index in range(len(reference.samples)):
             progress("verifying", index, len(reference.samples))
             outputs = runner.run(reference.samples[index])
@@ -142,7 +142,7 @@ class Verifier:
             watch(outputs)
 
         if rollout and math.isfinite(max(scores)):  # a broken output may not even fit its input
-            drift = rollout.judge(runner.run, self._form.tolerance, on_judged=on_judged)
+            drift = rollout.judge(runner.run, self._fmt.tolerance, on_judged=on_judged)
         return _Results(card.checks(), tuple(scores), self._metric(runner), drift)
 
     def _metric(self, runner: Runner) -> MetricCheck | None:
@@ -170,16 +170,16 @@ class Verifier:
             times.append(runner.session.seconds)
         return 1000 * statistics.median(times[1:])  # the first run warms up
 
-    def _has(self, form: Format) -> bool:
-        return any(kind.elem == form.elem_type for kind in self._view.types.values())
+    def _has(self, fmt: Format) -> bool:
+        return any(kind.elem == fmt.elem_type for kind in self._view.types.values())
 
     def _inner_overflows(self, measures: Measures) -> tuple[str, ...]:
         view = self._view
         return tuple(
             f"{inner_value(view.producer[name].op)} inside {view.producer[name].label!r} "
-            f"reaches {number(largest)}, {limit(form)}"
+            f"reaches {number(largest)}, {limit(fmt)}"
             for name, largest in measures.inside.items()
-            if (form := LOW_TYPES.get(view.elem(name) or 0)) and largest > form.largest
+            if (fmt := LOW_TYPES.get(view.elem(name) or 0)) and largest > fmt.largest
         )
 
     def _doubts(self, untried: list[Node], provider: ProviderRun | None) -> tuple[str, ...]:
@@ -210,7 +210,7 @@ class Verifier:
         fused = {n.op for n in view.nodes if (n.op in _FUSED or "." in n.op) and precision_of(view, n) in LOW_TYPES}
         such_as = f", such as those of the fused ops {', '.join(sorted(fused)[:4])}" if fused else ""
         spots = [f"the twin cannot see the rounding inside kernels{such_as}"]
-        if self._bench.target.arithmetic.sums_in_16_bits(self._form):
+        if self._bench.target.arithmetic.sums_in_16_bits(self._fmt):
             spots.append("the error of sums in fp16 is drawn at random, and a real run may give twice as much")
         if self._has(BF16):
             spots.append("the bf16 file itself was never loaded: onnxruntime's CPU provider lacks the kernels")

@@ -58,9 +58,7 @@ def outcome(case, dtype):
     assert passes_checker(model) or not passes_checker(case.model), case.name
     assert loads(model if dtype == "fp16" else amp.twin(model)), case.name
     try:
-        report = amp.verify(
-            case.model, model, data=feeds_of(case), steps=0
-        )  # verification/test_state.py feeds state back
+        report = amp.verify(case.model, model, data=feeds_of(case), steps=0)  # other tests feed state back
     except amp.InputError as error:
         assert "the original" in str(error), case.name
         return "original does not run"

@@ -58,18 +58,18 @@ def conversion_report(
     return _concluded(report, original, conversion.view, request)
 
 
-def verification_report(original: View, converted: View, form: Format, outcome: Outcome, request: Request) -> Report:
+def verification_report(original: View, converted: View, fmt: Format, outcome: Outcome, request: Request) -> Report:
     report = Report(
         command="verify",
         model=original.model.label,
-        dtype=form.name,
+        dtype=fmt.name,
         target=request.target.name,
         verdict=Verdict.UNVERIFIED,
         problems=outcome.verification.problems,
         output=converted.model.label,
         census=take_census(converted, outcome.measures),
         verification=outcome.verification,
-        notes=tuple(verification_notes(converted, form, request.target)),
+        notes=tuple(verification_notes(converted, fmt, request.target)),
     )
     return _concluded(report, original, converted, request)
 

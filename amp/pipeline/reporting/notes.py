@@ -35,21 +35,21 @@ def conversion_notes(conversion: Conversion, settings: Settings) -> Iterator[str
 
 def _on_constants(conversion: Conversion) -> Iterator[str]:
     plan, sites, extents = conversion.plan, conversion.facts.sites, conversion.facts.constants.extents
-    form, narrowed = plan.form, {}
+    fmt, narrowed = plan.fmt, {}
     for name, extent in extents.items():
         readers = [site.key for site in sites.readers[name] if site.key not in plan.rescales]
         if name in plan.stored_weights or not plan.low.isdisjoint(readers):
             narrowed[name] = extent
-    saturated = [name for name, extent in narrowed.items() if extent.largest > form.largest]
+    saturated = [name for name, extent in narrowed.items() if extent.largest > fmt.largest]
     if saturated:
         yield (
-            f"constants saturated to the largest {form.name} value: {len(saturated)}, "
+            f"constants saturated to the largest {fmt.name} value: {len(saturated)}, "
             f"such as {saturated[0]!r} ({number(extents[saturated[0]].largest)})"
         )
     vanishing = {name: extent.vanishing for name, extent in narrowed.items() if extent.vanishing}
     if vanishing:
         yield (
-            f"weight values under {number(form.smallest / 2)} that became 0: {sum(vanishing.values()):,}, "
+            f"weight values under {number(fmt.smallest / 2)} that became 0: {sum(vanishing.values()):,}, "
             f"most of them in {max(vanishing, key=vanishing.__getitem__)!r}"
         )
 
@@ -88,29 +88,29 @@ def _on_state_io(conversion: Conversion) -> Iterator[str]:
 
 def _on_reach(conversion: Conversion) -> Iterator[str]:
     plan, sites = conversion.plan, conversion.facts.sites
-    form = plan.form
+    fmt = plan.fmt
     products = [key for key, site in sites.all.items() if site.node.op in DOT_PRODUCTS]
     if plan.stored_weights:
-        yield f"weights of fp32 nodes that are stored in {form.name}: {len(plan.stored_weights)}"
+        yield f"weights of fp32 nodes that are stored in {fmt.name}: {len(plan.stored_weights)}"
     elif not any(key in plan.low and site.node.op != "Cast" for key, site in sites.all.items()):
-        had_low = any(kind.elem == form.elem_type for kind in sites.view.types.values())
-        yield f"nothing {'more ' if had_low else ''}was converted to {form.name}"
+        had_low = any(kind.elem == fmt.elem_type for kind in sites.view.types.values())
+        yield f"nothing {'more ' if had_low else ''}was converted to {fmt.name}"
     elif products and plan.low.isdisjoint(products):
-        yield f"no MatMul, Conv or the like is in {form.name}"
+        yield f"no MatMul, Conv or the like is in {fmt.name}"
 
 
-def verification_notes(converted: View, form: Format, target: Target) -> Iterator[str]:
-    if not any(kind.elem == form.elem_type for kind in converted.types.values()):
+def verification_notes(converted: View, fmt: Format, target: Target) -> Iterator[str]:
+    if not any(kind.elem == fmt.elem_type for kind in converted.types.values()):
         yield "the converted model holds no 16-bit tensor; are the two models in the right order?"
     opsets = walk.opsets(converted.model.proto)
-    low = {node.op for node in converted.nodes if precision_of(converted, node) == form.elem_type}
+    low = {node.op for node in converted.nodes if precision_of(converted, node) == fmt.elem_type}
     missing = [
         op
         for op in sorted(low - {"Cast", "Constant"})
-        if not target.has_kernel(op, form.name, opsets.get(op.rpartition(".")[0], 1))
+        if not target.has_kernel(op, fmt.name, opsets.get(op.rpartition(".")[0], 1))
     ]
     if missing:
-        yield f"{target.name} has no {form.name} kernel for {wording.first_few(missing, 6)}"
+        yield f"{target.name} has no {fmt.name} kernel for {wording.first_few(missing, 6)}"
 
 
 def advice(report: Report, settings: Settings) -> Iterator[str]:

@@ -20,4 +20,4 @@ def rewritten(sites: Sites, plan: Plan) -> View:
 
 def attempted(sites: Sites, reference: Reference, plan: Plan) -> Attempt:
     view = rewritten(sites, plan)
-    return Attempt(plan, view, Verifier(reference, view, plan.form, plan.preparation.loss_scaling).run())
+    return Attempt(plan, view, Verifier(reference, view, plan.fmt, plan.preparation.loss_scaling).run())

@@ -38,7 +38,7 @@ def prepared(
         measures = calibrate(draft.view, samples, bench.cpu, bench.progress, draft.record.loss_scaling, inside=inside)
     if brief.recorded or draft.record.loss_scaling or not brief.preparing.fuse:
         return draft, measures
-    shifts = stream_shifts(draft.view, measures, brief.policy.form)
+    shifts = stream_shifts(draft.view, measures, brief.policy.fmt)
     if not shifts:
         return draft, measures
     draft = scale_streams(draft, replace(brief, stream_shifts=shifts))

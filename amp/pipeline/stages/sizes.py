@@ -22,7 +22,7 @@ def sized_conversion(outcome: Outcome, conversion: Conversion) -> Outcome:
     low = set(plan.low_io)
     for key in plan.forced - plan.rescales.keys():
         low.update(name for _, name in facts.sites.all[key].tensors())
-    outgrown = _outgrown(facts.growth, facts.measures, dict.fromkeys(sorted(low), plan.form))
+    outgrown = _outgrown(facts.growth, facts.measures, dict.fromkeys(sorted(low), plan.fmt))
     if outgrown and not facts.max_shapes:
         return _with_blind_spot(outcome, f"the verdict holds for the samples' sizes alone: {outgrown}")
     return _judged(outcome, facts.growth, outgrown)
@@ -48,12 +48,12 @@ def sized_verification(outcome: Outcome, converted: View, reference: Reference, 
 
 def _outgrown(growth: Growth, measures: Measures, low: Mapping[str, Format]) -> str | None:
     """A sentence about the first of these 16-bit tensors that longer inputs take out of range."""
-    for name, form in low.items():
+    for name, fmt in low.items():
         largest = measures.ranges[name].largest if name in measures.ranges else 0.0
         inner = measures.inside.get(name, 0.0) * growth.factor_inside(name)
         for what, reach in ((repr(name), largest * growth.factor(name)), (f"the sum behind {name!r}", inner)):
-            if reach > form.largest:
-                return f"with {_lengths(growth)}, {what} may reach {number(reach)}, {limit(form)}"
+            if reach > fmt.largest:
+                return f"with {_lengths(growth)}, {what} may reach {number(reach)}, {limit(fmt)}"
     return None
 
 

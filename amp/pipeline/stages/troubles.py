@@ -35,7 +35,7 @@ def trouble_in_running(attempt: Attempt, reference: Reference, *, with_results: 
     """`with_results` counts it as trouble if the file's results are worse than the twin explains."""
     plan, converted, outcome = attempt.plan, attempt.view, attempt.outcome
     scaling, on_provider = plan.preparation.loss_scaling, reference.bench.on_provider
-    runs = Runs(reference, plan.form, scaling, "repairing")
+    runs = Runs(reference, plan.fmt, scaling, "repairing")
     twin_score = outcome.score
     if would_mislead_tuner(outcome, reference):
         twin = runs.of_twin(converted)
@@ -46,7 +46,7 @@ def trouble_in_running(attempt: Attempt, reference: Reference, *, with_results: 
         return None
 
     compare = on_provider or twin_score <= 1
-    examined = examine(reference, converted, plan.form, scaling, compare=compare)
+    examined = examine(reference, converted, plan.fmt, scaling, compare=compare)
     if examined is None:
         return None
     file = examined.run

@@ -15,7 +15,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     for key in sites.all:
         if 0 < facts.largest(key) < facts.bottom:
             guards = [site for site in sites.readers.get(key, []) if site.node.op in ("Add", "Max", "Clip")]
-            reason = f"output is at most {number(facts.largest(key))}, {lower_limit(facts.form)}"
+            reason = f"output is at most {number(facts.largest(key))}, {lower_limit(facts.fmt)}"
             for site in tiny.follow(key, guards):
                 yield Finding(site.key, reason)
 

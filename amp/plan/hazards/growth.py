@@ -19,7 +19,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         sizes.append((f"{inner_value(site.node.op)} inside it", inner, growth.factor_inside(key)))
         for what, largest, factor in sizes:
             if factor > 1 and largest * factor > facts.top:
-                reason = f"{what} may reach {number(largest * factor)} on longer inputs, {limit(facts.form)}"
+                reason = f"{what} may reach {number(largest * factor)} on longer inputs, {limit(facts.fmt)}"
                 yield Finding(key, reason)
 
 

@@ -51,12 +51,12 @@ def _carriers(facts: Facts, plain: set[str]) -> Iterator[Finding]:
 
 def _tables(facts: Facts, before_softmax: set[str]) -> Iterator[str]:
     """Stored positions or ids: whole numbers, some of which the format does not hold."""
-    view, form = facts.view, facts.form
+    view, fmt = facts.view, facts.fmt
     for name, extent in facts.constants.extents.items():
-        if not 1 / form.epsilon < extent.largest <= _FP32_WHOLE or name in before_softmax:
+        if not 1 / fmt.epsilon < extent.largest <= _FP32_WHOLE or name in before_softmax:
             continue
         values = view.model.array(view.constants.get(name) or view.defaults.get(name) or facts.sites.sparse[name])
-        is_exact = np.array_equal(form.round(values).astype(np.float32), values)
+        is_exact = np.array_equal(fmt.round(values).astype(np.float32), values)
         if values.size > 1 and not is_exact and np.array_equal(np.round(values), values):
             yield name
 

@@ -23,7 +23,7 @@ _PASS_ON |= {"ScatterND", "ScatterElements", "ReduceMin", "ReduceMax", "ReduceSu
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    view, sites, form = facts.view, facts.sites, facts.form
+    view, sites, fmt = facts.view, facts.sites, facts.fmt
     reached: set[str] = set()
 
     def passes_on(step: Step) -> bool:
@@ -40,17 +40,17 @@ def find(facts: Facts) -> Iterator[Finding]:
 
     for stored in facts.constants.stored:
         name, largest = stored.name, stored.extent.largest
-        if largest > form.largest:
+        if largest > fmt.largest:
             first = [site for site in stored.readers if not _saturates(facts, site, name)]
             results = [out for site in first if not name or _stays_huge(site.node, name) for out in site.writes]
-            yield from findings(f"{stored.what} reaches {number(largest)}, {limit(form)}", first, results)
-        elif 0 < largest < form.smallest_normal:  # dividing by a tiny constant gives a huge result
+            yield from findings(f"{stored.what} reaches {number(largest)}, {limit(fmt)}", first, results)
+        elif 0 < largest < fmt.smallest_normal:  # dividing by a tiny constant gives a huge result
             results = [site.key for site in stored.readers if site.node.op == "Div" and site.node.inputs[1] == name]
-            yield from findings(f"{stored.what} is at most {number(largest)}, {lower_limit(form)}", [], results)
+            yield from findings(f"{stored.what} is at most {number(largest)}, {lower_limit(fmt)}", [], results)
     for site in sites.all.values():
         largest = _largest_behind(view, site.node.inputs[0]) if site.node.op == "Cast" else 0.0
-        if largest > form.largest:
-            reason = f"a constant before {site.node.label!r} reaches {number(largest)}, {limit(form)}"
+        if largest > fmt.largest:
+            reason = f"a constant before {site.node.label!r} reaches {number(largest)}, {limit(fmt)}"
             yield from findings(reason, [site], list(site.writes))
 
 
@@ -63,7 +63,7 @@ def _stays_huge(node: Node, name: str) -> bool:
 
 def _all_in_range(facts: Facts, names: tuple[str, ...]) -> bool:
     sizes = [facts.largest(name) for name in names]
-    return all(size == 0 or facts.form.smallest_normal <= size <= facts.form.largest for size in sizes)
+    return all(size == 0 or facts.fmt.smallest_normal <= size <= facts.fmt.largest for size in sizes)
 
 
 def _largest_behind(view: View, name: str, steps: int = 4) -> float:

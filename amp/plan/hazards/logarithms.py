@@ -14,7 +14,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     for name, floor in facts.floors.items():
         if floor.reader.op != "Log" or floor.least >= facts.bottom:
             continue
-        reason = f"small values of {name!r} count for Log {floor.reader.label!r}, and {lower_limit(facts.form)}"
+        reason = f"small values of {name!r} count for Log {floor.reader.label!r}, and {lower_limit(facts.fmt)}"
         if name in sites.writer:
             yield Finding(sites.writer[name].key, reason)
         for site in sites.readers.get(name, []):

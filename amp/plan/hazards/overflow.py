@@ -15,7 +15,7 @@ from amp.plan.reasons import Rule, inner_value, limit, number
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    form, reaches = facts.form, _reaches(facts)
+    fmt, reaches = facts.fmt, _reaches(facts)
     for key, site in facts.sites.all.items():
         if site.node.op in SHAPE_READERS:
             continue
@@ -27,9 +27,9 @@ def find(facts: Facts) -> Iterator[Finding]:
             inner, bias = facts.measures.inside[key], reaches.get(_score_bias(site.node), 0.0)
             sizes.append((f"{inner_value(site.node.op)} inside it", inner, HEADROOM * inner + bias))
         for what, largest, reach in sizes:
-            if reach > form.largest:
-                close = f", and unseen inputs need {HEADROOM}x headroom" if largest <= form.largest else ""
-                yield Finding(key, f"{what} reaches {number(largest)}, {limit(form)}{close}")
+            if reach > fmt.largest:
+                close = f", and unseen inputs need {HEADROOM}x headroom" if largest <= fmt.largest else ""
+                yield Finding(key, f"{what} reaches {number(largest)}, {limit(fmt)}{close}")
 
 
 def _reaches(facts: Facts) -> dict[str, float]:

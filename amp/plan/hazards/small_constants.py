@@ -10,22 +10,22 @@ from amp.plan.tiny import TinyValues
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    form, sites = facts.form, facts.sites
+    fmt, sites = facts.fmt, facts.sites
     tiny = TinyValues(sites)
 
     def is_tiny(name: str) -> bool:
-        return 0 < facts.largest(name) < form.smallest_normal
+        return 0 < facts.largest(name) < fmt.smallest_normal
 
     for stored in facts.constants.stored:
         largest, readers = stored.extent.largest, stored.readers
-        if 0 < largest < form.smallest_normal:
-            reason = f"{stored.what} is at most {number(largest)}, {lower_limit(form)}"
-        elif 1 - form.epsilon <= largest < 1:
-            reason = f"{stored.what} keeps a value from reaching 1 by less than {form.name} holds"
+        if 0 < largest < fmt.smallest_normal:
+            reason = f"{stored.what} is at most {number(largest)}, {lower_limit(fmt)}"
+        elif 1 - fmt.epsilon <= largest < 1:
+            reason = f"{stored.what} keeps a value from reaching 1 by less than {fmt.name} holds"
             bounds = [site for site in readers if site.node.op in ("Clip", "Min")]
             readers = [site for site in bounds if tiny.meets_pole(site, stored.name)]
-        elif stored.extent.vanishing and largest <= form.largest:
-            reason = f"{stored.what} holds values that are 0 in {form.name}, and is divided by"
+        elif stored.extent.vanishing and largest <= fmt.largest:
+            reason = f"{stored.what} holds values that are 0 in {fmt.name}, and is divided by"
             readers = [site for site in readers if tiny.meets_pole(site, stored.name)]
         else:
             continue

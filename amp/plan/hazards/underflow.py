@@ -11,7 +11,7 @@ from amp.plan.reasons import Rule, lower_limit, number
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    sites, floor = facts.sites, lower_limit(facts.form)
+    sites, floor = facts.sites, lower_limit(facts.fmt)
     for key, site in sites.all.items():
         if site.node.op in SHAPE_READERS:
             continue
@@ -29,7 +29,7 @@ def _subnormal_divisors(facts: Facts, site: Site) -> Iterator[str]:
     positions = POLES.get(site.node.op, ()) if site.node.op != "Sqrt" else ()
     for position in positions:
         seen = facts.measures.ranges.get(site.node.inputs[position])
-        if seen and 0 < seen.lowest < facts.form.smallest_normal:
+        if seen and 0 < seen.lowest < facts.fmt.smallest_normal:
             yield site.node.inputs[position]
 
 

@@ -14,11 +14,10 @@ from amp.graph.ops import MOVES
 from amp.graph.patterns.steps import other_input
 from amp.graph.shapes.dims import Dims
 from amp.graph.shapes.symbolic import symbolic
-from amp.graph.view import Step as Edge
-from amp.graph.view import View
+from amp.graph.view import Step, View
 from amp.model.formats import FLOAT, FP16
 from amp.prepare.editing import Emitter
-from amp.prepare.fusions.scores import MASKING, Step, uniform_value
+from amp.prepare.fusions.scores import MASKING, ScoreStep, uniform_value
 
 SWALLOWING = -1e8
 """Added to a score in fp32, this leaves nothing of it, so a row that is masked whole is uniform."""
@@ -28,10 +27,10 @@ _PASS_ON = MOVES | {"Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Cast", "Ca
 
 
 class Mask:
-    def __init__(self, view: View, steps: Sequence[Step], heads: int = 0) -> None:
+    def __init__(self, view: View, steps: Sequence[ScoreStep], heads: int = 0) -> None:
         """With `heads`, scores of three axes have the batch and that many heads together in the first."""
         self._view, self._heads = view, heads
-        self.steps: list[Step] = []
+        self.steps: list[ScoreStep] = []
         for step in steps:
             is_nothing = (
                 step.node.op in ("Add", "Sub") and uniform_value(view, other_input(step.node, step.scores)) == 0
@@ -158,7 +157,7 @@ class Mask:
                 parts.append(None if name == step.scores else name if stored is None else (stored.shape, *stored.flat))
         return tuple(parts)
 
-    def _term(self, out: Emitter, step: Step, name: str) -> str:
+    def _term(self, out: Emitter, step: ScoreStep, name: str) -> str:
         if self._is_soft_fill(step, name):
             return out.constant(2 * SWALLOWING)
         if self._has_joined_heads(name):
@@ -166,7 +165,7 @@ class Mask:
             return out.op("Reshape", name, sizes)
         return name
 
-    def _is_soft_fill(self, step: Step, name: str) -> bool:
+    def _is_soft_fill(self, step: ScoreStep, name: str) -> bool:
         """A fill replaces a score, which only a swallowing value does by being added."""
         is_fill = step.node.op == "Where" and name != step.node.inputs[0]
         return is_fill and (uniform_value(self._view, name) or 0) > SWALLOWING
@@ -177,7 +176,7 @@ class Mask:
         is_joined = self._heads > 0 and len(shapes.get(step.scores, ())) == 3
         return is_joined and len(shapes.get(name, ())) == 3 and shapes[name][0] != 1
 
-    def _index(self, step: Step) -> Dims:
+    def _index(self, step: ScoreStep) -> Dims:
         if len(symbolic(self._view).shapes.get(step.scores, ())) == 3:
             return (BATCH if self._heads <= 1 else BATCH * self._heads + HEAD, QUERY, KEY)
         return BATCH, HEAD, QUERY, KEY
@@ -185,7 +184,7 @@ class Mask:
 
 def _clip(out: Emitter, name: str) -> str:
     """To what leaves room for the scores, and for the headroom that amp keeps."""
-    limit = 16000.0 if out.form is FP16 else 1e30
+    limit = 16000.0 if out.fmt is FP16 else 1e30
     if out.opset < 11:
         return out.op("Clip", name, min=-limit, max=limit)
     return out.op("Clip", name, out.constant(-limit), out.constant(limit))
@@ -200,7 +199,7 @@ def _possibly_masking(view: View) -> set[str]:
         if tensor.data_type == FLOAT and is_read_whole and np.abs(view.model.array(tensor)).max(initial=0) >= -MASKING:
             sources.append(name)
 
-    def passes_on(edge: Edge) -> bool:
+    def passes_on(edge: Step) -> bool:
         return edge.node.op in _PASS_ON and view.elem(edge.result) == FLOAT
 
     return view.downstream(sources, passes_on)

@@ -14,7 +14,7 @@ from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.masking import SWALLOWING, Mask
-from amp.prepare.fusions.scores import MASKING, Scores, Step, all_scores, uniform_value
+from amp.prepare.fusions.scores import MASKING, Scores, ScoreStep, all_scores, uniform_value
 from amp.prepare.match import Form, Kind, Match
 
 
@@ -27,10 +27,10 @@ def find(view: View) -> Iterator[Match]:
         yield Match(Kind.MASK, mask.steps[-1].node.outputs[0], nodes, [_form(view, mask, scores)])
 
 
-def _last_run(view: View, scores: Scores) -> list[Step]:
+def _last_run(view: View, scores: Scores) -> list[ScoreStep]:
     """The steps that can be made anew as one: no Reshape lies between them, and nothing else reads them."""
     steps, reader = list(scores.steps), scores.softmax
-    run: list[Step] = []
+    run: list[ScoreStep] = []
     for step in reversed(steps):
         is_soft_fill = step.node.op == "Where" and (_fill(view, step) or 0) > SWALLOWING
         if is_soft_fill or step.node.scope is not reader.scope:
@@ -43,7 +43,7 @@ def _last_run(view: View, scores: Scores) -> list[Step]:
     return run
 
 
-def _fill(view: View, step: Step) -> float | None:
+def _fill(view: View, step: ScoreStep) -> float | None:
     return uniform_value(view, next(name for name in step.node.inputs[1:] if name != step.scores))
 
 
@@ -74,7 +74,7 @@ def _form(view: View, mask: Mask, scores: Scores) -> Form:
         scaled = source if factor == 1 else out.op("Mul", source, out.constant(factor))
         if levels and levels[-1] <= SWALLOWING:
             kept = mask.shared(out, "kept", lambda: out.op("Greater", mask.total(out), out.constant(MASKING)))
-            fill = out.constant(-out.form.largest) if len(levels) == 1 else fitted(out)
+            fill = out.constant(-out.fmt.largest) if len(levels) == 1 else fitted(out)
             out.define("Where", [kept, scaled, fill], [result])
         else:
             out.define("Add", [_swallowed(out, mask, scaled) if mask.may_swallow else scaled, fitted(out)], [result])

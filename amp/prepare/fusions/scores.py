@@ -20,7 +20,7 @@ _MOST_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Step:
+class ScoreStep:
     node: Node
     scores: str
     """The input that holds the scores."""
@@ -34,7 +34,7 @@ class Step:
 @dataclass(frozen=True)
 class Scores:
     softmax: Node
-    steps: tuple[Step, ...]
+    steps: tuple[ScoreStep, ...]
     """In the order in which they run."""
     guard: tuple[Node, ...]
     """The IsNaN and the Where that give zeros for a row of -inf, if there are any."""
@@ -75,7 +75,7 @@ def uniform_value(view: View, name: str) -> float | None:
     return float(cases.values) if cases and not cases.facts else None
 
 
-def _steps_to(view: View, name: str, most: int) -> list[Step]:
+def _steps_to(view: View, name: str, most: int) -> list[ScoreStep]:
     node = view.producer.get(name)
     if node is None or not most:
         return []
@@ -89,22 +89,22 @@ def _steps_to(view: View, name: str, most: int) -> list[Step]:
     return []
 
 
-def _possible_steps(view: View, node: Node) -> Iterator[Step]:
+def _possible_steps(view: View, node: Node) -> Iterator[ScoreStep]:
     scaling, shapes = scale_factor(view, node), symbolic(view).shapes
     if scaling:
-        yield Step(node, *scaling)
+        yield ScoreStep(node, *scaling)
     elif node.op == "Add" and node.inputs[0] != node.inputs[1]:
-        yield from (Step(node, name) for name in node.inputs)
+        yield from (ScoreStep(node, name) for name in node.inputs)
     elif node.op == "Sub" and node.inputs[0] != node.inputs[1]:
-        yield Step(node, node.inputs[0])
+        yield ScoreStep(node, node.inputs[0])
     elif node.op == "Reshape":
         before, after = shapes.get(node.inputs[0], ()), shapes.get(node.outputs[0], ())
         if len(before) > 2 and len(after) > 2 and before[-2:] == after[-2:]:
-            yield Step(node, node.inputs[0])
+            yield ScoreStep(node, node.inputs[0])
     elif node.op in ("Where", "Max") and len(node.inputs) == (3 if node.op == "Where" else 2):
         for scores, other in (node.inputs[-2:], node.inputs[:-3:-1]):
             if (uniform_value(view, other) or 0) <= MASKING:
-                yield Step(node, scores)
+                yield ScoreStep(node, scores)
                 return
 
 

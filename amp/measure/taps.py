@@ -22,7 +22,7 @@ RAN = "ran"
 """Measured for each graph, under its position in `walk.graphs`."""
 
 
-class Recorder:
+class Meter:
     """Collects 1-D tensors in one graph. Over a loop's steps, the largest of each element counts."""
 
     def __init__(self, out: Builder) -> None:
@@ -45,11 +45,11 @@ class Recorder:
         return layout, out.op("Concat", *parts, axis=0)
 
 
-Watch = Callable[[Recorder, str, NodeProto | None], None]
+Watch = Callable[[Meter, str, NodeProto | None], None]
 """Called right after each value is made, with the node that made it."""
 
 
-class Probes:
+class Taps:
     """Adds the output to `model`, in place. What did not run reads -inf."""
 
     def __init__(self, model: Model, watch: Watch) -> None:
@@ -63,20 +63,20 @@ class Probes:
         return {key: vector[end - width : end] for (key, width), end in zip(self._layout, ends, strict=True)}
 
     def _graph(self, out: Builder) -> tuple[_Layout, str]:
-        recorder, nodes = Recorder(out), out.take_nodes()
-        recorder.record((RAN, str(next(self._positions))), out.constant([1.0]))
+        meter, nodes = Meter(out), out.take_nodes()
+        meter.record((RAN, str(next(self._positions))), out.constant([1.0]))
         for value in out.graph.input:
-            self._watch(recorder, value.name, None)
+            self._watch(meter, value.name, None)
         for node in nodes:
             kept, made = out.keep(node), list(node.output)
             if kept.attribute and any(walk.subgraphs(kept)) and not is_written_out(kept):
-                self._export(kept, recorder)
+                self._export(kept, meter)
             for name in made:
-                self._watch(recorder, name, node)
-        return recorder.pack()
+                self._watch(meter, name, node)
+        return meter.pack()
 
-    def _export(self, node: NodeProto, recorder: Recorder) -> None:
-        out, op = recorder.out, walk.op_name(node)
+    def _export(self, node: NodeProto, meter: Meter) -> None:
+        out, op = meter.out, walk.op_name(node)
         if op not in ("If", "Loop", "Scan", "SequenceMap") or (op == "Scan" and out.opset < 9):
             for graph in walk.subgraphs(node):
                 for _ in walk.graphs(graph):
@@ -101,7 +101,7 @@ class Probes:
         if op != "If":
             steps = out.op("Concat", out.reshape(result, [-1]), _nothing(out, layout), axis=0)
             result = out.reduce("ReduceMax", out.reshape(steps, [-1, _width(layout)]), [0])
-        recorder.adopt(layout, result)
+        meter.adopt(layout, result)
 
 
 def _width(layout: _Layout) -> int:

@@ -12,7 +12,7 @@ from amp.samples.samples import Samples, load_samples
 from amp.verification.reference import Reference
 
 
-class Evidence:
+class References:
     def __init__(self, original: View, request: Request) -> None:
         settings, model = request.settings, original.model
         self._original, self._verify, self.bench = original, settings.converting.verify, request.bench
