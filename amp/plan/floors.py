@@ -48,7 +48,7 @@ def find_floors(sites: Sites, measures: Measures, constants: Constants) -> dict[
     for node in reversed(view.nodes):
         if node.op == "Log":
             lower(node.inputs[0], 0.0, node)
-        elif node.op in ("Div", "Reciprocal") and lowest(divisor := node.inputs[POLES[node.op][0]]) > 0:
+        elif node.op in ("Div", "Reciprocal") and lowest(divisor := node.inputs[POLES[node.op]]) > 0:
             lower(divisor, lowest(divisor), node)
         if not node.outputs or node.outputs[0] not in floors:
             continue

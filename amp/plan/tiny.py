@@ -33,7 +33,7 @@ class TinyValues:
     def meets_pole(self, site: Site, name: str, steps: int = _STEPS_TO_A_POLE) -> bool:
         """Whether the value is soon divided by, or has its root or logarithm taken."""
         node = site.node
-        if any(node.inputs[index] == name for index in POLES.get(node.op, ()) if index < len(node.inputs)):
+        if node.op in POLES and node.inputs[POLES[node.op]] == name:
             return True
         if node.op == "Pow":
             exponent = self._sites.view.small_constant(node.inputs[1])

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnx import NodeProto
-
+from amp.graph.loops import is_open_loop as is_open_loop
 from amp.model import walk
 from amp.model.model import Model
 from amp.runtime.providers import CPU
@@ -48,17 +47,3 @@ def run_allowance(model: Model, provider: str, *, as_deployed: bool) -> Allowanc
     # The twin meets such a loop first. The file itself may run on fp16 kernels that are very slow.
     has_open_loop = any(map(is_open_loop, walk.nodes(model.proto.graph)))
     return _OPEN_LOOP if has_open_loop and not as_deployed else _ON_CPU
-
-
-def is_open_loop(node: NodeProto) -> bool:
-    """Whether it is a Loop whose body works out when to stop. Exporters give a counted loop a condition too."""
-    if node.op_type != "Loop":
-        return False
-    body = next(iter(walk.subgraphs(node)))
-    condition = body.output[0].name
-    for inner in reversed(body.node):
-        if condition in inner.output:
-            if inner.op_type not in ("Identity", "Cast"):
-                return inner.op_type != "Constant"
-            condition = inner.input[0]
-    return False

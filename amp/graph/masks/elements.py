@@ -4,41 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from amp.graph.masks.cases import Cases, Element, NotNegative, combined
 from amp.graph.nodes import Node
-from amp.graph.ops import LOOKUPS, VIEWS
+from amp.graph.ops import FORMULAS, LOOKUPS, VIEWS
+from amp.graph.ops.moves import slices
 from amp.graph.shapes.dims import Dim, Dims, is_never_negative, symbol
-from amp.graph.shapes.evaluate import slices
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT_TYPES, INTEGERS
 
-ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Neg": np.negative,
-    "Min": lambda *values: np.min(np.broadcast_arrays(*values), axis=0),
-    "Max": lambda *values: np.max(np.broadcast_arrays(*values), axis=0),
-    "Where": np.where,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-    "Not": np.logical_not,
-}
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Equal": np.equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-}
+ARITHMETIC = {op: FORMULAS[op] for op in ("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Where", "And", "Or", "Not")}
 # What is at least 0 where a comparison of two integers holds.
 _MARGINS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "Less": lambda left, right: right - left - 1,
@@ -91,7 +71,7 @@ class Elements:
         if node.op == "ConstantOfShape":
             value = attribute(node.proto, "value")
             return Cases.always(0 if value is None else numpy_helper.to_array(value).item())
-        if node.op in _COMPARISONS:
+        if node.op in _MARGINS or node.op == "Equal":
             return self._compared(node, index)
         if node.op == "Trilu":
             return self._triangle(node, index)
@@ -137,7 +117,7 @@ class Elements:
         operands = [self.cases(read, index) for read in node.inputs]
         if any(operand and operand.assumed for operand in operands):
             return None  # integers that are compared, such as token ids, may be anything
-        return combined(_COMPARISONS[node.op], operands)
+        return combined(FORMULAS[node.op], operands)
 
     def _triangle(self, node: Node, index: Index) -> Cases | None:
         offset = self._integer(node.inputs[1], (), _DEEPEST) if any(node.inputs[1:]) else 0

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import TypeAlias
 
 
@@ -104,7 +105,7 @@ def broadcast(first: Dim, second: Dim) -> Dim:
         return second
     if isinstance(first, int):
         return first
-    members = _members(first) | _members(second)
+    members = alternatives(first) | alternatives(second)
     members = frozenset(member for member in members if _as_symbol(member).at_most not in members)
     if len(members) == 1:
         return next(iter(members))
@@ -112,14 +113,20 @@ def broadcast(first: Dim, second: Dim) -> Dim:
     return _alone(Symbol(_short(name), origins(*members), either=members))
 
 
+def broadcast_shapes(first: Dims, second: Dims) -> Dims:
+    if first == second:
+        return first
+    pairs = zip_longest(reversed(first), reversed(second), fillvalue=1)
+    return tuple(reversed([broadcast(*pair) for pair in pairs]))
+
+
+def follows_from_inputs(dim: Dim) -> bool:
+    return all(member.origins == {member.name} for symbols, _ in _terms(dim) for member in symbols)
+
+
 def evaluated(dim: Dim, sizes: Mapping[str, int]) -> int | None:
     """The size, if it follows from these sizes of the inputs' axes."""
-    total = 0
-    for symbols, factor in _terms(dim):
-        if any(member.name not in sizes for member in symbols):
-            return None
-        total += factor * math.prod(sizes[member.name] for member in symbols)
-    return total
+    return estimated(dim, sizes, 0) if follows_from_inputs(dim) and origins(dim) <= sizes.keys() else None
 
 
 def estimated(dim: Dim, sizes: Mapping[str, int], guess: int) -> int:
@@ -163,5 +170,6 @@ def _as_symbol(dim: Dim) -> Symbol:
     return symbols[0] if len(symbols) == 1 and factor == 1 and not others else Symbol("")
 
 
-def _members(dim: Dim) -> frozenset[Dim]:
+def alternatives(dim: Dim) -> frozenset[Dim]:
+    """The sizes that were broadcast to give this one, or else itself."""
     return _as_symbol(dim).either or frozenset([dim])

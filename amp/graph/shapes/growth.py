@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 
 from amp.errors import InputError, unknown
 from amp.graph.nodes import Node, Scope
-from amp.graph.ops import ATTENTIONS, BOUNDED, MOVES, RECURRENT, SUMS
+from amp.graph.ops import ATTENTIONS, BOUNDED, MEANS, MOVES, RECURRENT, SUMS
+from amp.graph.ops.products import MATRIX_PRODUCTS, Place, summed_axes
+from amp.graph.ops.record import Call
 from amp.graph.patterns.steps import made_by, scalar
-from amp.graph.shapes.contraction import MATRIX_PRODUCTS, Place, summed_axes
 from amp.graph.shapes.dims import Dim, evaluated, origins
-from amp.graph.shapes.evaluate import setting
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.graph.work.costs import Measures, Range
@@ -26,7 +26,6 @@ USUAL_LIMIT = 4096
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_MEANS = ("ReduceMean", "GlobalAveragePool")
 _ENDS = BOUNDED | RECURRENT | {"Log", "LogSoftmax", "ArgMax", "ArgMin", "Shape"}
 _KEEP_WEIGHTS = MOVES | {"Cast", "Mul", "Dropout"}
 _POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0, "ReduceSumSquare": 2.0}
@@ -58,7 +57,7 @@ class Growth:
         """For each dynamic axis of the inputs, the length that the factors are for."""
         if any(None in view.shapes.get(name, ()) for name in measures.input_shapes):
             self._symbolic = symbolic(view)
-            self._sampled, self._stated = self._by_axis(measures.input_shapes), self._by_axis(max_shapes)
+            self._sampled, self._stated = map(self._symbolic.lengths, (measures.input_shapes, max_shapes))
             for axis, length in self._sampled.items():
                 self.limits[axis] = max(length, self._stated.get(axis, USUAL_LIMIT))
             self._scope(view.root)
@@ -77,14 +76,6 @@ class Growth:
                 if axis in origins(dim):
                     return f"axis {position} of {name!r}"
         return axis
-
-    def _by_axis(self, shapes: Shapes) -> dict[str, int]:
-        lengths: dict[str, int] = {}
-        for name, shape in shapes.items():
-            for dim, length in zip(self._symbolic.shapes.get(name, ()), shape, strict=False):
-                for axis in origins(dim):
-                    lengths[axis] = max(lengths.get(axis, 1), length)
-        return lengths
 
     def _scope(self, scope: Scope) -> None:
         for node in scope.nodes:
@@ -120,7 +111,7 @@ class Growth:
             return 1.0
         if op in ("Cast", "ReduceProd", "Size", "Range") and (lengths := self._lengths_in(node)):
             return math.prod(map(self._stretch, lengths))
-        if op in _MEANS:
+        if op in MEANS and op != "AveragePool":  # whose window is fixed
             self._totals[result] = factors[0] * self._more_terms(node)
         if op in MATRIX_PRODUCTS:
             return math.prod(factors if op == "Einsum" else factors[:2]) * self._more_terms(node)
@@ -189,13 +180,14 @@ class Growth:
         data = node.inputs[0]
         if node.op in MATRIX_PRODUCTS:
             return [self._best_known(places) for places in summed_axes(node)]
-        rank = len(self._symbolic.shapes.get(data) or self._view.shapes.get(data, ()))
+        rank = len(self._symbolic.likely(data) or ())
         if node.op == "GlobalAveragePool":
             return [self._dim(data, axis) for axis in range(2, rank or 3)]
         values = [self._symbolic.numbers(name) for name in node.inputs]
         if node.op == "CumSum":
             return [None if values[1] is None else self._dim(data, int(values[1].item()))]
-        axes = setting(node, values, 1, "axes") or range(rank or 1)
+        is_known = not any(node.inputs[1:]) or values[1] is not None
+        axes = (is_known and Call(node, (), values).setting(1, "axes")) or range(rank or 1)
         return [self._dim(data, axis) for axis in axes]
 
     def _best_known(self, places: list[Place]) -> Dim | None:
@@ -210,14 +202,8 @@ class Growth:
         return 0 if node.op == "CumSum" else sizes.get(data, 0) // (sizes.get(node.outputs[0]) or 1)
 
     def _dim(self, name: str, axis: int) -> Dim | None:
-        known = []
-        for shape in (self._symbolic.shapes.get(name), self._view.shapes.get(name)):
-            if shape and axis < len(shape):
-                known.append(shape[max(axis, -len(shape))])
-        # An annotation may be left over from the export, so it only settles what the inputs' axes do not.
-        if known and known[0] is not None and evaluated(known[0], self._sampled) is not None:
-            return known[0]
-        return next((dim for dim in known if isinstance(dim, int)), known[0] if known else None)
+        shape = self._symbolic.likely(name)
+        return shape[max(axis, -len(shape))] if shape and axis < len(shape) else None
 
     def _stretch(self, dim: Dim | None) -> float:
         """A size that does not follow exactly from the inputs' axes is taken to go with the longest of them."""

@@ -6,6 +6,7 @@ inner tensors are not, since they are often left over from the sizes that the mo
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,10 +15,10 @@ import onnx
 from onnx import TensorProto, TypeProto, ValueInfoProto, defs, helper
 
 from amp.graph.nodes import Node, Scope
-from amp.graph.ops import SKIP_NORMS
-from amp.graph.shapes.dims import Dim, Dims, divided, is_never_negative, symbol
+from amp.graph.ops import OPS
+from amp.graph.ops.record import Call
+from amp.graph.shapes.dims import Dim, Dims, divided, follows_from_inputs, is_never_negative, origins, symbol
 from amp.graph.shapes.evaluate import CANNOT_EVALUATE, EVALUATED, evaluate
-from amp.graph.shapes.shape_rules import RULES, Call
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.model.checker import ONNX_ERRORS
@@ -26,7 +27,6 @@ from amp.model.formats import Array
 _FOLLOWED = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _LONGEST = 16  # elements; a longer tensor is no shape
 _NO_NAMES = ("", "?", "None", "-1")
-_UNKNOWN = (*CANNOT_EVALUATE, AttributeError)
 
 
 def symbolic(view: View) -> Symbolic:
@@ -55,6 +55,22 @@ class Symbolic:
         if value is None or not all(isinstance(element, int) for element in value.flat):
             return None
         return value.astype(helper.tensor_dtype_to_np_dtype(self._view.types[name].elem))
+
+    def likely(self, name: str) -> tuple[Dim | None, ...] | None:
+        """For estimates, and never for a rewrite: annotations settle the sizes that the inputs' axes do not."""
+        proven, annotated = self.shapes.get(name), self._view.shapes.get(name)
+        if proven is None or annotated is None or len(proven) != len(annotated):
+            return annotated if proven is None else proven
+        pairs = zip(proven, annotated, strict=True)
+        return tuple(size if hint is None or follows_from_inputs(size) else hint for size, hint in pairs)
+
+    def lengths(self, input_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+        """How long each dynamic axis is, in inputs of these shapes."""
+        lengths: dict[str, int] = {}
+        for name, shape in input_shapes.items():
+            for dim, length in zip(self.shapes.get(name, ()), shape, strict=False):
+                lengths.update({axis: max(lengths.get(axis, 1), length) for axis in origins(dim)})
+        return lengths
 
     def _is_small(self, name: str) -> bool:
         shape = self.shapes.get(name)
@@ -87,18 +103,22 @@ class Symbolic:
             sizes = call.shapes[0][attribute(node.proto, "start", 0) : attribute(node.proto, "end")]
             self.shapes[result], self._values[result] = (len(sizes),), np.array(sizes, object)
             return
-        try:
-            self.shapes[result] = RULES[node.op](call)
-        except (*_UNKNOWN, KeyError):
+        rule, found = OPS[node.op].shape if node.op in OPS else None, None
+        with suppress(*CANNOT_EVALUATE):
+            found = rule(call) if rule else None
+        if found is None:
             self._ask_onnx(call)
-        if node.op in SKIP_NORMS and result in self.shapes:
-            self.shapes.update(dict.fromkeys(node.outputs[3:], self.shapes[result]))
-        if node.op in EVALUATED and self._is_small(result) and call.values[0] is not None:
-            with suppress(*_UNKNOWN):
+        for name, shape in zip(node.outputs, found if isinstance(found, list) else [found], strict=False):
+            if name and shape is not None:
+                self.shapes[name] = shape
+        if node.op in EVALUATED and self._is_small(result):
+            with suppress(*CANNOT_EVALUATE):
                 self._values[result] = np.asarray(self._evaluate(call), object).reshape(self.shapes[result])  # type: ignore[arg-type]
 
     def _evaluate(self, call: Call) -> Any:
-        node, values = call.node, call.known()
+        node, values = call.node, call.values
+        if any(name and value is None for name, value in zip(node.inputs, values, strict=True)):
+            raise ValueError("an operand is unknown")
         if node.op == "Cast" and self._view.elem(node.outputs[0]) != TensorProto.BOOL:
             return values[0] + 0
         if node.op in ("Div", "Equal"):

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 
 from amp.graph.nodes import Node
-from amp.graph.ops import ATTENTIONS, DOT_PRODUCTS, INTEGER_PRODUCTS, LOOKUPS, SHAPE_READERS, VIEWS
+from amp.graph.ops import LOOKUPS, OPS, SHAPE_READERS, VIEWS
+from amp.graph.shapes.dims import Dim, estimated
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.sites import Site
 from amp.graph.view import View
-from amp.model.builder import attribute
 
-GUESSED_AXIS = 32
+_GUESSED_AXIS = 32
 _GUESSED_SIZE = 1 << 14
 _LAUNCH_BYTES = 1 << 20  # starting a kernel takes microseconds, in which a GPU moves at least this much
 _CHEAPEST_LAUNCH = 4096
@@ -51,18 +53,27 @@ class Costs:
         self.view, self.measures = view, measures
         # Size counts too: a Cast is always worth its launch if it makes the file a hundredth smaller.
         self.launch = min(_LAUNCH_BYTES, max(_CHEAPEST_LAUNCH, view.model.size() // 100))
+        self._known = symbolic(view)
+        self._lengths = self._known.lengths(measures.input_shapes)
         self._sizes = dict(measures.sizes)
-        for name, shape in view.shapes.items():
-            if name not in self._sizes:
-                self._sizes[name] = math.prod([GUESSED_AXIS if axis is None else axis for axis in shape])
+        count = cache(lambda shape: math.prod(map(self._length, shape)))  # most values share a few shapes
+        for name in (self._known.shapes.keys() | view.shapes.keys()) - self._sizes.keys():
+            self._sizes[name] = count(self._known.likely(name))
         for node in view.nodes:
+            if node.op.endswith("QuantizeLinear"):  # integer tensors are not measured
+                self._sizes[node.outputs[0]] = self.size(node.inputs[0])
             for name in node.outputs:
-                if name not in self._sizes:
+                if name and name not in self._sizes:  # it is taken to be as large as the data that it is made from
                     data = (self.size(read) for read in node.inputs if read and read not in view.constants)
                     self._sizes[name] = max(data, default=_GUESSED_SIZE) if node.op not in LOOKUPS else _GUESSED_SIZE
 
     def size(self, name: str) -> int:
         return self._sizes.get(name, _GUESSED_SIZE)
+
+    def axis(self, name: str, index: int) -> int:
+        shape = self._known.likely(name) or ()
+        measured = self.measures.last_axes.get(name) if index == -1 else None
+        return measured or self._length(shape[index] if -len(shape) <= index < len(shape) else None) or 1
 
     def cast(self, name: str) -> int:
         """A Cast reads four bytes and writes two, or the reverse."""
@@ -83,48 +94,13 @@ class Costs:
 
     def work(self, node: Node) -> int:
         """Multiply-adds."""
-        if node.op in INTEGER_PRODUCTS:
-            return self._integer_work(node)
-        if node.op not in DOT_PRODUCTS or len(node.inputs) < 2:
-            return 0
-        op, (left, right) = node.proto.op_type.removeprefix("Fused"), node.inputs[:2]
-        result = next(filter(None, node.outputs), "")
-        shape = self.view.shapes.get(right) or (None,)
-        if op in ("Conv", "ConvTranspose"):
-            return self.size(result if op == "Conv" else left) * self.size(right) // (shape[0] or GUESSED_AXIS)
-        if op == "Gemm":
-            return math.isqrt(self.size(left) * self.size(right) * self.size(result))
-        if op in ("LSTM", "GRU", "RNN"):
-            return self.size(left) // self._last_axis(left) * sum(map(self.size, node.inputs[1:3]))
-        if node.op == "com.microsoft.Attention":  # it makes Q, K and V too
-            return self.size(left) * (shape[-1] or GUESSED_AXIS) + 2 * self.size(result) * self._tokens(left)
-        if node.op in ATTENTIONS:
-            return 2 * self.size(result) * self._tokens(right)
-        if op == "MatMul" and len(shape) > 1 and shape[-2] and not attribute(node.proto, "transB"):
-            return self.size(result) * shape[-2]
-        return self.size(result) * self._last_axis(left)
+        rule = OPS[node.op].work if node.op in OPS and len(node.inputs) > 1 else None
+        return rule(node, self) if rule else 0
 
     def is_exact(self, node: Node) -> bool:
         """Whether `work` rests on no guess."""
         names = filter(None, (*node.inputs[:2], *node.outputs[:1]))
         return all(name in self.measures.sizes or None not in self.view.shapes.get(name, (None,)) for name in names)
 
-    def _last_axis(self, name: str) -> int:
-        return self.measures.last_axes.get(name) or (self.view.shapes.get(name) or (None,))[-1] or GUESSED_AXIS
-
-    def _tokens(self, name: str) -> int:
-        """In attention, they are the axis before the last."""
-        return (None, None, *self.view.shapes.get(name, ()))[-2] or GUESSED_AXIS
-
-    def _integer_work(self, node: Node) -> int:
-        """Integer tensors are not measured, so this goes by the float tensor that was quantised."""
-        data, weight = node.inputs[0], node.inputs[INTEGER_PRODUCTS[node.op]]
-        maker = self.view.producer.get(data)
-        if maker and maker.op.endswith("QuantizeLinear"):
-            data = maker.inputs[0]
-        shape = self.view.shapes.get(weight) or (None, None)
-        if "Conv" in node.op:
-            channels = (shape[1] or GUESSED_AXIS) * attribute(node.proto, "group", 1)
-            stride = math.prod(attribute(node.proto, "strides", []))
-            return self.size(data) * self.size(weight) // int(channels * stride)
-        return self.size(data) * (shape[0 if attribute(node.proto, "transB") else -1] or GUESSED_AXIS)
+    def _length(self, dim: Dim | None) -> int:
+        return _GUESSED_AXIS if dim is None else estimated(dim, self._lengths, _GUESSED_AXIS)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from amp.graph.nodes import Node
 from amp.graph.ops import BOUNDED, DOT_PRODUCTS
-from amp.graph.shapes.contraction import MATRIX_PRODUCTS, summed_axes
+from amp.graph.ops.products import MATRIX_PRODUCTS, summed_axes
 from amp.graph.view import Passes, Step, View
 from amp.model.formats import FLOAT_TYPES
 from amp.plan.hazard import Facts, Finding, Hazard

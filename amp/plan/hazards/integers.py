@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from amp.graph.masks.reach import MASKING
 from amp.graph.ops import BOUNDED, DOT_PRODUCTS, KEEP_WHOLE, MOVES, SHAPE_READERS
 from amp.graph.patterns.steps import scalar
 from amp.graph.sites import Sites
@@ -14,7 +15,6 @@ from amp.graph.view import View
 from amp.model.formats import FLOAT_TYPES, WIDE_INTEGERS
 from amp.plan.hazard import Facts, Finding, Hazard
 from amp.plan.reasons import Rule
-from amp.prepare.fusions.scores import MASKING
 
 _FP32_WHOLE = 2**24  # beyond this, every fp32 value is a whole number
 

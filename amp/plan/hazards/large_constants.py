@@ -10,16 +10,13 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
-from amp.graph.nodes import Node
-from amp.graph.ops import MOVES, SCALABLE, VIEWS
-from amp.graph.patterns.steps import made_by, readers_of
+from amp.graph.masks.reach import mask_fills, stays_huge
+from amp.graph.ops import VIEWS
+from amp.graph.patterns.steps import made_by
 from amp.graph.sites import Site
 from amp.graph.view import Step, View
 from amp.plan.hazard import Facts, Finding, Hazard
 from amp.plan.reasons import Rule, limit, lower_limit, number
-
-_PASS_ON = MOVES | {"Add", "Sub", "Mul", "Neg", "Abs", "Sum", "Mean", "Min", "Max", "Cast", "CastLike"}
-_PASS_ON |= {"ScatterND", "ScatterElements", "ReduceMin", "ReduceMax", "ReduceSum", "Dropout", "Relu"}
 
 
 def find(facts: Facts) -> Iterator[Finding]:
@@ -27,7 +24,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     reached: set[str] = set()
 
     def passes_on(step: Step) -> bool:
-        return step.result not in reached and step.result in sites.writer and _stays_huge(step.node, step.source)
+        return step.result not in reached and step.result in sites.writer and stays_huge(step.node, step.source)
 
     def findings(reason: str, first: list[Site], results: list[str]) -> Iterator[Finding]:
         huge = view.downstream(set(results) - reached, passes_on)
@@ -42,7 +39,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         name, largest = stored.name, stored.extent.largest
         if largest > fmt.largest:
             first = [site for site in stored.readers if not _saturates(facts, site, name)]
-            results = [out for site in first if not name or _stays_huge(site.node, name) for out in site.writes]
+            results = [out for site in first if not name or stays_huge(site.node, name) for out in site.writes]
             yield from findings(f"{stored.what} reaches {number(largest)}, {limit(fmt)}", first, results)
         elif 0 < largest < fmt.smallest_normal:  # dividing by a tiny constant gives a huge result
             results = [site.key for site in stored.readers if site.node.op == "Div" and site.node.inputs[1] == name]
@@ -52,13 +49,6 @@ def find(facts: Facts) -> Iterator[Finding]:
         if largest > fmt.largest:
             reason = f"a constant before {site.node.label!r} reaches {number(largest)}, {limit(fmt)}"
             yield from findings(reason, [site], list(site.writes))
-
-
-def _stays_huge(node: Node, name: str) -> bool:
-    """Whether the node's result may be out of range because its input `name` is."""
-    if node.op == "Div":
-        return name != node.inputs[1]
-    return name in node.inputs[2:] if node.op in SCALABLE else node.op in _PASS_ON
 
 
 def _all_in_range(facts: Facts, names: tuple[str, ...]) -> bool:
@@ -90,12 +80,8 @@ def _saturates(facts: Facts, site: Site, name: str) -> bool:
         return node.inputs.index(name) == (1 if value.item() < 0 else 2)
     if node.op in ("Min", "Max"):
         return len(set(node.inputs)) > 1 and (node.op == "Max") == (value.item() < 0)
-    # Scores replaced by it get a weight of exactly 0, or equal weights where all are replaced.
-    readers = readers_of(view, node.outputs[0])
-    into_softmax = bool(readers) and all(reader.op == "Softmax" for reader in readers)
     others_fit = all(read == name or read not in constants.extents or constants.fits(read) for read in site.reads)
-    is_mask = node.op == "Where" and value.item() < 0 and node.outputs[0] not in view.outputs
-    return is_mask and into_softmax and others_fit
+    return name in mask_fills(view, node) and others_fit
 
 
 HAZARD = Hazard(Rule.TOO_LARGE, find, precedence=30, rescalable=True, exact_weights=True, on_replay=True)

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from amp.graph.nodes import Node, Scope
+from amp.graph.loops import has_count, is_open_loop
+from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS
-from amp.graph.patterns.steps import scalar
 from amp.graph.view import Step, View
+from amp.model import walk
 from amp.model.formats import FLOAT_TYPES
 from amp.plan.hazard import Facts, Finding, Hazard
 from amp.plan.reasons import Rule
-
-_ENDLESS = 2**31 - 1  # exporters write a `while` with the largest integer as its count
 
 
 def find(facts: Facts) -> Iterator[Finding]:
     view, sites = facts.view, facts.sites
     for loop in view.nodes:
-        if loop.op != "Loop":
+        if not is_open_loop(loop.proto):
             continue
         feeders = _feeders_of_condition(view, loop)
         pinned = [sites.writer[name] for name in sorted(feeders) if name in sites.writer]
         # A loop with a count ends anyway. If its test reads a network, as a decoder's does, that work may be 16-bit.
-        if _has_count(view, loop) and any(site.node.op in DOT_PRODUCTS for site in pinned):
+        if has_count(view, loop) and any(site.node.op in DOT_PRODUCTS for site in pinned):
             continue
         pinned += [sites.all[name] for name in sorted(feeders) if name in sites.all]  # the comparisons
         for site in pinned:
@@ -33,25 +32,13 @@ def find(facts: Facts) -> Iterator[Finding]:
 def _feeders_of_condition(view: View, loop: Node) -> set[str]:
     """The values of the loop that its condition comes from. A choice, as of the likeliest token, hides its scores."""
     body = loop.bodies[0]
-    own = {value.name for value in body.graph.input} | set(_made_in(body))
+    own = walk.value_names(body.graph)
 
     def is_tested(step: Step) -> bool:
         is_choice = step.node.op in ("ArgMax", "ArgMin", "Multinomial", "TopK")
         return step.source in own and not (is_choice and view.elem(step.result) not in FLOAT_TYPES)
 
     return view.upstream([body.graph.output[0].name], is_tested) & own
-
-
-def _made_in(scope: Scope) -> Iterator[str]:
-    for node in scope.nodes:
-        yield from node.outputs
-        for body in node.bodies:
-            yield from (value.name for value in body.graph.input)
-            yield from _made_in(body)
-
-
-def _has_count(view: View, loop: Node) -> bool:
-    return bool(loop.inputs[0]) and (scalar(view, loop.inputs[0]) or 0) < _ENDLESS
 
 
 HAZARD = Hazard(Rule.LOOP_ENDING, find, precedence=22, exact_weights=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from amp.graph.masks.reach import mask_fills
 from amp.graph.nodes import Node
 from amp.graph.ops import MOVES, SHAPE_READERS
 from amp.graph.patterns.fused_attention import BIAS_PORTS
-from amp.graph.patterns.steps import readers_of, scalar
+from amp.graph.patterns.steps import scalar
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT
 from amp.plan.hazard import HEADROOM, Facts, Finding, Hazard
@@ -42,9 +43,9 @@ def _reaches(facts: Facts) -> dict[str, float]:
         data = [name for name in node.inputs if view.elem(name) == FLOAT]
         if result not in reaches or node.bodies or not data or not all(name in reaches for name in data):
             continue
-        fill = _mask_fill(facts, node)
-        if fill:  # it saturates, to the same effect
-            reaches[result] = max(reaches[name] for name in data if name != fill)
+        fills = mask_fills(view, node)
+        if fills and len(set(data)) > 1:
+            reaches[result] = max(reaches[name] for name in data if name != fills[0])
             continue
         if node.op == "Clip":
             reaches[result] = min(reaches[result], _clipped_to(facts, node))
@@ -54,20 +55,6 @@ def _reaches(facts: Facts) -> dict[str, float]:
             reaches[result] = min(reaches[result], max(reaches[name] for name in data))
         reaches[result] = max(reaches[result], facts.largest(result))
     return reaches
-
-
-def _mask_fill(facts: Facts, node: Node) -> str | None:
-    """The negative constant that a Where puts in place of scores, on their way into a Softmax."""
-    view, result = facts.view, node.outputs[0]
-    if node.op != "Where" or result in view.outputs or len(set(node.inputs[1:])) < 2:
-        return None
-    if any(reader.op != "Softmax" for reader in readers_of(view, result)):
-        return None
-    for name in node.inputs[1:]:
-        value = view.small_constant(name)
-        if value is not None and value.size == 1 and value.item() < 0:
-            return name
-    return None
 
 
 def _clipped_to(facts: Facts, clip: Node) -> float:

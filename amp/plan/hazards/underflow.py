@@ -26,11 +26,10 @@ def find(facts: Facts) -> Iterator[Finding]:
 
 
 def _subnormal_divisors(facts: Facts, site: Site) -> Iterator[str]:
-    positions = POLES.get(site.node.op, ()) if site.node.op != "Sqrt" else ()
-    for position in positions:
-        seen = facts.measures.ranges.get(site.node.inputs[position])
-        if seen and 0 < seen.lowest < facts.fmt.smallest_normal:
-            yield site.node.inputs[position]
+    if site.node.op in POLES and site.node.op != "Sqrt":
+        name = site.node.inputs[POLES[site.node.op]]
+        if name in facts.measures.ranges and 0 < facts.measures.ranges[name].lowest < facts.fmt.smallest_normal:
+            yield name
 
 
 HAZARD = Hazard(Rule.UNDERFLOW, find, precedence=60, needs_samples=True, rescalable=True, on_replay=True)

@@ -6,13 +6,13 @@ import math
 
 from onnx import NodeProto
 
+from amp.graph.ops import MEANS as MEANS
 from amp.graph.ops import NORMS
 from amp.model import walk
 from amp.model.builder import Builder, attribute
 from amp.model.formats import FLOAT
 from amp.runtime.insides.kernel import Kernel
 
-MEANS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
 _LARGEST_EXPONENT = 88.0  # fp32 just holds its exponential
 
 
