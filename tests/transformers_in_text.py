@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from graphs import model, run
 
+from amp.graph.assumptions import Assumed, Assumption
 from amp.pipeline.request import Request
 from amp.prepare.inlining import open_model
 from amp.prepare.passes import prepare
@@ -127,7 +128,8 @@ def prepared(proto, *, exact_rows=False, kernels=None, **options):
     """The draft that planning would start from, unchecked, so that a wrong fusion is not dropped."""
     request = Request(Settings.from_keywords("convert", options))
     request.target = replace(request.target, fusion=replace(request.target.fusion, **kernels or {}))
-    return prepare(open_model(proto), replace(request.brief(request.dtype), exact_rows=exact_rows))
+    refuted = frozenset([Assumption(Assumed.MASKED_ROWS)] if exact_rows else [])
+    return prepare(open_model(proto), replace(request.brief(request.dtype), refuted=refuted))
 
 
 def assert_same_results(original, draft, sample, tolerance=2e-5):

@@ -18,11 +18,11 @@ from amp.graph.nodes import Node
 from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.model.formats import FORMATS
+from amp.plan.phrases import form_of
 from amp.plan.plan import LARGEST_SHIFT, Plan, Rescale
 from amp.plan.reasons import Rule, Why
 from amp.policy.loss_scaling import LossScaling
-from amp.prepare.fusions.norms import VERSION_1_NAME
-from amp.prepare.record import Preparation, Rewrites
+from amp.prepare.record import FormId, Preparation, Rewrites
 
 FORMAT, VERSION = "amp-plan", 2
 
@@ -104,7 +104,8 @@ def settings(plan: Plan) -> dict[str, Any]:
         "dtype": plan.dtype,
         "level": plan.level,
         "target": plan.target,
-        "preparation": asdict(plan.preparation),
+        "preparation": asdict(replace(plan.preparation, tidied={}, fused={}))
+        | {"tidied": _spelt(plan.preparation.tidied), "fused": _spelt(plan.preparation.fused)},
         "low_io": sorted(plan.low_io),
     }
 
@@ -132,14 +133,25 @@ def read_preparation(stored: Mapping[str, Any]) -> Preparation:
         opset=int(preparation.opset),
         freeze_initializers=bool(preparation.freeze_initializers),
         tidied=_rewrites(preparation.tidied),
-        fused=_rewrites({VERSION_1_NAME: norms} if norms else preparation.fused),
+        fused=_rewrites(
+            dict.fromkeys(("LayerNormalization", "RMSNormalization"), norms) if norms else preparation.fused
+        ),
         loss_scaling=LossScaling(**{**scaling, "gradients": _names(scaling["gradients"])}) if scaling else None,
         stream_shifts={name: _shift(shift) for name, shift in preparation.stream_shifts.items()},
     )
 
 
-def _rewrites(stored: Mapping[str, Any]) -> Rewrites:
-    return {form: _names(results) for form, results in stored.items()}
+def _rewrites(stored: Mapping[Any, Any]) -> Rewrites:
+    return {_form_id(form): _names(results) for form, results in stored.items()}
+
+
+def _form_id(stored: str) -> FormId:
+    op, *features = stored.split("+")
+    return FormId(op, tuple(features)) if features else form_of(stored)
+
+
+def _spelt(rewrites: Rewrites) -> dict[str, tuple[str, ...]]:
+    return {"+".join((form.op, *form.features)): results for form, results in rewrites.items()}
 
 
 def _names(stored: Any) -> tuple[str, ...]:

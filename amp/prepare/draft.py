@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from amp.graph.assumptions import Assumption
 from amp.graph.view import View
 from amp.model.model import Model
 from amp.policy.loss_scaling import LossScaling
 from amp.policy.policy import Policy
-from amp.prepare.record import Preparation
+from amp.prepare.record import FormId, Preparation
 from amp.settings import Preparing
 
 
@@ -41,8 +42,8 @@ class Brief:
     """The values whose rewrite the check on the samples has ruled out."""
     most_rewrites: int | None = None
     """Only so many rewrites are made, the first ones, to find the one that is to blame."""
-    exact_rows: bool = False
-    """Whether fused attention must match the original even on a row that is masked whole, which costs a kernel."""
+    refuted: frozenset[Assumption] = frozenset()
+    """What the samples contradict, so that no form may take it for granted."""
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
 
     def hint(self, advice: str) -> str:
@@ -59,10 +60,9 @@ class Draft:
     notes: tuple[str, ...] = ()
     fused: tuple[Fused, ...] = ()
     unfused: tuple[Unfused, ...] = ()
-    rewrites: tuple[tuple[str, str], ...] = ()
+    rewrites: tuple[tuple[FormId, str], ...] = ()
     """Each form with its value, in the order in which they were chosen."""
-    inexact_rows: bool = False
-    """Whether some fused attention differs from the original on a row that is masked whole."""
+    assumes: frozenset[Assumption] = frozenset()
 
     def after(self, model: Model, record: Preparation) -> Draft:
         return replace(self, view=self.view if model is self.view.model else View(model), record=record)

@@ -23,7 +23,7 @@ from amp.prepare.draft import Brief, Draft, Fused, Unfused
 from amp.prepare.editing import edit
 from amp.prepare.fusions import activations, attention, constants, flattened, masks, norms, rotary, shortcuts
 from amp.prepare.match import Finder, Form, Kind, Match
-from amp.prepare.record import Rewrites
+from amp.prepare.record import FormId, Rewrites
 
 _log = logging.getLogger(__name__)
 
@@ -61,16 +61,16 @@ def _rewritten(
             chosen = chosen[: brief.most_rewrites - len(draft.rewrites)]
     else:
         chosen, unfused = _as_recorded(matches, recorded), []
-    done: dict[str, list[str]] = {}
+    done: dict[FormId, list[str]] = {}
     for match, form in chosen:
-        _log.debug("%s %r becomes %s", match.kind, match.result, form.name)
-        done.setdefault(form.name, []).append(match.result)
-    counts = Counter((match.kind, form.name) for match, form in chosen)
+        _log.debug("%s %r becomes %s", match.kind, match.result, form.id)
+        done.setdefault(form.id, []).append(match.result)
+    counts = Counter((match.kind, str(form.id)) for match, form in chosen)
     fused = [Fused(kind.value, name, count) for (kind, name), count in counts.items() if kind is not Kind.SHORTCUT]
     draft = replace(draft, fused=(*draft.fused, *fused), unfused=(*draft.unfused, *unfused))
-    draft = replace(draft, rewrites=(*draft.rewrites, *((form.name, match.result) for match, form in chosen)))
-    if any(form.inexact_rows for _, form in chosen):
-        draft = replace(draft.noting(_ROWS_NOTE), inexact_rows=True)
+    draft = replace(draft, rewrites=(*draft.rewrites, *((form.id, match.result) for match, form in chosen)))
+    if assumes := frozenset(assumption for _, form in chosen for assumption in form.assumes):
+        draft = replace(draft.noting(_ROWS_NOTE), assumes=assumes)
     if chosen:
         forms = {view.producer[match.result]: form for match, form in chosen}
         changes = [(node, forms[node].build) for node in view.nodes if node in forms]
@@ -80,15 +80,10 @@ def _rewritten(
 
 def _as_recorded(matches: list[Match], recorded: Rewrites) -> list[tuple[Match, Form]]:
     wanted = {(name, result) for name, results in recorded.items() for result in results}
-    chosen = []
-    for match in matches:
-        for form in match.forms:
-            keys = wanted & {(form.name, match.result), (form.alias, match.result)}
-            if keys:
-                wanted -= keys
-                chosen.append((match, form))
-    if wanted:
-        name, result = min(wanted)
+    chosen = [(match, form) for match in matches for form in match.forms if (form.id, match.result) in wanted]
+    made = {match.result for match, _ in chosen}
+    if missing := [(name, result) for name, result in wanted if result not in made]:
+        name, result = min(missing)
         raise InputError(
             f"the graph has changed since the plan was made: {result!r} can no longer become {name}; "
             "convert without --plan to make a new one"
@@ -139,12 +134,11 @@ class _Chooser:
         return ""
 
     def _fastest(self, match: Match) -> Form | None:
-        brief = self._brief
         usable = [
             form
             for form in match.forms
             if self._is_possible(form)
-            and not (form.inexact_rows if brief.exact_rows else form.for_exact_rows)
+            and self._brief.refuted.isdisjoint(form.assumes)
             and self._taken.isdisjoint(form.absorbs)
             and not self._users_claim(form.absorbs)
         ]

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from amp.choices import Word
+from amp.graph.assumptions import Assumption
 from amp.graph.nodes import Node
 from amp.graph.view import View
 from amp.policy.targets import Fusion
 from amp.prepare.editing import Emitter
+from amp.prepare.record import FormId
 
 
 class Kind(Word):
@@ -24,8 +26,9 @@ class Kind(Word):
 
 @dataclass(frozen=True)
 class Form:
-    name: str
-    """Plans store it, so what it builds must never change."""
+    """One way to compute a match's result."""
+
+    id: FormId
     build: Callable[[Emitter], object]
     """Emits nodes that make the match's result anew. What is then read no more is removed."""
     ops: tuple[str, ...] = ()
@@ -33,13 +36,9 @@ class Form:
     absorbs: Sequence[Node] = ()
     """Nodes that it takes in beside those of the match."""
     suits: Callable[[Fusion], bool] = lambda target: True
-    alias: str = ""
-    """What version 1 plans call it."""
     last_resort: bool = False
-    inexact_rows: bool = False
-    """Whether a row of attention that is masked whole comes out finite, but not as in the original."""
-    for_exact_rows: bool = False
-    """Whether it spends a kernel on such rows."""
+    assumes: tuple[Assumption, ...] = ()
+    """If a sample contradicts one, the next form is taken. Otherwise the result states them."""
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from amp.policy.loss_scaling import LossScaling
 
-Rewrites = Mapping[str, tuple[str, ...]]
-"""By the name of a form, such as "LayerNormalization": the values that were rewritten to it."""
+
+class FormId(NamedTuple):
+    """Plans store it, so what a released id builds must never change: a better form gets a later version."""
+
+    op: str
+    features: tuple[str, ...] = ()
+    """What else the op takes in, each in snake_case, such as "bias" or "key_mask"."""
+    version: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.op} ({', '.join(self.features).replace('_', ' ')})" if self.features else self.op
+
+
+Rewrites = Mapping[FormId, tuple[str, ...]]
+"""For each form, the values that were rewritten to it."""
 
 
 @dataclass(frozen=True)

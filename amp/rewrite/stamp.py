@@ -32,7 +32,7 @@ def stamp(model: Model, plan: Plan) -> None:
         **settings(replace(plan, preparation=replace(preparation, tidied={}, fused={}))),
         # Only a replay needs the name of each rewritten value, and a large model has thousands.
         "rewritten": {
-            form: len(results) for form, results in (*preparation.tidied.items(), *preparation.fused.items())
+            str(form): len(results) for form, results in (*preparation.tidied.items(), *preparation.fused.items())
         },
         "low_nodes": len(plan.low),
         "stored_weights": len(plan.stored_weights),

@@ -56,12 +56,12 @@ def test_a_row_that_is_masked_whole_is_exact_or_reported(shape, options):
     ("mask", "options", "form"),
     [
         ("none", {}, "com.microsoft.Attention"),
-        ("padding, by arithmetic", {}, "com.microsoft.Attention (a key mask)"),
-        ("causal", {}, "com.microsoft.Attention (a causal flag)"),
-        ("causal and padding", {}, "com.microsoft.Attention (a causal flag and a key mask)"),
-        ("a window", {}, "com.microsoft.Attention (a bias)"),
-        ("padding, filled", {"cross": True}, "com.microsoft.MultiHeadAttention (biases, a key mask)"),
-        ("causal", {"past": True}, "com.microsoft.MultiHeadAttention (biases, a cache, a causal flag)"),
+        ("padding, by arithmetic", {}, "com.microsoft.Attention (key mask)"),
+        ("causal", {}, "com.microsoft.Attention (causal)"),
+        ("causal and padding", {}, "com.microsoft.Attention (causal, key mask)"),
+        ("a window", {}, "com.microsoft.Attention (bias)"),
+        ("padding, filled", {"cross": True}, "com.microsoft.MultiHeadAttention (biases, key mask)"),
+        ("causal", {"past": True}, "com.microsoft.MultiHeadAttention (biases, cache, causal)"),
     ],
 )
 def test_a_mask_stays_as_small_as_it_can(mask, options, form):
@@ -82,7 +82,7 @@ def test_the_default_target_stays_portable_with_its_scores_in_16_bits(mask):
 def test_tensorrt_gets_standard_ops_only():
     draft = prepared(attention("causal and padding", **SHAPES["decoder"]), **TARGETS["tensorrt"])
     assert {node.domain for node in draft.view.model.proto.graph.node} == {""}
-    assert forms(draft) == ["Attention (four axes, a bias)"]
+    assert forms(draft) == ["Attention (four axes, bias)"]
 
 
 def test_weights_that_are_an_output_stay_computed():

@@ -7,6 +7,7 @@ from transformers_in_text import assert_same_results, attention, feeds, prepared
 
 from amp.prepare import fusing
 from amp.prepare.match import Form, Kind, Match
+from amp.prepare.record import FormId
 
 IO = "(float[N,T,8] x) => (float[N,T,8] y)"
 RANDOM = np.random.default_rng(0)
@@ -142,7 +143,7 @@ def with_a_bad_fusion(monkeypatch, build):
                 made = (
                     build if node.outputs[0] == "b" else lambda out, node: out.define("Relu", node.inputs, node.outputs)
                 )
-                form = Form("test", lambda out, node=node, made=made: made(out, node))
+                form = Form(FormId("test"), lambda out, node=node, made=made: made(out, node))
                 yield Match(Kind.ACTIVATION, node.outputs[0], [node], [form])
 
     monkeypatch.setattr(fusing, "_FUSING", (find,))

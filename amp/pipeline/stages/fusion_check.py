@@ -14,6 +14,7 @@ from amp.measure.calibrate import calibrate
 from amp.policy.targets import Arithmetic
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.passes import prepare
+from amp.prepare.record import FormId
 from amp.runtime.insides.opening import replaces_kernels
 from amp.runtime.runner import emulated, open_runner
 from amp.runtime.sessions import RunError
@@ -28,15 +29,15 @@ _MOST_CULPRITS = 6
 def checked(original: View, draft: Draft, brief: Brief, reference: Reference) -> Draft:
     """The draft, or one without the rewrites that change the results on the samples."""
     fault = _fault(draft, reference)
-    if fault and draft.inexact_rows:
-        brief = replace(brief, exact_rows=True)
+    if fault and draft.assumes:
+        brief = replace(brief, refuted=draft.assumes)
         draft = prepare(original, brief)
         fault = _fault(draft, reference)
     if not fault or _fault(prepare(original, replace(brief, most_rewrites=0)), reference):
         return draft  # a fault that is there without any rewrite is for the verdict to show
 
     notes = []
-    failures: Counter[str] = Counter()
+    failures: Counter[FormId] = Counter()
     while fault and failures.total() < _MOST_CULPRITS:
         form, result = _culprit(original, draft, brief, reference)
         failures[form] += 1
@@ -73,7 +74,7 @@ def calibrated_if_exact(draft: Draft, reference: Reference) -> Measures | None:
     return measures if all(score <= _SHARE for score in scores) else None
 
 
-def _culprit(original: View, draft: Draft, brief: Brief, reference: Reference) -> tuple[str, str]:
+def _culprit(original: View, draft: Draft, brief: Brief, reference: Reference) -> tuple[FormId, str]:
     """The first rewrite with which the model goes wrong, by bisection."""
 
     def fails(count: int) -> bool:

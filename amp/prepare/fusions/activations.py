@@ -21,6 +21,7 @@ from amp.model.builder import attribute
 from amp.model.formats import Array
 from amp.prepare.fusions.biases import split_bias
 from amp.prepare.match import Form, Kind, Match
+from amp.prepare.record import FormId
 
 _GRID = np.concatenate([np.linspace(-6, 6, 49), [-1e4, -100, -20, 1e-3, 20, 100, 1e4]])
 _CLOSE = 1e-5  # exporters round the constants; the two forms of GELU are 5e-4 apart
@@ -97,15 +98,15 @@ def _forms(view: View, source: str, result: str, curve: Array, used: list[Node])
         return bool(np.allclose(curve, known, rtol=_CLOSE, atol=_CLOSE))
 
     def plain(op: str, **attributes: Any) -> Form:
-        return Form(op, lambda out: out.define(op, [source], [result], **attributes), (op,))
+        return Form(FormId(op), lambda out: out.define(op, [source], [result], **attributes), (op,))
 
     def with_bias(op: str) -> list[Form]:
         biased = split_bias(view, source, used)
         if biased is None:
             return []
         inputs = [biased.value, biased.bias]
-        name = op if "Bias" in op else f"{op} with bias"
-        return [Form(name, lambda out: out.define(op, inputs, [result]), (op,), [biased.node])]
+        form_id = FormId(op, () if "Bias" in op else ("bias",))
+        return [Form(form_id, lambda out: out.define(op, inputs, [result]), (op,), [biased.node])]
 
     if is_like(_GELU):
         return [*with_bias("com.microsoft.BiasGelu"), plain("Gelu"), plain("com.microsoft.Gelu")]

@@ -18,6 +18,7 @@ from amp.model.formats import FLOAT, INTEGERS, Array
 from amp.model.model import INLINE_BYTES
 from amp.prepare.fusions.shortcuts import equals
 from amp.prepare.match import Form, Kind, Match
+from amp.prepare.record import FormId
 
 _FOLDED_TYPES = INTEGERS | {FLOAT, TensorProto.DOUBLE, TensorProto.BOOL}
 _LARGEST = 1 << 24  # elements; each step of a fold is held in memory
@@ -115,7 +116,7 @@ class _Folder:
         elem, dims = self._view.types[name].elem, array.shape
         content = array.astype(helper.tensor_dtype_to_np_dtype(elem), copy=False).tobytes()
         kept = self._scratch().keep(content) if len(content) >= INLINE_BYTES else _in_memory(content)
-        return Form("folded constant", lambda out: out.weight(name, dims, kept, elem))
+        return Form(FormId("folded constant"), lambda out: out.weight(name, dims, kept, elem))
 
 
 def _in_memory(content: bytes) -> Computed:

@@ -16,6 +16,7 @@ from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
 from amp.prepare.match import Form
+from amp.prepare.record import FormId
 
 _OP = "com.microsoft.EmbedLayerNormalization"
 
@@ -48,7 +49,7 @@ def embedding_forms(view: View, norm: Norm) -> Iterator[Form]:
         # The op does not load without its second output.
         out.define(_OP, inputs, [norm.result, out.names.fresh("amp_unused")], epsilon=norm.epsilon)
 
-    yield Form(_OP, build, (_OP,), nodes)
+    yield Form(FormId(_OP), build, (_OP,), nodes)
 
 
 def _sum_of_lookups(view: View, name: str, readers: list[Node], adds: int = 2) -> list[Node]:

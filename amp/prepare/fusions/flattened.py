@@ -11,6 +11,7 @@ from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
 from amp.prepare.match import Form, Kind, Match
+from amp.prepare.record import FormId
 
 
 def find(view: View) -> Iterator[Match]:
@@ -35,4 +36,4 @@ def _form(softmax: Node, source: str, result: str) -> Form:
         out.op("Softmax", source, axis=-1)
         out.name_last(result, after=softmax)
 
-    return Form("Softmax without its Flatten", build)
+    return Form(FormId("Softmax", ("no_flatten",)), build)

@@ -16,6 +16,7 @@ from amp.prepare.editing import Emitter
 from amp.prepare.fusions.masking import SWALLOWING, Mask
 from amp.prepare.fusions.scores import MASKING, Scores, ScoreStep, all_scores, uniform_value
 from amp.prepare.match import Form, Kind, Match
+from amp.prepare.record import FormId
 
 
 def find(view: View) -> Iterator[Match]:
@@ -81,7 +82,7 @@ def _form(view: View, mask: Mask, scores: Scores) -> Form:
         if guard_is_idle:
             out.aliases[scores.weights] = scores.softmax.outputs[0]
 
-    return Form("mask for 16 bits", build, absorbs=scores.guard if guard_is_idle else ())
+    return Form(FormId("Softmax", ("narrow_mask",)), build, absorbs=scores.guard if guard_is_idle else ())
 
 
 def _swallowed(out: Emitter, mask: Mask, scores: str) -> str:

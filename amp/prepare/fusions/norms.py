@@ -24,8 +24,7 @@ from amp.prepare.editing import Emitter
 from amp.prepare.fusions.biases import split_bias
 from amp.prepare.fusions.embeddings import embedding_forms
 from amp.prepare.match import Form, Kind, Match, Obstacle
-
-VERSION_1_NAME = "norm"
+from amp.prepare.record import FormId
 
 
 def find(view: View) -> Iterator[Match]:
@@ -99,7 +98,7 @@ def _alone(norm: Norm, width: int) -> Form:
         inputs = [norm.source, _gamma(out, norm, width), norm.beta or ""]
         out.define(op, inputs, [norm.result], axis=-1, epsilon=norm.epsilon)
 
-    return Form(op, build, (op,), alias=VERSION_1_NAME)
+    return Form(FormId(op), build, (op,))
 
 
 def _skip_op(norm: Norm) -> str:
@@ -123,20 +122,20 @@ def _with_sum(view: View, norm: Norm, width: int) -> Iterator[Form]:
     is_read = not all(reader in norm.nodes for reader in readers_of(view, norm.source)) or norm.source in view.outputs
     outputs = [norm.result, "", "", norm.source if is_read else ""]
 
-    def form(name: str, terms: list[str], bias: str, absorbs: list[Node]) -> Form:
+    def form(terms: list[str], bias: str, absorbs: list[Node]) -> Form:
         def build(out: Emitter) -> None:
             out.define(op, [*terms, *_weights(out, norm, width), bias], outputs, epsilon=norm.epsilon)
 
-        return Form(name, build, (op,), absorbs)
+        return Form(FormId(op, ("bias",) if bias else ()), build, (op,), absorbs)
 
     for position, term in enumerate(orders[0]):
         biased = split_bias(view, term, [add]) if add.inputs[0] != add.inputs[1] else None
         if biased:
             terms = list(orders[0])
             terms[position] = biased.value
-            yield form(f"{op} with bias", terms, biased.bias, [add, biased.node])
+            yield form(terms, biased.bias, [add, biased.node])
             break
-    yield form(op, list(orders[0]), "", [add])
+    yield form(list(orders[0]), "", [add])
 
 
 def _can_skip(first: Dims | None, second: Dims | None, *, width: int) -> bool:
@@ -160,4 +159,4 @@ def _added_to_itself(view: View, norm: Norm, width: int) -> Form:
             "Reshape", [out.op(op, rows, rows, *weights, epsilon=epsilon), out.op("Shape", source)], [norm.result]
         )
 
-    return Form(f"{op} without a sum", build, (op,), last_resort=True)
+    return Form(FormId(op, ("no_sum",)), build, (op,), last_resort=True)

@@ -18,6 +18,7 @@ from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
 from amp.prepare.match import Form, Kind, Match
+from amp.prepare.record import FormId
 
 STANDARD, CONTRIB = "RotaryEmbedding", "com.microsoft.RotaryEmbedding"
 _STEPS_TO_THE_ANGLES = 12
@@ -67,7 +68,7 @@ def find(view: View) -> Iterator[Match]:
 
 
 def _form(result: str, rotary: Rotary, op: str) -> Form:
-    return Form(op, lambda out: out.define(op, rotary.inputs(out, op, rotary.source), [result]), (op,))
+    return Form(FormId(op), lambda out: out.define(op, rotary.inputs(out, op, rotary.source), [result]), (op,))
 
 
 def rotaries(view: View) -> dict[str, Rotary]:

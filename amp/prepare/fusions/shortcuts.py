@@ -16,6 +16,7 @@ from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
 from amp.prepare.match import Form, Kind, Match
+from amp.prepare.record import FormId
 
 _LANDMARKS = NORMS | {"Softmax", "ReduceMean"}
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
@@ -50,7 +51,7 @@ def _bypass(name: str, other: str) -> Form:
     def build(out: Emitter) -> None:
         out.aliases[name] = other
 
-    return Form("bypass", build)
+    return Form(FormId("bypass"), build)
 
 
 def _passed_on(view: View, node: Node) -> str | None:

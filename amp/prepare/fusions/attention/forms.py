@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from amp.graph.assumptions import Assumed, Assumption
 from amp.graph.nodes import Node
 from amp.graph.shapes.layouts import Layout
 from amp.graph.view import View
@@ -22,6 +23,7 @@ from amp.prepare.fusions.attention.matching import Attention, core_nodes, match
 from amp.prepare.fusions.masking import SWALLOWING
 from amp.prepare.fusions.scores import all_scores
 from amp.prepare.match import Form, Kind, Match, Obstacle
+from amp.prepare.record import FormId
 
 STANDARD, JOINED, MULTI_HEAD = "Attention", "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"
 
@@ -71,7 +73,7 @@ def find(view: View) -> Iterator[Match]:
 
 
 def _forms(view: View, attention: Attention) -> list[Form]:
-    forms: dict[str, Form] = {}
+    forms: dict[FormId, Form] = {}
 
     @cache
     def maskings(*, standard: bool, with_past: bool) -> list[MaskInputs]:
@@ -81,7 +83,7 @@ def _forms(view: View, attention: Attention) -> list[Form]:
         for masking in maskings(standard=wiring.op == STANDARD, with_past=bool(wiring.caches)):
             if not (masking.for_exact_rows and wiring.parts):  # the queries must be whole, to be set to 0
                 form = _form(attention, wiring, masking)
-                forms.setdefault(form.name, form)
+                forms.setdefault(form.id, form)
     if not forms:
         raise Obstacle("its mask does not vary along the keys")
     return list(forms.values())
@@ -150,11 +152,10 @@ def _operands(
 
 def _form(attention: Attention, wiring: Wiring, masking: MaskInputs) -> Form:
     features = {
-        "four axes": wiring.plain,
+        "four_axes": wiring.plain,
         "biases": wiring.op == MULTI_HEAD and wiring.parts,
-        "rotary embeddings": wiring.rotary_op,
-        "a cache": wiring.caches,
-        masking.name: masking.name,
+        "rotary": wiring.rotary_op,
+        "cache": wiring.caches,
     }
     taken = [name for name, is_taken in features.items() if is_taken]
 
@@ -162,13 +163,12 @@ def _form(attention: Attention, wiring: Wiring, masking: MaskInputs) -> Form:
         return masking.suits(target) and (wiring.op != STANDARD or wiring.plain == target.split_heads)
 
     return Form(
-        f"{wiring.op} ({', '.join(taken)})" if taken else wiring.op,
+        FormId(wiring.op, (*taken, *masking.features)),
         lambda out: _build(out, attention, wiring, masking),
         (wiring.op, wiring.rotary_op) if wiring.rotary_op else (wiring.op,),
         wiring.absorbs,
         suits,
-        inexact_rows=masking.inexact_rows,
-        for_exact_rows=masking.for_exact_rows,
+        assumes=(Assumption(Assumed.MASKED_ROWS),) if masking.inexact_rows else (),
     )
 
 

@@ -32,7 +32,7 @@ Make = Callable[[Emitter, Queries], str]
 
 @dataclass(frozen=True)
 class MaskInputs:
-    name: str
+    features: tuple[str, ...]
     causal: bool = False
     integers: Make | None = None
     """1 for each key that is kept, as [batch, keys] or [batch, queries, keys]."""
@@ -45,19 +45,19 @@ class MaskInputs:
 def ways_to_mask(attention: Attention, *, standard: bool, with_past: bool) -> Iterator[MaskInputs]:
     mask = attention.mask
     if not mask.steps or (mask.cases and not mask.cases.facts and not mask.may_mask):
-        yield MaskInputs("")
+        yield MaskInputs(())
         return
     is_square = attention.queries.sizes["S"] == attention.keys.sizes["S"]
     causal, keys = _as_flags(attention)
     if causal and not (is_square or with_past):
         causal, keys = False, None
     if causal and not keys:
-        yield MaskInputs("a causal flag", causal=True)
+        yield MaskInputs(("causal",), causal=True)
     if keys and not standard:
         # The kernels add their own value in fp32, as the original does.
         is_exact = not causal and len(mask.masking_levels) == 1 and not mask.may_be_infinite
-        name = "a causal flag and a key mask" if causal else "a key mask"
-        yield MaskInputs(name, causal, keys, suits=lambda target: target.integer_masks, inexact_rows=not is_exact)
+        features = ("causal", "key_mask") if causal else ("key_mask",)
+        yield MaskInputs(features, causal, keys, suits=lambda target: target.integer_masks, inexact_rows=not is_exact)
     if all(shape and shape[3] == 1 for shape in mask.term_shapes()) and attention.keys.sizes["S"] != 1:
         return  # the kernels do not broadcast along the keys
     for exact in (False, True) if mask.may_mask else (False,):
@@ -102,17 +102,19 @@ def _general_ways(attention: Attention, *, is_square: bool, exact: bool) -> Iter
 
         return mask.shared(out, ("all keys", key), make)
 
-    def way(name: str, integers: Make | None, bias: Make | None, suits: Callable[[Fusion], bool]) -> MaskInputs:
+    def way(
+        features: tuple[str, ...], integers: Make | None, bias: Make | None, suits: Callable[[Fusion], bool]
+    ) -> MaskInputs:
         return MaskInputs(
-            name + " for exact rows" * exact, False, integers, bias, suits, mask.may_mask and not exact, exact
+            features + ("exact_rows",) * exact, False, integers, bias, suits, mask.may_mask and not exact, exact
         )
 
-    yield way("a bias", None, bias, lambda target: is_square or not target.square_bias)
+    yield way(("bias",), None, bias, lambda target: is_square or not target.square_bias)
     if not is_square:
         if mask.masking_levels and all(shape[1] == 1 for shape in shapes):
-            yield way("a row mask", rows, None, lambda target: target.integer_masks)
+            yield way(("row_mask",), rows, None, lambda target: target.integer_masks)
         # A mask of integers, though it masks nothing, steers to the kernel that takes any bias.
-        yield way("a bias and a key mask", all_keys, bias, lambda target: target.integer_masks)
+        yield way(("bias", "key_mask"), all_keys, bias, lambda target: target.integer_masks)
 
 
 def _as_flags(attention: Attention) -> tuple[bool, Make | None]:
