@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from amp.graph.nodes import Node
-from amp.graph.patterns.steps import made_by, only_reader, other_input, scalar
+from amp.graph.patterns.notation import Pattern, op, value
+from amp.graph.patterns.steps import only_reader, scalar
 from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.model.builder import attribute
@@ -29,6 +30,33 @@ class Norm:
         return self.nodes[-1].outputs[0]
 
 
+def _is_fp32(view: View, name: str) -> bool:
+    return view.types.get(name) == FP32
+
+
+def _is_vector_weight(view: View, name: str) -> bool:
+    shape = view.shapes.get(name)
+    given = name in view.constants or name not in view.producer
+    return given and shape is not None and sum(axis != 1 for axis in shape) <= 1
+
+
+def _formula() -> Pattern:
+    uncentred, epsilon = value("uncentred"), value("epsilon")
+    gamma, beta = value("gamma", where=_is_vector_weight), value("beta", where=_is_vector_weight)
+
+    x = value("x", uncentred - op("ReduceMean", uncentred), _is_fp32) | value("x", where=_is_fp32)
+    variance = value("variance", op("ReduceMean", x**2 | x * x))
+    guarded = variance + epsilon | variance
+    root = op("Sqrt", guarded)
+    normalised = x / root | x * (op("Reciprocal", root) | op("Div", 1, root) | guarded**-0.5)
+    scaled = (normalised | value("recast", op("Cast Identity", normalised), _is_fp32)) * gamma
+    return scaled + beta | scaled | normalised
+
+
+_NORM = _formula()
+_AFTER_THE_VARIANCE, _LONGEST = ("Add", "Sqrt", "Pow", "Reciprocal", "Div", "Mul", "Cast", "Identity"), 8
+
+
 def find_norms(view: View) -> list[Norm]:
     return view.once(_search)
 
@@ -39,86 +67,19 @@ def _search(view: View) -> list[Norm]:
 
 
 def _match(view: View, variance: Node) -> Norm | None:
-    """Grow the pattern outwards from the mean of squares."""
-    square = view.producer.get(variance.inputs[0])
-    if square is None or not _squares(view, square) or view.types.get(square.inputs[0]) != FP32:
-        return None
-    numerator = square.inputs[0]
-    centring = _centring(view, numerator)
-    source = centring[0].inputs[0] if centring else numerator
-    nodes = [*centring, square, variance]
-
-    epsilon: float | None = 0.0
-    add = only_reader(view, variance, "Add")
-    if add:
-        epsilon = scalar(view, other_input(add, variance.outputs[0]))
-        nodes.append(add)
-    division = _division(view, nodes[-1], numerator)
-    if not division:
-        return None
-    nodes += division
-
-    scaling, gamma = _with_weight(view, nodes[-1], "Mul")
-    nodes += scaling
-    shifting, beta = _with_weight(view, nodes[-1], "Add") if gamma and centring else ([], None)
-    nodes += shifting
-    last_axis_only = all(_over_last_axis(view, node, source) for node in nodes if node.op == "ReduceMean")
-    return Norm(source, tuple(nodes), bool(centring), epsilon, last_axis_only, gamma, beta)
-
-
-def _centring(view: View, name: str) -> list[Node]:
-    """The mean and the subtraction, if the value is a tensor less its own mean."""
-    subtract = made_by(view, name, "Sub")
-    if subtract is None:
-        return []
-    mean = made_by(view, subtract.inputs[1], "ReduceMean")
-    return [mean, subtract] if mean and mean.inputs[0] == subtract.inputs[0] else []
-
-
-def _division(view: View, before: Node, numerator: str) -> list[Node]:
-    """The nodes that divide `numerator` by the square root of what `before` gives."""
-    root = only_reader(view, before, "Sqrt", "Pow")
-    if root is None or (root.op == "Pow" and scalar(view, root.inputs[1]) != -0.5):
-        return []
-    steps = [root]
-    if root.op == "Sqrt":
-        inverse = only_reader(view, root, "Div", "Reciprocal")
-        if inverse is None:
-            return []
-        if inverse.inputs == (numerator, root.outputs[0]):
-            return [root, inverse]
-        if inverse.op == "Div" and scalar(view, inverse.inputs[0]) != 1:
-            return []
-        steps.append(inverse)
-    multiply = only_reader(view, steps[-1], "Mul")
-    return [*steps, multiply] if multiply and other_input(multiply, steps[-1].outputs[0]) == numerator else []
-
-
-def _with_weight(view: View, before: Node, op: str) -> tuple[list[Node], str | None]:
-    """The nodes that apply a vector of weights next, perhaps after a Cast that changes nothing, and that vector."""
-    passing = only_reader(view, before, "Cast", "Identity")
-    if passing and view.types.get(passing.outputs[0]) != FP32:
-        return [], None
-    last = passing or before
-    node = only_reader(view, last, op)
-    if node is None:
-        return [], None
-    weight = other_input(node, last.outputs[0])
-    if not _is_vector_weight(view, weight):
-        return [], None
-    return [passing, node] if passing else [node], weight
-
-
-def _squares(view: View, node: Node) -> bool:
-    if node.op == "Pow":
-        return scalar(view, node.inputs[1]) == 2
-    return node.op == "Mul" and node.inputs[0] == node.inputs[1]
-
-
-def _is_vector_weight(view: View, name: str) -> bool:
-    shape = view.shapes.get(name)
-    given = name in view.constants or name not in view.producer
-    return given and shape is not None and sum(axis != 1 for axis in shape) <= 1
+    """The longest norm along the nodes that follow a mean of squares, each as the only reader of the one before."""
+    chain = [variance]
+    while len(chain) < _LONGEST and (reader := only_reader(view, chain[-1], *_AFTER_THE_VARIANCE)):
+        chain.append(reader)
+    for last in reversed(chain[1:]):
+        for values, nodes in _NORM.bindings(view, last.outputs[0]):
+            centred = "uncentred" in values
+            if values["variance"] == variance.outputs[0] and (centred or "beta" not in values):
+                source = values["uncentred" if centred else "x"]
+                epsilon = scalar(view, values["epsilon"]) if "epsilon" in values else 0.0
+                over_last = all(_over_last_axis(view, node, source) for node in nodes if node.op == "ReduceMean")
+                return Norm(source, nodes, centred, epsilon, over_last, values.get("gamma"), values.get("beta"))
+    return None
 
 
 def _over_last_axis(view: View, mean: Node, source: str) -> bool:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import permutations
 
 import numpy as np
 
 from amp.graph.nodes import Node
-from amp.graph.patterns.steps import made_by, other_input, scalar
+from amp.graph.patterns.notation import Binding, Pattern, op, value
+from amp.graph.patterns.steps import scalar
 from amp.graph.shapes.dims import Dims
 from amp.graph.shapes.evaluate import slices
 from amp.graph.shapes.symbolic import symbolic
@@ -22,6 +22,15 @@ from amp.prepare.record import FormId
 
 STANDARD, CONTRIB = "RotaryEmbedding", "com.microsoft.RotaryEmbedding"
 _STEPS_TO_THE_ANGLES = 12
+
+
+def _formula() -> Pattern:
+    x = value("x")
+    first, second = value("first", op("Slice Split", x)), value("second", op("Slice Split", x))
+    return x * value("cos") + value("turned", op("Concat", -second, first)) * value("sin")
+
+
+_ROTARY = _formula()
 
 
 @dataclass(frozen=True)
@@ -83,40 +92,28 @@ def rotaries(view: View) -> dict[str, Rotary]:
 
 
 def _match(view: View, add: Node) -> Rotary | None:
-    products = [made_by(view, name, "Mul") for name in add.inputs]
-    for straight, crossed in permutations(products):
-        if straight is None or crossed is None:
-            return None
-        for turned in crossed.inputs:
-            source, turning = _turned_by_half(view, turned)
-            if source not in straight.inputs or view.types.get(source) != FP32:
-                continue
-            cos, sin, shapes = other_input(straight, source), other_input(crossed, turned), symbolic(view).shapes
-            shape = shapes[source]
-            if shapes.get(cos) == shapes.get(sin) and _is_table(view, cos, shape) and _is_table(view, sin, shape):
-                return Rotary(source, cos, sin, (add, straight, crossed, *turning), shape)
+    shapes = symbolic(view).shapes
+    for binding in _ROTARY.bindings(view, add.outputs[0]):
+        source, cos, sin = (binding.values[label] for label in ("x", "cos", "sin"))
+        shape = shapes.get(source, ())
+        if view.types.get(source) != FP32 or shapes.get(cos) != shapes.get(sin):
+            continue
+        if _swaps_halves(view, binding, shape) and _is_table(view, cos, shape) and _is_table(view, sin, shape):
+            return Rotary(source, cos, sin, binding.nodes[::-1], shape)
     return None
 
 
-def _turned_by_half(view: View, name: str) -> tuple[str, list[Node]]:
-    """The tensor whose halves the value holds swapped, the second of them negated; empty if there is none."""
-    concat = made_by(view, name, "Concat")
-    if concat is None or len(concat.inputs) != 2 or attribute(concat.proto, "axis") not in (-1, 3):
-        return "", []
-    negation = made_by(view, concat.inputs[0], "Neg")
-    second = made_by(view, negation.inputs[0], "Slice", "Split") if negation else None
-    first = made_by(view, concat.inputs[1], "Slice", "Split")
-    if negation is None or second is None or first is None or first.inputs[0] != second.inputs[0]:
-        return "", []
-    shapes, source = symbolic(view).shapes, first.inputs[0]
-    shape = shapes.get(source, ())
+def _swaps_halves(view: View, binding: Binding, shape: Dims) -> bool:
+    """Whether the two parts are the halves of the last axis, and are joined along it."""
+    concat, halves = view.producer[binding.values["turned"]], (binding.values["first"], binding.values["second"])
+    if len(concat.inputs) != 2 or attribute(concat.proto, "axis") not in (-1, 3):
+        return False
     if len(shape) != 4 or not isinstance(shape[3], int) or shape[3] % 2:
-        return "", []
-    half, halves = shape[3] // 2, (concat.inputs[1], negation.inputs[0])
-    if any(shapes.get(part) != (*shape[:3], half) for part in halves):
-        return "", []
-    in_place = first.outputs == halves or (_start(view, first), _start(view, second)) in ((0, half), (0, -half))
-    return (source, [concat, negation, first, second]) if in_place else ("", [])
+        return False
+    half, (first, second) = shape[3] // 2, (view.producer[part] for part in halves)
+    if any(symbolic(view).shapes.get(part) != (*shape[:3], half) for part in halves):
+        return False
+    return first.outputs == halves or (_start(view, first), _start(view, second)) in ((0, half), (0, -half))
 
 
 def _start(view: View, node: Node) -> int | None:
@@ -154,7 +151,7 @@ def _has_equal_halves(view: View, name: str, steps: int) -> bool:
         keeps_rows = attribute(node.proto, "axis", 0) % len(shapes[source]) < len(shapes[source]) - 1
     elif node.op == "Slice":
         values = [symbolic(view).value(read) for read in node.inputs]
-        keeps_rows = all(value is not None for value in values[1:]) and all(s[3] == 1 for s in slices(node, values))
+        keeps_rows = all(known is not None for known in values[1:]) and all(s[3] == 1 for s in slices(node, values))
     else:
         keeps_rows = node.op in ("Cos", "Sin", "Cast", "Identity", "Unsqueeze", "Squeeze", "Expand", "Reshape")
     return keeps_rows and _has_equal_halves(view, source, steps - 1)
