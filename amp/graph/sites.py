@@ -11,8 +11,8 @@ from functools import cache
 
 from onnx import TensorProto
 
-from amp.graph.bodies import body_needs_fp32
 from amp.graph.nodes import Node, Scope
+from amp.graph.ops import OPS
 from amp.graph.schemas import Parameter, Signature, makes_fp16_on_cpu
 from amp.graph.types import Type
 from amp.graph.view import View
@@ -92,7 +92,7 @@ class Sites:
         if not (legal and self._castable):
             opset = "" if "." in node.op else f" at opset {self.view.model.opset}"
             return f"{node.op if not legal else 'Cast'} takes no {self.fmt.name}{opset}"
-        if body_needs_fp32(node.op, self.view.model.opset):
+        if node.op in OPS and OPS[node.op].fp32_body:
             return f"ONNX defines {node.op} with fp32 constants at opset {self.view.model.opset}"
         if node.op == "BitCast":
             return "BitCast reads the bits themselves"

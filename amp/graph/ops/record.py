@@ -100,6 +100,8 @@ class Op:
     """The input at which a tiny value has a large effect."""
     terms: tuple[int, ...] = ()
     """For the norm of a sum, the inputs that are added up. The sum itself is its fourth output."""
+    fp32_body: bool = False
+    """Whether ONNX defines it by a function that mixes its data with fp32 constants, which 16 bits make invalid."""
 
 
 def like_first(call: Call) -> Dims:

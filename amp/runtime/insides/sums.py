@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-from amp.graph.ops import SKIP_NORMS
+from amp.graph.ops import SKIP_NORMS, having
+from amp.graph.ops.record import Holds
 from amp.model import walk
 from amp.model.builder import attribute
 from amp.runtime.insides.kernel import Kernel
 
 _EMBEDDING = "com.microsoft.EmbedLayerNormalization"
 _WITH_BIAS = {"com.microsoft.BiasGelu": "com.microsoft.Gelu", "com.microsoft.FastGelu": "com.microsoft.FastGelu"}
+_WITH_SUM = having(Holds.SUM)
 _EMBEDDING_EPSILON = 1e-12
 
 
 def begins_with_sum(node: NodeProto) -> bool:
-    op = walk.op_name(node)
-    return op in SKIP_NORMS or op == _EMBEDDING or (op in _WITH_BIAS and any(node.input[1:]))
+    return walk.op_name(node) in _WITH_SUM and any(node.input[1:])
 
 
 def write_with_sum(kernel: Kernel, node: NodeProto) -> str:
