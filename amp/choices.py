@@ -29,6 +29,14 @@ class IoMode(Word):
     LOW = "low"
 
 
+class Padding(Word):
+    """What the user says of the masks that a model gets."""
+
+    ANY = "any"
+    RIGHT = "right"
+    NONE = "none"
+
+
 class Verdict(Word):
     """From worst to best."""
 

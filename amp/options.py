@@ -43,7 +43,7 @@ class Use(Enum):
 class Option:
     help: str
     metavar: str = ""
-    """Empty for a switch, which also gets a --no- fmt."""
+    """Empty for a switch, which also gets a --no- form."""
     parse: Parser[Any] = bool
     repeats: bool = False
     short: str = ""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from amp import options as parse
-from amp.choices import Dtype, FileLayout, IoMode, Level, OutputKind
+from amp.choices import Dtype, FileLayout, IoMode, Level, OutputKind, Padding
 from amp.errors import InputError, unknown
 from amp.options import Option, Pairs, Use, flag_of
 
@@ -84,6 +84,15 @@ class Preparing(Section):
         bool, Option("fuse attention, norms and activations, and fold constants (default)", in_plan=True)
     ] = True
     opset: Annotated[int, Option("raise the opset to N, which opens its fused ops", "N", parse.count, in_plan=True)] = 0
+    padding: Annotated[
+        Padding,
+        Option(
+            "where masks have their zeros: anywhere (default), at the end, or nowhere",
+            "any|right|none",
+            parse.choice(Padding),
+            in_plan=True,
+        ),
+    ] = Padding.ANY
     fuse_norms: Annotated[bool, Option("replace spelled-out norms by one op (default)", in_plan=True)] = True
     freeze_initializers: Annotated[
         bool, Option("make weights that are listed as inputs plain weights", in_plan=True)
@@ -108,7 +117,7 @@ class Running(Section):
     target: Annotated[
         str | Path | None,
         Option(
-            "onnx (default), cuda, tensorrt, directml, webgpu, cpu, arm, or a TOML file",
+            "onnx (default), cuda, tensorrt, directml, webgpu, openvino, cpu, arm, or a TOML file",
             "NAME",
             parse.name_or_toml,
             paths=Use.READ,
@@ -220,6 +229,10 @@ class Converting(Section):
     ] = ()
     tune: Annotated[bool, Option("move nodes to fp32 until the tolerance is met (default)", in_plan=True)] = True
     max_trials: Annotated[int, Option("the tuner's budget (default: 200)", "N", parse.count, in_plan=True)] = 200
+    max_time: Annotated[
+        float | None,
+        Option("stop tuning after so long, with the best result so far", "SECONDS", parse.margin, in_plan=True),
+    ] = None
     plan: Annotated[Path | None, Option("replay a saved plan, with no search", "FILE", parse.path, paths=Use.READ)] = (
         None
     )

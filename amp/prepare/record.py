@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from amp.choices import Padding
 from amp.policy.loss_scaling import LossScaling
 
 Rewrites = Mapping[str, tuple[str, ...]]
@@ -22,3 +23,6 @@ class Preparation:
     loss_scaling: LossScaling | None = None
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
     """By a value of a residual stream: the k for which the whole stream is multiplied by 2**-k."""
+    padding: Padding = Padding.ANY
+    assumes: tuple[str, ...] = ()
+    """What the rewrites take for granted about the inputs, each as a phrase that follows the word "assumes"."""

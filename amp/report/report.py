@@ -83,3 +83,9 @@ class Report:
     """Of the converted model, on the largest sample; for `inspect` of an fp32 model, of what it would become."""
     oldest_onnxruntime: str | None = None
     """No earlier release runs the converted model as it was verified."""
+    assumes: tuple[str, ...] = ()
+    """What the result takes for granted about its inputs, each as a phrase that follows the word "assumes"."""
+    kernels: tuple[str, ...] = ()
+    """Which of the target's kernels the fused attentions should get, and on which cards."""
+    no_gain: str | None = None
+    """Why the result is no faster or no smaller than the original, if that is so."""

@@ -174,7 +174,7 @@ class _Rewriter:
         return value if low else out.cast(value, self._fmt.elem_type, self._names.fresh(f"{value}_{self._fmt.name}"))
 
     def _constant(self, name: str, out: Builder, maker: NodeProto | None) -> None:
-        """Put back a constant in each fmt that is read. `maker` is its Constant node, if it has one."""
+        """Put back a constant in each format that is read. `maker` is its Constant node, if it has one."""
         naming, tensor = self._naming, self._view.constants[name]
         low, wide = name in naming.wanted[True], name in naming.wanted[False]
         stored = wide and name in self._plan.stored_weights
