@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ from amp.files import PathLike
 from amp.graph.ops import NORMS, RECURRENT, SKIP_NORMS
 from amp.graph.patterns.fused_attention import BIAS_PORTS
 from amp.model.formats import FORMATS, FP16, Format
+from amp.policy.fusion import Fusion as Fusion  # Programs import it from here too.
+from amp.policy.fusion import read_fusion
 from amp.policy.lists import check_op
 from amp.policy.tables import BUILT_IN, check_keys, check_strings, choose, read_table
 
-_FORMAT = 2
+_FORMAT = 3
 _KEYS = {
     "name": str,
     "description": str,
@@ -26,7 +28,6 @@ _KEYS = {
 }
 _RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})|(\+))?\s*")
 _RELEASE = re.compile(r"\d{1,4}\.\d{1,4}")
-_STANDARD_FUSED = ("Attention", "LayerNormalization", "RMSNormalization", "RotaryEmbedding", "Gelu", "Swish")
 
 Release = tuple[int, int]
 """Of onnxruntime: 1.27 is (1, 27)."""
@@ -61,22 +62,6 @@ _MODELLED = {
     "sums_in_fp16": (*_MEANS, "Einsum", "CumSum", "ReduceSum"),
 }
 """The ops that each list of `Inside` may name: for any other, the twin would not know what to do."""
-
-
-@dataclass(frozen=True)
-class Fusion:
-    fp16: tuple[str, ...] = _STANDARD_FUSED
-    """The fused ops that amp may emit. Where several would serve, the first is the fastest."""
-    bf16: tuple[str, ...] = _STANDARD_FUSED
-    integer_masks: bool = False
-    """Whether onnxruntime's own attention ops take a mask of integers there."""
-    square_bias: bool = False
-    """Whether they take a bias only where there are as many queries as keys."""
-    split_heads: bool = False
-    """Whether the standard Attention wants four axes, and takes neither a cache nor grouped keys."""
-
-    def ops(self, dtype: str) -> tuple[str, ...]:
-        return self.fp16 if dtype == "fp16" else self.bf16
 
 
 @dataclass(frozen=True)
@@ -151,7 +136,7 @@ def load_target(name_or_path: PathLike) -> Target:
         store_weights=table.get("store_weights", False),
         arithmetic=arithmetic,
         kernels=by_dtype("kernels", _opsets) if "kernels" in table else None,
-        fusion=Fusion(**_section(table, "fusion", Fusion, path, spelt)),
+        fusion=read_fusion(table.get("fusion", {}), f"{path} [fusion]", spelt),
         releases=by_dtype("releases", _release),
     )
 
@@ -168,17 +153,6 @@ def _inside(given: Mapping[str, Any], where: str, spelt: Callable[[str], str]) -
             if not (isinstance(error, float) and 1e-9 <= error < 1):
                 raise InputError(f"{where}: the near_zero_error of {op} must lie between 1e-9 and 1, not {error!r}")
         values["near_zero_error"] = {spelt(op): error for op, error in errors.items()}
-    return values
-
-
-def _section(table: Mapping[str, Any], key: str, kind: Any, path: Path, spelt: Callable[[str], str]) -> dict[str, Any]:
-    """The values for the fields of `kind`, each of which is a switch or a list of ops."""
-    given, where = table.get(key, {}), f"{path} [{key}]"
-    check_keys(given, {known.name: bool if known.type == "bool" else list for known in fields(kind)}, where)
-    values: dict[str, Any] = dict(given)
-    for name, value in given.items():
-        if isinstance(value, list):
-            values[name] = tuple(map(spelt, check_strings(value, f"{where}: {name}")))
     return values
 
 

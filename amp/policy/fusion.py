@@ -1,0 +1,37 @@
+"""A target's [fusion] table: the fused ops that amp may emit for it, and what their kernels take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from amp.policy.tables import check_keys, check_strings
+
+_STANDARD_FUSED = ("Attention", "LayerNormalization", "RMSNormalization", "RotaryEmbedding", "Gelu", "Swish")
+
+
+@dataclass(frozen=True)
+class Fusion:
+    fp16: tuple[str, ...] = _STANDARD_FUSED
+    """The fused ops that amp may emit. Where several would serve, the first is the fastest."""
+    bf16: tuple[str, ...] = _STANDARD_FUSED
+    integer_masks: bool = False
+    """Whether onnxruntime's own attention ops take a mask of integers there."""
+    square_bias: bool = False
+    """Whether they take a bias only where there are as many queries as keys."""
+    split_heads: bool = False
+    """Whether the standard Attention wants four axes, and takes neither a cache nor grouped keys."""
+
+    def ops(self, dtype: str) -> tuple[str, ...]:
+        return self.fp16 if dtype == "fp16" else self.bf16
+
+
+def read_fusion(given: Mapping[str, Any], where: str, spelt: Callable[[str], str]) -> Fusion:
+    """Each field of `Fusion` is a switch or a list of ops. `spelt` checks an op's name."""
+    check_keys(given, {known.name: bool if known.type == "bool" else list for known in fields(Fusion)}, where)
+    values: dict[str, Any] = dict(given)
+    for name, value in given.items():
+        if isinstance(value, list):
+            values[name] = tuple(map(spelt, check_strings(value, f"{where}: {name}")))
+    return Fusion(**values)
