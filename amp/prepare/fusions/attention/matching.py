@@ -30,6 +30,8 @@ class Attention:
     result: Stop
     node: Node
     """The Softmax."""
+    softcap: float = 0.0
+    """If not 0, each scaled score s becomes softcap * tanh(s / softcap), before the mask is added."""
 
 
 def core_nodes(view: View, scores: Scores) -> list[Node]:
