@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from amp.choices import Padding
 from amp.policy.loss_scaling import LossScaling
 
 
@@ -36,3 +37,6 @@ class Preparation:
     loss_scaling: LossScaling | None = None
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
     """By a value of a residual stream: the k for which the whole stream is multiplied by 2**-k."""
+    padding: Padding = Padding.ANY
+    assumes: tuple[str, ...] = ()
+    """What the rewrites take for granted about the inputs, each as a phrase that follows the word "assumes"."""
