@@ -14,7 +14,7 @@ from functools import cache
 
 from onnx import defs
 
-from amp.choices import Level
+from amp.choices import Level, Padding
 from amp.errors import InputError
 from amp.graph.nodes import Node
 from amp.graph.schemas import runs_on_cpu
@@ -148,6 +148,8 @@ class _Chooser:
         return self._ranks[form.ops[0]] if form.ops else 0
 
     def _is_possible(self, form: Form) -> bool:
+        if form.padding not in (Padding.ANY, padding := self._brief.preparing.padding) and padding is not Padding.NONE:
+            return False
         return all(map(self._has, form.ops)) and form.suits(self._policy.target.fusion)
 
     def _has_op(self, op: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from amp.choices import Word
+from amp.choices import Padding, Word
 from amp.graph.assumptions import Assumption
 from amp.graph.nodes import Node
 from amp.graph.view import View
@@ -39,6 +39,8 @@ class Form:
     last_resort: bool = False
     assumes: tuple[Assumption, ...] = ()
     """If a sample contradicts one, the next form is taken. Otherwise the result states them."""
+    padding: Padding = Padding.ANY
+    """What the user must have said of the masks, at the least."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ _VERSION_KEY, _PLAN_KEY, _FORMAT = "amp.version", "amp.plan", 2
 class Stamp:
     preparation: Preparation
     fp32: dict[str, Why]
+    target: str
 
 
 def stamp(model: Model, plan: Plan) -> None:
@@ -54,6 +55,6 @@ def read_stamp(model: Model) -> Stamp | None:
         fp32 = {key: Why.stored(group["rule"], group["reason"]) for group in record["fp32"] for key in group["nodes"]}
         undoing = Why(Rule.RESCALED, "undoes the power of two that keeps a 16-bit product in range")
         fp32.update(dict.fromkeys(record["rescaled"], undoing))
-        return Stamp(read_preparation(record["preparation"]), fp32)
+        return Stamp(read_preparation(record["preparation"]), fp32, str(record["target"]))
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{model.label}: its metadata entry {_PLAN_KEY!r} is damaged: {error!r}") from error
