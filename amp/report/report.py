@@ -89,3 +89,5 @@ class Report:
     """Which of the target's kernels the fused attentions should get, and on which cards."""
     no_gain: str | None = None
     """Why the result is no faster or no smaller than the original, if that is so."""
+    minor_notes: tuple[str, ...] = ()
+    """Those of `notes` that ask nothing of the user, which the summary leaves to the full reports."""
