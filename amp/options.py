@@ -172,7 +172,7 @@ def function(given: Any) -> Any:
     if isinstance(given, str):
         module, _, name = given.partition(":")
         if not (module and name):
-            raise ValueError(f"{given!r} is not of the fmt module:function")
+            raise ValueError(f"{given!r} is not of the form module:function")
     elif not callable(given):
         raise ValueError(f"{given!r} is not a function")
     return given
@@ -184,7 +184,7 @@ def pairs(parse: Parser[_Value], *, bare: str = "", split_first: bool = False) -
     def split(text: str) -> tuple[str, str]:
         name, equals, value = text.partition("=") if split_first else text.rpartition("=")
         if not (name and equals) and not bare:
-            raise ValueError(f"{text!r} is not of the fmt NAME=VALUE")
+            raise ValueError(f"{text!r} is not of the form NAME=VALUE")
         return name or bare, value
 
     def parse_pairs(given: Any) -> Pairs[_Value]:

@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from functools import cache
 
 from amp.graph.work.census import Census, OpCount
 from amp.report.report import Gate, NodeReason, Report, TensorRange
@@ -105,15 +106,19 @@ def failed(name="state"):
         rescaled_nodes=(node,),
         ranges=(*PASSED.ranges, TensorRange(name, name, 2e5, True)),
         notes=(f"{name} was saturated",),
+        assumes=(f"{name} is padded on the right",),
+        kernels=(f"{name} gets the fused kernel",),
+        no_gain=f"{name} is all in fp32",
         advice=(f"--keep-fp32 {name}",),
     )
 
 
+@cache
 def large(nodes=20_000):
     """Every list is long, and no two nodes share a reason."""
     draw = random.Random(0).lognormvariate
     names = [f"/model/layers.{index // 50}/block/node_{index}" for index in range(nodes)]
-    outputs = [replace(LOGITS, name=f"present.{index}", error=index / 1e4) for index in range(100)]
+    outputs = [replace(LOGITS, name=f"hidden.{index}", error=index / 1e4) for index in range(100)]
     depth = [TensorError(name, "Add", 1e-4 * (1 + i / 200) * draw(0, 0.4)) for i, name in enumerate(names)]
     return replace(
         PASSED,

@@ -32,15 +32,18 @@ def log_text(text: str, encoding: str) -> str:
 
 def markdown_code(text: str) -> str:
     """A code span: the one place where GitHub makes no links or mentions, which backslashes do not stop."""
-    text = clipped(printable(text))
+    return _code_span(clipped(printable(text)))
+
+
+def _code_span(text: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     padding = " " if "`" in text or not text else ""
     return f"{fence}{padding}{text}{padding}{fence}"
 
 
-def markdown_text(sentence: str) -> str:
+def markdown_text(sentence: str, *, whole: bool = False) -> str:
     """A sentence that may quote names. The words that could be more than text go in code spans."""
-    words = clipped(printable(sentence)).split()
+    words = (printable(sentence) if whole else clipped(printable(sentence))).split()
     runs = groupby(words, key=lambda word: bool(_ACTIVE_WORD.search(word)))
-    text = " ".join(markdown_code(" ".join(run)) if active else " ".join(run) for active, run in runs)
+    text = " ".join(_code_span(" ".join(run)) if active else " ".join(run) for active, run in runs)
     return _LIST_MARKER.sub(r"\1\\\2", text)

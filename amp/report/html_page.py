@@ -7,7 +7,7 @@ from functools import cache
 
 import jinja2
 
-from amp.report import charts, tables, wording
+from amp.report import charts, sections, tables, wording
 from amp.report.escaping import printable
 from amp.report.report import Report
 
@@ -16,6 +16,7 @@ def to_html(reports: Sequence[Report]) -> str:
     return _page().render(
         reports=wording.worst_reports_first(reports),
         charts=charts,
+        sections=sections,
         tables=tables,
         wording=wording,
         node_rows=_node_rows,

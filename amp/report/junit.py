@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from amp.report import wording
+from amp.report import sections, wording
 from amp.report.escaping import printable
 from amp.report.report import Report
 
@@ -36,9 +36,8 @@ def to_junit(reports: Sequence[Report]) -> str:
 
 def _whole_model(report: Report) -> _Case:
     outcomes: dict[str, _Outcome] = {"passed": "passed", "failed": "failure"}
-    findings = wording.findings(report, _MAX_LINES)
-    lines = [*findings, *wording.figures(report), *wording.measurements(report)]
-    lines += wording.remarks(report, _MAX_LINES)
+    findings = sections.findings(report, _MAX_LINES)
+    lines = [*sections.headline(report, _MAX_LINES), *sections.details(report, _MAX_LINES)]
     message = f"{wording.status(report)}: {findings[0].text if findings else wording.conditions(report)}"
     details = [wording.conditions(report), *(f"{label}: {text}" for label, text in lines)]
     return _Case("model", outcomes.get(report.verdict, "skipped"), message, details)

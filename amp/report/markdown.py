@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from amp.report import tables, wording
+from amp.report import sections, tables, wording
 from amp.report.escaping import markdown_code, markdown_text
 from amp.report.report import Report
 from amp.report.tables import Table
@@ -17,9 +18,10 @@ _MAX_MODELS = 50
 
 
 def to_markdown(reports: Sequence[Report]) -> str:
-    kept = []
-    room = _MAX_BYTES
-    for block in filter(None, _blocks(reports)):
+    reports = wording.worst_reports_first(reports)
+    kept = list(filter(None, _opening(reports)))
+    room = _MAX_BYTES - len("\n\n".join(kept).encode())
+    for block in filter(None, _rest(reports)):
         room -= len(block.encode()) + 2
         if room < 0:
             kept.append("Cut short to fit a comment. The JSON and HTML reports hold the rest.")
@@ -28,24 +30,39 @@ def to_markdown(reports: Sequence[Report]) -> str:
     return "\n\n".join(kept) + "\n"
 
 
-def _blocks(reports: Sequence[Report]) -> Iterator[str]:
-    """The most important first, since the end may be cut."""
-    reports = wording.worst_reports_first(reports)
-    if len(reports) != 1:
-        yield f"# {wording.worst_verdict(reports)}: {wording.count(len(reports), 'model')}"
-        yield _table(tables.models(reports), _MAX_MODELS)
+def _opening(reports: Sequence[Report]) -> Iterator[str]:
+    """The part that is never cut: the verdict, and all that is assumed."""
+    if len(reports) == 1:
+        yield from _head(reports[0])
+        return
+    yield f"# {wording.worst_verdict(reports)}: {wording.count(len(reports), 'model')}"
+    yield _table(tables.models(reports), _MAX_MODELS)
+    models = defaultdict(list)
     for report in reports:
-        yield f"## {wording.status(report)}: {markdown_code(report.model)}"
-        yield markdown_text(wording.conditions(report))
-        yield _bullets([*wording.findings(report, _MAX_LINES), *wording.figures(report)])
+        for assumption in report.assumes:
+            models[assumption].append(report.model)
+    yield _bullets(Line(sections.ASSUMES, f"{text} ({wording.first_few(names, 8)})") for text, names in models.items())
+
+
+def _rest(reports: Sequence[Report]) -> Iterator[str]:
+    """The most important first, since the end may be cut."""
+    for report in reports:
+        if len(reports) > 1:
+            yield from _head(report)
         yield _table(tables.outputs(report), _MAX_ROWS)
-        yield _bullets([*wording.measurements(report), *wording.remarks(report, _MAX_LINES)])
+        yield _bullets(sections.details(report, _MAX_LINES))
         for make in (tables.drift, tables.unfused, tables.rules, tables.overflows, tables.op_types):
             yield _folded(make(report))
 
 
+def _head(report: Report) -> Iterator[str]:
+    yield f"## {wording.status(report)}: {markdown_code(report.model)}"
+    yield markdown_text(wording.conditions(report))
+    yield _bullets(sections.headline(report, _MAX_LINES))
+
+
 def _bullets(lines: Iterable[Line]) -> str:
-    return "\n".join(f"- **{label}**: {markdown_text(text)}" for label, text in lines)
+    return "\n".join(f"- **{label}**: {markdown_text(text, whole=label == sections.ASSUMES)}" for label, text in lines)
 
 
 def _folded(table: Table) -> str:

@@ -22,6 +22,8 @@ _LABEL_STYLES = {
     "problem": "red",
     "first bad": "red",
     "doubt": "yellow",
+    "no gain": "bold yellow",
+    "assumes": "bold yellow",
 }
 
 

@@ -54,13 +54,14 @@ def models(reports: Iterable[Report]) -> Table:
 
 
 def outputs(report: Report) -> Table:
-    rows = [_output_row(check) for check in wording.worst_outputs_first(report)]
+    checks = wording.with_caches_folded(report, report.verification.outputs if report.verification else ())
+    rows = [_output_row(check) for check in checks]
     return Table("Outputs", _OUTPUT_COLUMNS, rows)
 
 
 def drift(report: Report) -> Table:
     state = report.verification.state if report.verification else None
-    checks = wording.worst_first(state.outputs if state else ())
+    checks = wording.with_caches_folded(report, state.outputs if state else ())
     rows = [(*_output_row(check), f"{check.worst_sample:,}") for check in checks]
     return Table("Outputs with the state fed back", _OUTPUT_COLUMNS | {"worst step": "figure"}, rows)
 

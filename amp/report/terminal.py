@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from amp.report import tables, wording
+from amp.report import sections, tables, wording
 from amp.report.escaping import clipped, log_text
 from amp.report.report import Report
 from amp.report.tables import Table
 from amp.report.wording import Line
+from amp.verification.findings import StateCheck
 
 OnProgress = Callable[[str, int, int | None], None]
 
 _MAX_LINES = 3
 _MAX_ROWS = 25
 _MAX_REASONS = 8
+_SECONDS_BETWEEN_LINES = 30
 
 
 def print_summary(report: Report, file: TextIO) -> None:
@@ -39,44 +42,65 @@ def progress(file: TextIO) -> Iterator[OnProgress]:
 
 
 def _announcer(file: TextIO) -> OnProgress:
-    announced = set()
+    """A line for each stage, and now and then another for a long one, so that a log shows that amp is alive."""
+    announced: set[str] = set()
+    last_line = time.monotonic()
 
     def announce(stage: str, done: int, total: int | None) -> None:
+        nonlocal last_line
         if stage not in announced:
-            announced.add(stage)
-            print(f"amp: {_safe(stage, file)}", file=file, flush=True)
+            text = stage
+        elif time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            text = f"{stage}: {done:,} of {total:,}" if total else stage
+        else:
+            return
+        announced.add(stage)
+        last_line = time.monotonic()
+        with suppress(OSError):  # a log that is full is no reason to stop
+            print(f"amp: {_safe(text, file)}", file=file, flush=True)
 
     return announce
 
 
 def _summary(report: Report) -> list[Line]:
-    outputs = [
-        Line("output", f"{check.name}: {wording.output_result(check)}") for check in wording.worst_outputs_first(report)
-    ]
-    reasons = [
-        Line("fp32", f"{nodes[0].rule}: {wording.count(len(nodes), 'node')}, {wording.example(nodes)}")
-        for nodes in wording.grouped(report.fp32_nodes, lambda node: node.rule)
-    ]
-    if len(reasons) > _MAX_LINES + 1:
-        others = [f"{rule} ({nodes})" for rule, nodes, *_ in tables.rules(report).rows[_MAX_LINES:]]
-        reasons[_MAX_LINES:] = [Line("fp32", f"also {wording.first_few(others, _MAX_REASONS)}")]
+    """Whether the result can be shipped, and then the evidence. The full reports hold the rest."""
+    found = report.verification
+    checks = wording.with_caches_folded(report, found.outputs if found else ())
+    outputs = [Line("output", f"{check.name}: {wording.output_result(check)}") for check in checks]
+    notes = [Line("note", note) for note in report.notes if note not in report.minor_notes]
     return [
         Line(report.verdict, f"{report.model}: {wording.conditions(report)}"),
-        *wording.findings(report, _MAX_LINES),
-        *wording.figures(report),
+        *sections.headline(report, _MAX_LINES),
+        *sections.written(report),
         *wording.capped(outputs, _MAX_LINES),
-        *wording.measurements(report),
-        *reasons,
-        *wording.remarks(report, _MAX_REASONS),
+        *([_state(found.state)] if found and found.state else []),
+        *sections.measurements(report),
+        *sections.fusions(report),
+        *([_fp32(report)] if report.fp32_nodes else []),
+        *wording.capped(notes, _MAX_REASONS),
+        *([Line("blind spot", "; ".join(found.blind_spots))] if found and found.blind_spots else []),
     ]
+
+
+def _state(state: StateCheck) -> Line:
+    parts = [wording.steps_result(state)]
+    for check in wording.worst_first(state.outputs)[:1]:
+        parts.append(f"worst error {wording.number(check.error)}, in {check.name} at step {check.worst_sample:,}")
+    if state.tokens:
+        parts.append(wording.tokens_result(state))
+    return Line("state", "; ".join(parts))
+
+
+def _fp32(report: Report) -> Line:
+    rules = [f"{rule} ({nodes})" for rule, nodes, *_ in tables.rules(report).rows]
+    return Line("fp32", f"{wording.count(len(report.fp32_nodes), 'node')}: {wording.first_few(rules, _MAX_REASONS)}")
 
 
 def _print_inspection(report: Report, file: TextIO) -> None:
-    lines = [Line("model", f"{report.model}: {wording.conditions(report)}")]
-    lines += [*wording.findings(report, _MAX_ROWS), *wording.figures(report)]
+    lines = [Line("model", f"{report.model}: {wording.conditions(report)}"), *sections.headline(report, _MAX_ROWS)]
     if report.census:
         lines.append(Line("ranges", wording.range_result(report)))
-    _print_labelled([*lines, *wording.measurements(report), *wording.remarks(report, _MAX_ROWS)], file)
+    _print_labelled([*lines, *sections.details(report, _MAX_ROWS)], file)
     for table in (tables.op_types(report), tables.overflows(report)):
         _print_section(table.title, _aligned(table, file), file)
     _print_section(tables.rules(report).title, list(_reasons(report)), file)
@@ -111,14 +135,15 @@ def _print_section(title: str, lines: Sequence[str], file: TextIO) -> None:
 
 
 def _print_labelled(lines: Sequence[Line], file: TextIO) -> None:
-    width = max(len(label) for label, _ in lines)
-    if not file.isatty():
-        print(*(f"{label:{width}}  {_safe(text, file)}" for label, text in lines), sep="\n", file=file)
-        return
-    from amp.report import styled
+    lines = [Line(label, _safe(text, file, whole=label == sections.ASSUMES)) for label, text in lines]
+    if file.isatty():
+        from amp.report import styled
 
-    styled.print_labelled([Line(label, _safe(text, file)) for label, text in lines], file)
+        styled.print_labelled(lines, file)
+    else:
+        width = max(len(label) for label, _ in lines)
+        print(*(f"{label:{width}}  {text}" for label, text in lines), sep="\n", file=file)
 
 
-def _safe(text: str, file: TextIO) -> str:
-    return log_text(clipped(text, 1000), file.encoding or "utf-8")
+def _safe(text: str, file: TextIO, *, whole: bool = False) -> str:
+    return log_text(text if whole else clipped(text, 1000), file.encoding or "utf-8")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from amp.choices import OutputKind, Verdict
-from amp.graph.work.census import Census
-from amp.graph.work.traffic import Traffic
 from amp.model.formats import FORMATS
 from amp.report.report import Gate, NodeReason, Report, TensorRange
-from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, StateCheck, Tuning, Verification
+from amp.verification.findings import MetricCheck, OutputCheck, StateCheck, Verification
 
 WORST_FIRST: tuple[Verdict, ...] = tuple(Verdict)
+_CACHE_NAME = re.compile(r"(present|past)\D*\d")
+_FOLDED_FROM = 3
 
 
 class Line(NamedTuple):
@@ -96,101 +98,6 @@ def _samples(found: Verification) -> str:
     return f"{samples} ({first_few(inputs, 4, '; ')})" if inputs else samples
 
 
-def findings(report: Report, limit: int) -> list[Line]:
-    """Why the verdict is not "passed", with about `limit` lines of each kind at most."""
-    lines = capped([Line("problem", problem) for problem in report.problems], limit)
-    if found := report.verification:
-        if found.first_bad_tensor:
-            lines.append(Line("first bad", found.first_bad_tensor))
-        lines += capped([Line("doubt", doubt) for doubt in found.doubts], limit)
-    return lines
-
-
-def figures(report: Report) -> list[Line]:
-    lines = [Line("converted" if report.command == "verify" else "written to", report.output)] if report.output else []
-    if census := report.census:
-        lines += [
-            Line("size", _size_change(census.size, report.original_size)),
-            Line("work", _work(census)),
-            Line("Casts", f"{census.casts:,}"),
-        ]
-    if report.traffic:
-        lines.append(Line("kernels", _traffic(report.traffic, report.original_traffic)))
-    return [*lines, *_fusions(report)]
-
-
-def _traffic(now: Traffic, before: Traffic | None) -> str:
-    text = f"{now.kernels:,}, moving {size(now.bytes_moved)}"
-    return f"{text}; the original has {before.kernels:,}, moving {size(before.bytes_moved)}" if before else text
-
-
-def _fusions(report: Report) -> list[Line]:
-    lines = []
-    if report.fused:
-        forms = [f"{fused.count:,} {fused.form.removeprefix('com.microsoft.')}" for fused in report.fused]
-        lines.append(Line("fused", ", ".join(forms)))
-    names_by_cause = defaultdict(list)
-    for unfused in report.unfused:
-        names_by_cause[unfused.kind, unfused.reason].append(unfused.name)
-    causes = [
-        Line("not fused", f"{count(len(names), kind)} ({first_few(names, 1)}): {reason}")
-        for (kind, reason), names in names_by_cause.items()
-    ]
-    lines += capped(causes, 3)
-    if report.oldest_onnxruntime:
-        lines.append(Line("needs", f"onnxruntime {report.oldest_onnxruntime} or later"))
-    return lines
-
-
-def _size_change(now: int, before: int | None) -> str:
-    if not before or before == now:
-        return size(now)
-    return f"{size(now)}, {percent(now / before)} of {size(before)}"
-
-
-def _work(census: Census) -> str:
-    if census.work_share is None:
-        return "no multiply-adds"
-    estimated = "" if census.work_measured else " (estimated)"
-    quantised = f", {percent(census.quantised_share)} quantised to int8" if census.quantised_share else ""
-    return f"{percent(census.work_share)} of multiply-adds in 16 bits{quantised}{estimated}"
-
-
-def measurements(report: Report) -> list[Line]:
-    lines = []
-    if found := report.verification:
-        if found.state:
-            lines += _state(found.state)
-        if found.metric:
-            lines.append(Line("metric", metric_result(found.metric)))
-        if found.provider:
-            lines.append(Line("provider", _provider(found.provider)))
-    lines += [Line("gate", gate_result(gate)) for gate in report.gates]
-    if report.tuning:
-        lines.append(Line("tuning", _tuning(report.tuning)))
-    if rescaled := report.rescaled_nodes:
-        lines.append(Line("rescaled", f"{count(len(rescaled), 'node')}, {example(rescaled)}"))
-    return lines
-
-
-def remarks(report: Report, limit: int) -> list[Line]:
-    blind_spots = report.verification.blind_spots if report.verification else ()
-    kinds = {"note": report.notes, "blind spot": blind_spots, "try next": report.advice}
-    return [line for kind, texts in kinds.items() for line in capped([Line(kind, t) for t in texts], limit)]
-
-
-def _state(state: StateCheck) -> list[Line]:
-    pairs = first_few([f"{pair.output} to {pair.input}" for pair in state.pairs], 2 if len(state.pairs) == 2 else 1)
-    found = sum(pair.found for pair in state.pairs)
-    source = "" if not found else " (found by amp)" if found == len(state.pairs) else f" ({found:,} found by amp)"
-    lines = [Line("state", f"{pairs}{source}: {steps_result(state)}")]
-    for check in worst_first(state.outputs)[:1]:
-        lines.append(Line("drift", f"{check.name}, at step {check.worst_sample:,}: {output_result(check)}"))
-    if state.tokens:
-        lines.append(Line("tokens", tokens_result(state)))
-    return lines
-
-
 def steps_result(state: StateCheck) -> str:
     if not state.steps:
         return "not fed back"
@@ -219,22 +126,23 @@ def gate_result(gate: Gate) -> str:
     return f"{gate.name} {'met' if gate.passed else 'missed'}: {value}, limit {spell(gate.limit)}"
 
 
-def _provider(run: ProviderRun) -> str:
-    text = f"{run.name}: {number(run.original_ms)} ms before, {number(run.converted_ms)} ms after"
-    if run.cpu_nodes:
-        text += f"; {count(len(run.cpu_nodes), 'node')} on the CPU ({first_few(run.cpu_nodes, 3)})"
-    return text
-
-
-def _tuning(tuning: Tuning) -> str:
-    text = f"{count(tuning.trials, 'trial')} moved {count(tuning.nodes_moved, 'node')} to fp32"
-    if tuning.work_share_before is not None:
-        text += f"; work in 16 bits was {percent(tuning.work_share_before)} before"
-    return text
-
-
 def worst_outputs_first(report: Report) -> list[OutputCheck]:
     return worst_first(report.verification.outputs if report.verification else ())
+
+
+def with_caches_folded(report: Report, checks: Iterable[OutputCheck]) -> list[OutputCheck]:
+    """The worst first. A decoder has two caches for each layer, so the worst of them stands for all."""
+    state = report.verification.state if report.verification else None
+    fed_back = {pair.output for pair in state.pairs} if state else set()
+    ranked = worst_first(checks)
+    caches = [check for check in ranked if check.name in fed_back or _CACHE_NAME.match(check.name)]
+    if len(caches) < _FOLDED_FROM:
+        return ranked
+    differing = sum(not check.passed for check in caches)
+    which = f", of which {differing:,} differ" if differing else ""
+    folded = replace(caches[0], name=f"{len(caches):,} caches{which}, at worst {caches[0].name}")
+    others = [check for check in ranked if check not in caches]
+    return sorted([*others, folded], key=lambda check: check.passed)
 
 
 def worst_first(checks: Iterable[OutputCheck]) -> list[OutputCheck]:

@@ -25,6 +25,8 @@ REPORT = replace(
     original_traffic=Traffic(384, 90_000_000),
     traffic=Traffic(47, 31_000_000),
     census=replace(PASSED.census, quantised_share=0.25),
+    kernels=("6 attentions get the flash kernel",),
+    no_gain="the target casts every node back",
 )
 
 
@@ -48,7 +50,30 @@ def to_terminal(reports):
         "its axis is dynamic",
         "47, moving 31 MB; the original has 384, moving 90 MB",
         "25% quantised",
+        "6 attentions get the flash kernel",
+        "the target casts every node back",
     ],
 )
 def test_every_rendering_shows(render, text):
     assert text in render([REPORT])
+
+
+@pytest.mark.parametrize("render", [to_terminal, to_markdown, to_html, to_junit])
+def test_no_assumption_is_left_out_or_shortened(render):
+    assumes = (*(f"input {index} is sorted" for index in range(150)), " and ".join(map(str, range(500))))
+    text = render([replace(REPORT, assumes=assumes)])
+    assert all(assumption in text for assumption in assumes)
+
+
+def test_markdown_that_is_cut_keeps_every_models_assumptions():
+    text = to_markdown([*[REPORT] * 200, replace(REPORT, model="last.onnx", assumes=("right padding",))])
+    assert "Cut short" in text
+    assert "- **assumes**: right padding (last.onnx)" in text
+
+
+@pytest.mark.parametrize("render", [to_terminal, to_markdown, to_html])
+def test_caches_are_one_row_which_shows_the_worst(render):
+    caches = [replace(LOGITS, name=f"present.{index}.key", error=index / 1e3, passed=index < 20) for index in range(30)]
+    text = render([replace(PASSED, verification=replace(CHECKED, outputs=(LOGITS, *caches)))])
+    assert "30 caches, of which 10 differ, at worst present.29.key" in text
+    assert (text.count("present."), "logits" in text) == (1, True)

@@ -1,6 +1,7 @@
 import io
 import re
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -42,13 +43,10 @@ def test_the_summary_of_a_good_conversion():
     assert summary(PASSED).splitlines() == [
         "passed      encoder.onnx: emulated fp16 storage, fp32 accumulation; target cuda; "
         "8 given samples (ids, mask: 1x16, 4x128)",
+        "gain        45.3 MB, 50.1% of 90.4 MB; 98.4% of multiply-adds in 16 bits",
         "written to  encoder.fp16.onnx",
-        "size        45.3 MB, 50.1% of 90.4 MB",
-        "work        98.4% of multiply-adds in 16 bits",
-        "Casts       14",
         "output      logits: error 0.0031 (tolerance 0.02), max abs 0.042, cosine 0.999995, top-1 100%",
-        "fp32        deny list: 2 nodes, such as /norm.0/Pow (Pow): Pow is on the deny list",
-        "fp32        overflow: 1 node, /ffn/MatMul (MatMul): output reaches 9.1e4, fp16 ends at 65504",
+        "fp32        3 nodes: deny list (2), overflow (1)",
         "blind spot  rounding inside a kernel; try --provider on the real device",
     ]
 
@@ -78,7 +76,21 @@ def test_a_failure_says_why_and_what_to_try():
 def test_a_large_model_stays_short_and_shows_its_worst_outputs():
     text = summary(large())
     assert len(text.splitlines()) <= 15
-    assert re.findall(r"present\.\d+", text) == ["present.99", "present.98", "present.97"]
+    assert re.findall(r"hidden\.\d+", text) == ["hidden.99", "hidden.98", "hidden.97"]
+
+
+def test_what_decides_on_shipping_comes_first_and_trivia_not_at_all():
+    report = replace(
+        PASSED,
+        no_gain="this target has no 16-bit kernels",
+        assumes=("right padding", "no empty batch"),
+        advice=("--level weights",),
+        notes=("the opset was raised", "7 weights became 0"),
+        minor_notes=("7 weights became 0",),
+    )
+    lines = [tuple(re.split("  +", line)) for line in summary(report).splitlines()]
+    assert [label for label, _ in lines[:6]] == ["passed", "no gain", "size", "assumes", "assumes", "try next"]
+    assert [text for label, text in lines if label == "note"] == ["the opset was raised"]
 
 
 def test_nearly_all_is_not_rounded_to_all():
@@ -130,6 +142,16 @@ def test_progress_in_a_log_is_one_line_a_stage():
             show("tuning", done, None)
             show("verifying", done, 3)
     assert file.getvalue() == "amp: tuning\namp: verifying\n"
+
+
+def test_a_long_stage_shows_in_a_log_how_far_it_is(monkeypatch):
+    file, clock = io.StringIO(), [0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    with progress(file) as show:
+        for done in range(8):
+            show("tuning", done, 200)
+            clock[0] += 10
+    assert file.getvalue().splitlines() == ["amp: tuning", "amp: tuning: 3 of 200", "amp: tuning: 6 of 200"]
 
 
 def test_progress_on_a_terminal_is_erased_and_leaves_stdout_alone():
