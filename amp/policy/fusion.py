@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from amp.policy.dispatch import AttentionKernel, read_kernels
 from amp.policy.tables import check_keys, check_strings
 
 _STANDARD_FUSED = ("Attention", "LayerNormalization", "RMSNormalization", "RotaryEmbedding", "Gelu", "Swish")
@@ -22,16 +23,24 @@ class Fusion:
     """Whether they take a bias only where there are as many queries as keys."""
     split_heads: bool = False
     """Whether the standard Attention wants four axes, and takes neither a cache nor grouped keys."""
+    raises_opset: bool = False
+    """Whether amp raises the opset by itself, where only the standard Attention reaches a fast kernel."""
+    packs_projections: bool = False
+    """Whether a decoding step is faster with one product for Q, K and V, and a Split, than with three products."""
+    kernels: tuple[AttentionKernel, ...] = ()
+    """The kernels behind the attention ops, in the order in which the runtime tries them."""
 
     def ops(self, dtype: str) -> tuple[str, ...]:
         return self.fp16 if dtype == "fp16" else self.bf16
 
 
 def read_fusion(given: Mapping[str, Any], where: str, spelt: Callable[[str], str]) -> Fusion:
-    """Each field of `Fusion` is a switch or a list of ops. `spelt` checks an op's name."""
+    """Each field of `Fusion` but `kernels` is a switch or a list of ops. `spelt` checks an op's name."""
     check_keys(given, {known.name: bool if known.type == "bool" else list for known in fields(Fusion)}, where)
     values: dict[str, Any] = dict(given)
     for name, value in given.items():
-        if isinstance(value, list):
+        if name == "kernels":
+            values[name] = read_kernels(value, where, spelt)
+        elif isinstance(value, list):
             values[name] = tuple(map(spelt, check_strings(value, f"{where}: {name}")))
     return Fusion(**values)

@@ -1,26 +1,67 @@
-"""The three attention ops, read into one description."""
+"""The attention ops, read into one description, and what a runtime looks at when it picks a kernel for one."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from onnx import NodeProto, TensorProto
 
+from amp.choices import Word
 from amp.graph.patterns.steps import made_by
+from amp.graph.shapes.dims import Dim, Dims
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model import walk
 from amp.model.builder import attribute
 
-BIAS_PORTS = {"Attention": 3, "com.microsoft.Attention": 5, "com.microsoft.MultiHeadAttention": 5}
-"""For each op that is read here, the position of the input that it adds to the scores."""
+STANDARD, JOINED = "Attention", "com.microsoft.Attention"
+MULTI_HEAD, GROUPED = "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQueryAttention"
+BIAS_PORTS = {STANDARD: 3, JOINED: 5, MULTI_HEAD: 5}
+"""For each op that `read_attention` reads, the position of the input that it adds to the scores."""
 
 _FILTER_VALUE = -10000.0  # onnxruntime's default
 
 
-class Padding(Enum):
+class Trait(Word):
+    """What may rule a kernel out. Targets store these spellings."""
+
+    BIAS = "bias"
+    LENGTHS = "lengths"
+    INTEGER_MASK = "integer mask"
+    CAUSAL = "causal"
+    WINDOW = "window"
+    SOFTCAP = "soft cap"
+    CACHE = "cache"
+    CROSS = "other keys"
+    """The keys are not known to be as many as the queries."""
+    SPLIT_KEYS = "split keys"
+    """The keys come with an axis for the heads."""
+    UNEVEN_HEADS = "uneven heads"
+    """The values' heads differ in size from the keys'."""
+    OWN_SCALE = "own scale"
+    """It is not 1 over the root of the head's size."""
+
+
+class Call(NamedTuple):
+    """An attention op, as far as it decides the kernel."""
+
+    op: str
+    traits: frozenset[Trait]
+    head_size: int | None
+
+    @classmethod
+    def of(cls, op: str, traits: dict[Trait, object], head_size: Dim | None, scale: float | None) -> Call:
+        size = head_size if isinstance(head_size, int) else None
+        has_own_scale = scale and size and not math.isclose(scale, size**-0.5, rel_tol=1e-4)
+        present = [trait for trait, holds in {**traits, Trait.OWN_SCALE: has_own_scale}.items() if holds]
+        return cls(op, frozenset(present), size)
+
+
+class KeyMask(Enum):
     """How a mask of integers or booleans says which keys count."""
 
     FLAGS = auto()
@@ -47,7 +88,7 @@ class FusedAttention:
     """Keys and values, or one tensor that stacks them."""
     present: tuple[str, ...]
     mask: str
-    padding: Padding | None
+    padding: KeyMask | None
     filter_value: float | None = None
     """What is added to the scores of padding. None if such keys are left out altogether."""
     weight: str = ""
@@ -66,9 +107,65 @@ class FusedAttention:
 def read_attention(view: View, node: NodeProto) -> FusedAttention | None:
     """None for another op, and for packed operands, a shared cache, built-in rotation or an unusual mask."""
     op = walk.op_name(node)
-    if op == "Attention":
+    if op == STANDARD:
         return _standard(view, node)
     return _onnxruntimes(view, node) if op in BIAS_PORTS else None
+
+
+def read_call(view: View, node: NodeProto) -> Call | None:
+    """None for another op, and for one that amp cannot read."""
+    op = walk.op_name(node)
+    if op == GROUPED:
+        return _grouped_call(view, node)
+    attention = read_attention(view, node)
+    if attention is None:
+        return None
+    if attention.weight:
+        width = attention.widths[0] * 3 if attention.widths else _shape(view, attention.weight)[-1]
+        head_size = value_size = _part(width, 3 * (attention.heads or 0))
+        is_square, keys = True, _shape(view, "")
+    else:
+        queries, keys, values = (_shape(view, name) for name in attention.operands)
+        head_size = _part(queries[-1], 1 if len(queries) == 4 else attention.heads)
+        value_size = _part(values[-1], 1 if len(values) == 4 else attention.key_heads)
+        is_square = queries[-2] is not None and queries[-2] == keys[-2]
+    traits: dict[Trait, object] = {
+        Trait.BIAS: attention.score_bias or attention.padding is KeyMask.FLAGS,
+        Trait.LENGTHS: attention.padding is KeyMask.LENGTHS,
+        Trait.INTEGER_MASK: attention.padding is KeyMask.ROWS,
+        Trait.CAUSAL: attention.causal,
+        Trait.WINDOW: max(attention.window) >= 0,
+        Trait.SOFTCAP: attention.softcap,
+        Trait.CACHE: attention.past or any(attention.present),
+        Trait.CROSS: attention.past or not is_square,
+        Trait.SPLIT_KEYS: len(keys) == 4,
+        Trait.UNEVEN_HEADS: head_size and value_size and head_size != value_size,
+    }
+    return Call.of(op, traits, head_size, attention.scale)
+
+
+def _grouped_call(view: View, node: NodeProto) -> Call:
+    query, key, _, past, *_, bias = _padded(node.input, 11)
+    heads = attribute(node, "num_heads", 0) + (0 if key else 2 * attribute(node, "kv_num_heads", 0))
+    traits: dict[Trait, object] = {
+        Trait.BIAS: bias,
+        Trait.CAUSAL: attribute(node, "causal", 1),
+        Trait.WINDOW: attribute(node, "local_window_size", -1) >= 0,
+        Trait.SOFTCAP: attribute(node, "softcap"),
+        Trait.CACHE: past,
+        Trait.CROSS: past,
+    }
+    return Call.of(GROUPED, traits, _part(_shape(view, query)[-1], heads), attribute(node, "scale"))
+
+
+def _shape(view: View, name: str) -> tuple[Dim | None, ...]:
+    """With at least two axes, which are None where they are not known."""
+    shape: Dims | tuple[int | None, ...] = symbolic(view).shapes.get(name) or view.shapes.get(name, ())
+    return shape if len(shape) > 1 else (None, None)
+
+
+def _part(width: Dim | None, parts: int | None) -> int | None:
+    return width // parts if isinstance(width, int) and parts else None
 
 
 def _standard(view: View, node: NodeProto) -> FusedAttention:
@@ -85,7 +182,7 @@ def _standard(view: View, node: NodeProto) -> FusedAttention:
         past=(past_key, past_value) if past_key else (),
         present=(present_key, present_value),
         mask=mask if is_flags else "",
-        padding=Padding.FLAGS if is_flags else None,
+        padding=KeyMask.FLAGS if is_flags else None,
         softcap=attribute(node, "softcap", 0.0),
         lengths=lengths,
         window=(attribute(node, "left_window_size", -1), attribute(node, "right_window_size", -1)),
@@ -123,16 +220,21 @@ def _onnxruntimes(view: View, node: NodeProto) -> FusedAttention | None:
     )
 
 
-def _padding(view: View, mask: str, query: str) -> Padding | None:
-    if made_by(view, mask, "com.microsoft.EmbedLayerNormalization"):
-        return Padding.LENGTHS
+def _padding(view: View, mask: str, query: str) -> KeyMask | None:
+    if made_by(view, mask, "com.microsoft.EmbedLayerNormalization") or _counts_keys(view, mask):
+        return KeyMask.LENGTHS
     if len(view.shapes.get(mask, ())) in (2, 3):
-        return Padding.ROWS
+        return KeyMask.ROWS
     shapes = symbolic(view).shapes
     shape = shapes.get(mask) or view.shapes.get(mask, ())
     if len(shape) == 1:  # a longer vector holds where the rows start, too
-        return Padding.LENGTHS if shape == shapes.get(query, ())[:1] else None
-    return Padding.ROWS if len(shape) in (2, 3) else None
+        return KeyMask.LENGTHS if shape == shapes.get(query, ())[:1] else None
+    return KeyMask.ROWS if len(shape) in (2, 3) else None
+
+
+def _counts_keys(view: View, mask: str) -> bool:
+    total = made_by(view, mask, "ReduceSum")
+    return total is not None and not attribute(total.proto, "keepdims", 1) and len(view.shapes.get(mask, (0,))) == 1
 
 
 def _padded(names: Iterable[str], count: int) -> list[str]:

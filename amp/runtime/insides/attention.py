@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-from amp.graph.patterns.fused_attention import FusedAttention, Padding
+from amp.graph.patterns.fused_attention import FusedAttention, KeyMask
 from amp.model.builder import Builder
 from amp.model.formats import FLOAT
+from amp.policy.targets import Inside
 from amp.runtime.insides.kernel import Kernel
 
 _LOWEST = -3.4028234663852886e38
 _END = 2**31 - 1
 
 
-def write_attention(kernel: Kernel, node: NodeProto, attention: FusedAttention) -> None:
+def write_attention(kernel: Kernel, node: NodeProto, attention: FusedAttention, inside: Inside | None = None) -> None:
     """All tensors in between are [batch, heads, length, size], whichever way the op gets them."""
     out = kernel.out
     query, key, value = _operands(kernel, attention)
@@ -141,10 +142,10 @@ def _weights(out: Builder, attention: FusedAttention, scores: str, past_length: 
     """The Softmax of the scores, over the keys that each query sees."""
     keys = _places(out, scores, 3)
     hidden = _out_of_sight(out, attention, scores, past_length)
-    if attention.padding is Padding.FLAGS:
+    if attention.padding is KeyMask.FLAGS:
         hidden.append(out.op("Not", _as_long_as(out, attention, attention.mask, scores)))
     elif attention.padding:
-        if attention.padding is Padding.LENGTHS:
+        if attention.padding is KeyMask.LENGTHS:
             kept = out.op("Less", out.cast(keys, FLOAT), out.cast(out.reshape(attention.mask, [-1, 1, 1, 1]), FLOAT))
         else:
             rows = _shaped(out, attention.mask, out.ints([0, 1, -1]), _size(out, scores, 3))
