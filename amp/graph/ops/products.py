@@ -44,6 +44,10 @@ def _gemm(call: Call) -> Dims:
     return call.shapes[0][call.attribute("transA", 0)], call.shapes[1][1 - call.attribute("transB", 0)]
 
 
+def _with_packed_weight(call: Call) -> Dims:
+    return (*call.shapes[0][:-1], call.attribute("N"))
+
+
 def _rows_work(node: Node, sizes: Sizes) -> int:
     return sizes.size(node.outputs[0]) * sizes.axis(node.inputs[0], -1)
 
@@ -79,7 +83,7 @@ RECORDS = (
     Op("com.microsoft.FusedMatMul", Flow.PRODUCT, work=_rows_work),
     Op("com.microsoft.FusedGemm", Flow.PRODUCT, work=_gemm_work),
     Op("com.microsoft.FusedConv", Flow.PRODUCT, work=_conv_work),
-    Op("com.microsoft.MatMulNBits", Flow.PRODUCT, work=_rows_work),
+    Op("com.microsoft.MatMulNBits", Flow.PRODUCT, _with_packed_weight, work=_rows_work),
     Op("MatMulInteger ConvInteger com.microsoft.QAttention", _INTEGER, work=partial(_integer_work, 1)),
     Op("com.microsoft.MatMulIntegerToFloat", _INTEGER, work=partial(_integer_work, 1)),
     Op("com.microsoft.DynamicQuantizeMatMul", _INTEGER, work=partial(_integer_work, 1)),
