@@ -18,6 +18,7 @@ from amp.runtime.providers import CPU, find_provider
 from amp.runtime.runner import check_provider
 from amp.runtime.sessions import Runtime
 from amp.settings import Settings
+from amp.tune.clock import Clock
 from amp.verification.criteria import Criteria
 from amp.verification.reference import Bench
 
@@ -73,6 +74,10 @@ class Request:
         if runtime.provider != CPU:
             check_provider(replace(runtime, custom_ops=()))
         return Bench(Criteria(judging), self.target, runtime, judging.provider is not None, self.progress)
+
+    @cached_property
+    def clock(self) -> Clock:
+        return Clock(self.settings.converting.max_time)
 
     @property
     def wants_trace(self) -> bool:

@@ -44,6 +44,8 @@ class Plan:
     """Weights that are stored in 16 bits although an fp32 node reads them."""
     forced: frozenset[str] = frozenset()
     """The low sites that the user named, which neither a hazard nor the tuner moves."""
+    fp32_sums: frozenset[str] = frozenset()
+    """The low products whose sums are fp32, on a target that would otherwise sum in fp16."""
 
     @property
     def fmt(self) -> Format:

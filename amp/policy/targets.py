@@ -10,9 +10,10 @@ from typing import Any
 
 from amp.errors import InputError, unknown
 from amp.files import PathLike
-from amp.graph.ops import NORMS, RECURRENT, SKIP_NORMS
-from amp.graph.patterns.fused_attention import BIAS_PORTS
+from amp.graph.ops import MEANS, having
+from amp.graph.ops.record import Holds
 from amp.model.formats import FORMATS, FP16, Format
+from amp.policy.dispatch import AttentionKernel
 from amp.policy.fusion import Fusion as Fusion  # Programs import it from here too.
 from amp.policy.fusion import read_fusion
 from amp.policy.lists import check_op
@@ -24,8 +25,11 @@ _KEYS = {
     "description": str,
     "source": str,
     "store_weights": bool,
+    "builder": str,
     **dict.fromkeys(("arithmetic", "inside", "fusion", "releases", "kernels"), dict),
 }
+_ARITHMETIC = {"accumulate": str, "terms_at_once": int, "fp32_sums": bool, "flush_subnormals": bool, "tf32": bool}
+_BUILDERS = ("onnxruntime", "tensorrt", "openvino")
 _RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})|(\+))?\s*")
 _RELEASE = re.compile(r"\d{1,4}\.\d{1,4}")
 
@@ -49,17 +53,16 @@ class Inside:
     """Ops that add term after term in fp16. For MatMul, Gemm and Conv, `accumulate` says so."""
     near_zero_error: Mapping[str, float] = field(default_factory=dict)
     """Ops whose error does not shrink with their result, each with its root mean square in fp16."""
+    attention: tuple[AttentionKernel, ...] = ()
+    """The target's attention kernels, as [fusion] lists them."""
 
 
-_NORMS = (*sorted(NORMS), "com.microsoft.EmbedLayerNormalization")
-_MEANS = ("AveragePool", "GlobalAveragePool", "ReduceMean")
-_OF_EXPONENTIALS = ("ReduceLogSumExp", "Softmax", "LogSoftmax")
 _MODELLED = {
-    "rounds_scores": tuple(BIAS_PORTS),
-    "rounds_sum": (*SKIP_NORMS, _NORMS[-1], "com.microsoft.BiasGelu", "com.microsoft.FastGelu"),
-    "rounds_state": tuple(sorted(RECURRENT)),
-    "rounds_totals": (*_MEANS, *_OF_EXPONENTIALS, "ReduceL2", "ReduceLogSum", "Asinh", *_NORMS),
-    "sums_in_fp16": (*_MEANS, "Einsum", "CumSum", "ReduceSum"),
+    "rounds_scores": having(Holds.SCORES),
+    "rounds_sum": having(Holds.SUM),
+    "rounds_state": having(Holds.STATE),
+    "rounds_totals": having(Holds.TOTAL),
+    "sums_in_fp16": MEANS | {"Einsum", "CumSum", "ReduceSum"},
 }
 """The ops that each list of `Inside` may name: for any other, the twin would not know what to do."""
 
@@ -71,6 +74,10 @@ class Arithmetic:
     flush_subnormals: bool = False
     tf32: bool = False
     inside: Inside = field(default_factory=Inside)
+    terms_at_once: int = 1
+    """How many products are added to a 16-bit sum between one rounding and the next."""
+    fp32_sums: bool = False
+    """Whether a 16-bit product sums in fp32 when it is written between Casts, as `patterns/fp32_sums.py` shows."""
 
     def sums_in_16_bits(self, fmt: Format) -> bool:
         """Of products. Tensor cores sum bf16 products in fp32, whatever they do for fp16."""
@@ -94,6 +101,8 @@ class Target:
     fusion: Fusion
     releases: Mapping[str, Mapping[str, Release]]
     """By dtype and op, the first onnxruntime that runs it as amp expects."""
+    builder: str | None = None
+    """The runtime that can be asked, with no accelerator, what it makes of a model for this target."""
 
     def computes_in(self, dtype: str) -> bool:
         return self.kernels is None or bool(self.kernels.get(dtype))
@@ -118,11 +127,14 @@ def load_target(name_or_path: PathLike) -> Target:
     assumed = Inside()
     if path != shipped["onnx"]:
         assumed = load_target("onnx").arithmetic.inside
-    inside = replace(assumed, **_inside(table.get("inside", {}), f"{path} [inside]", spelt))
+    fusion = read_fusion(table.get("fusion", {}), f"{path} [fusion]", spelt)
+    inside = replace(assumed, **_inside(table.get("inside", {}), f"{path} [inside]", spelt), attention=fusion.kernels)
     declared = table.get("arithmetic", {})
-    check_keys(declared, {"accumulate": str, "flush_subnormals": bool, "tf32": bool}, f"{path} [arithmetic]")
+    check_keys(declared, _ARITHMETIC, f"{path} [arithmetic]")
     arithmetic = Arithmetic(**declared, inside=inside)
     choose("accumulate", arithmetic.accumulate, ("fp32", "16-bit"), str(path))
+    if arithmetic.terms_at_once < 1:
+        raise InputError(f"{path}: terms_at_once must be at least 1, not {arithmetic.terms_at_once}")
 
     def by_dtype(key: str, parse: Callable[[object, str], Any]) -> dict[str, dict[str, Any]]:
         check_keys(table.get(key, {}), dict.fromkeys(("fp32", *FORMATS), dict), f"{path} [{key}]")
@@ -136,8 +148,9 @@ def load_target(name_or_path: PathLike) -> Target:
         store_weights=table.get("store_weights", False),
         arithmetic=arithmetic,
         kernels=by_dtype("kernels", _opsets) if "kernels" in table else None,
-        fusion=read_fusion(table.get("fusion", {}), f"{path} [fusion]", spelt),
+        fusion=fusion,
         releases=by_dtype("releases", _release),
+        builder=choose("builder", table["builder"], _BUILDERS, str(path)) if "builder" in table else None,
     )
 
 
@@ -146,7 +159,7 @@ def _inside(given: Mapping[str, Any], where: str, spelt: Callable[[str], str]) -
     values: dict[str, Any] = {}
     for key in given.keys() & _MODELLED.keys():
         ops = check_strings(given[key], f"{where}: {key}")
-        values[key] = tuple(choose(f"op for {key}", spelt(op), _MODELLED[key], where) for op in ops)
+        values[key] = tuple(choose(f"op for {key}", spelt(op), tuple(sorted(_MODELLED[key])), where) for op in ops)
     if "near_zero_error" in given:
         errors = _flat(given["near_zero_error"])
         for op, error in errors.items():

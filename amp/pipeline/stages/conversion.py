@@ -17,6 +17,7 @@ from amp.plan.plan import Plan
 from amp.plan.planfile import SavedPlan
 from amp.plan.planner import Planner
 from amp.plan.replay import recheck
+from amp.tune.clock import Clock
 from amp.tune.tuner import Tuner
 from amp.verification.findings import Tuning
 from amp.verification.reference import Reference
@@ -73,7 +74,9 @@ def untuned(facts: Facts, original: View, reference: Reference) -> Conversion:
     return _after(repairer, Conversion(facts, best.plan, best.view, best.outcome))
 
 
-def tuned(facts: Facts, original: View, reference: Reference, max_trials: int) -> Conversion:
+def tuned(
+    facts: Facts, original: View, reference: Reference, max_trials: int, clock: Clock | None = None
+) -> Conversion:
     planner, attempt = Planner(facts), partial(attempted, facts.sites, reference)
     tuner, repairer = Tuner(planner, reference, attempt, max_trials), Repairer(planner, original)
     weights_only = facts.policy.level is Level.WEIGHTS

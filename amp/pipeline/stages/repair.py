@@ -11,6 +11,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
+from amp.graph.loops import is_open_loop
 from amp.graph.nodes import Node
 from amp.graph.view import View
 from amp.pipeline.stages.attempts import attempted, rewritten
@@ -18,7 +19,6 @@ from amp.pipeline.stages.troubles import Trouble, invalidity, trouble_in_running
 from amp.plan.plan import Plan
 from amp.plan.planner import Planner
 from amp.plan.reasons import Rule, Why
-from amp.runtime.limits import is_open_loop
 from amp.tune.culprits import Suspect, find_culprits
 from amp.tune.search import Budget
 from amp.tune.trials import Attempt

@@ -1,0 +1,25 @@
+"""A product of 16-bit operands with fp32 sums, as TensorRT wants it written:
+
+y = Cast<fp16>(MatMul(Cast<fp32>(a), Cast<fp32>(b)))
+
+Its builder makes one 16-bit layer of these nodes. Other runtimes run them as they stand, in fp32.
+"""
+
+from __future__ import annotations
+
+from amp.graph.nodes import Node
+from amp.graph.ops import SCALABLE
+from amp.graph.view import View
+from amp.model.formats import FLOAT, LOW_TYPES
+
+WIDENABLE = SCALABLE | {"Einsum"}
+
+
+def has_fp32_sums(view: View, node: Node) -> bool:
+    if node.op not in WIDENABLE or len(list(filter(None, node.inputs))) != 2 or view.elem(node.outputs[0]) != FLOAT:
+        return False
+    makers = [view.producer.get(name) for name in node.inputs[:2]]
+    readers = view.readers.get(node.outputs[0], [])
+    is_cast_up = all(maker and maker.op == "Cast" and view.elem(maker.inputs[0]) in LOW_TYPES for maker in makers)
+    is_cast_down = len(readers) == 1 and readers[0].op == "Cast" and view.elem(readers[0].outputs[0]) in LOW_TYPES
+    return is_cast_up and is_cast_down

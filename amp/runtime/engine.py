@@ -1,0 +1,28 @@
+"""What a runtime made of a model. The worker sends it, so it imports nothing that needs onnx."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Engine:
+    builder: str
+    """Such as "TensorRT-RTX 1.7.1"."""
+    device: str
+    """What it was built for, such as "SM 89"."""
+    layers: int
+    """Those that compute or move data."""
+    fused_attentions: int
+    products: int
+    """Layers that multiply matrices or convolve. A fused attention is one."""
+    fp32_products: int
+    ran: bool = False
+    """Whether the verdict comes from running it."""
+
+    def describe(self) -> str:
+        return (
+            f"{self.builder} built it for {self.device}{'' if self.ran else ', and nothing ran there'}: "
+            f"{self.layers} layers, {self.fused_attentions} fused attentions, "
+            f"{self.fp32_products} of {self.products} products in fp32"
+        )
