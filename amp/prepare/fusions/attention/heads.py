@@ -17,6 +17,7 @@ from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions import rotary
 from amp.prepare.fusions.attention.arranging import FLAT, SPLIT, can_be_rearranged, needs_transpose, rearranged
+from amp.prepare.fusions.attention.stretching import Stretch, expanded
 from amp.prepare.fusions.scores import scale_factor
 
 
@@ -43,16 +44,26 @@ class Heads:
     turn: rotary.Rotary | None = None
     """The rotary embedding of `inner`."""
     inner: Heads | None = None
+    stretches: tuple[Stretch, ...] = ()
+    """The axes on which the original may broadcast it."""
 
     @property
     def sizes(self) -> Mapping[str, Dim]:
-        return self.stops[0].layout.sizes
+        """As the fused op sees them."""
+        return {**self.stops[0].layout.sizes, **{each.letter: each.size for each in self.stretches}}
 
     def best_stop(self, spelt: str) -> Stop:
-        wanted = Layout.of(spelt, self.sizes)
+        wanted = Layout.of(spelt, self.stops[0].layout.sizes)
         return min(
             reversed(self.stops), key=lambda stop: (needs_transpose(stop.layout, wanted), not stop.layout.is_as(spelt))
         )
+
+    def stretched_by(self, stretch: Stretch) -> Heads:
+        stretches = (*self.stretches, stretch)
+        if stretch.letter == "H":  # one head for all is the smallest of groups
+            return Heads(self.stops, grouped=self, stretches=stretches)
+        # No op can take over a cache or a rotary embedding that lies before the Expand.
+        return Heads(self.stops, grouped=self.grouped and self.grouped.stretched_by(stretch), stretches=stretches)
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,11 @@ class Operand:
     spelt: str
     turn: rotary.Rotary | None = None
     repeats: int = 1
+    stretches: tuple[Stretch, ...] = ()
+
+    @property
+    def is_stretched(self) -> bool:
+        return bool(self.stretches)
 
     @property
     def transposes(self) -> bool:
@@ -70,7 +86,11 @@ class Operand:
 
     @property
     def is_as_it_stands(self) -> bool:
-        return self.stop.layout.is_as(self.spelt) and self.turn is None and self.repeats == 1
+        return self.stop.layout.is_as(self.spelt) and self.turn is None and self.repeats == 1 and not self.stretches
+
+    def stretched(self, out: Emitter, name: str) -> str:
+        """A tensor whose leading axes are the operand's, repeated where the original broadcasts the operand."""
+        return expanded(out, name, self.spelt, self.stretches)
 
     def emit(self, out: Emitter, rotary_op: str) -> str:
         sizes = self.stop.layout.sizes
@@ -82,7 +102,7 @@ class Operand:
             assert isinstance(sizes["D"], int)
             tiled = out.op("Tile", out.reshape(name, [0, 0, -1, sizes["D"]]), out.ints([1, 1, 1, self.repeats]))
             name = out.reshape(tiled, [0, 0, -1])
-        return name
+        return self.stretched(out, name)
 
 
 def flat(heads: Heads, *, turning: bool) -> Operand:
@@ -92,11 +112,11 @@ def flat(heads: Heads, *, turning: bool) -> Operand:
         return replace(flat(heads.grouped, turning=turning), repeats=repeats)
     if turning and heads.turn and heads.inner and heads.stops[-1].is_private:
         return Operand(heads.inner.best_stop(FLAT), FLAT, heads.turn)
-    return Operand(heads.best_stop(FLAT), FLAT)
+    return Operand(heads.best_stop(FLAT), FLAT, stretches=heads.stretches)
 
 
 def split(heads: Heads) -> Operand:
-    return Operand(heads.best_stop(SPLIT), SPLIT)
+    return Operand(heads.best_stop(SPLIT), SPLIT, stretches=heads.stretches)
 
 
 def follow(view: View, stop: Stop, readers: tuple[Node, ...], *, may_scale: bool = True) -> Heads:

@@ -1,0 +1,87 @@
+"""Repeating an operand along an axis on which the original only broadcasts it, since the fused ops do not.
+
+One encoder row under several beams is the common case. Whether an axis has size 1 shows only at run time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+from amp.graph.nodes import Node, Scope
+from amp.graph.shapes.dims import Dim, alternatives
+from amp.graph.shapes.symbolic import symbolic
+from amp.graph.view import View
+from amp.prepare.editing import Emitter
+from amp.prepare.match import Obstacle
+
+
+class TensorAxis(NamedTuple):
+    tensor: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Stretch:
+    letter: str
+    """The axis, as layouts spell it."""
+    size: Dim
+    measured_at: tuple[TensorAxis, ...] = ()
+    """Unless the size is a number: the axes that give it, when they are broadcast with the operand's own."""
+
+
+def stretch(view: View, letter: str, own: Dim, wanted: Dim, reader: Node) -> Stretch:
+    """From the size that an operand has to the one that it is broadcast to, for a node that replaces `reader`."""
+    if isinstance(wanted, int):
+        return Stretch(letter, wanted)
+    others = (alternatives(wanted) - alternatives(own)) or alternatives(wanted)
+    return Stretch(letter, wanted, tuple(sorted(_first_axis(view, size, reader) for size in others)))
+
+
+def expanded(out: Emitter, name: str, spelt: str, stretches: Sequence[Stretch]) -> str:
+    """The tensor, whose axes are as spelt, at the full sizes. Layers that stretch one tensor share the result."""
+    by_letter = {each.letter: each for each in stretches}
+
+    def make() -> str:
+        sizes = [_size(out, by_letter[axis]) if axis in by_letter else out.ints([1]) for axis in spelt.split()]
+        return out.op("Expand", name, out.op("Concat", *sizes, axis=0))
+
+    return out.shared(("stretched", name, *stretches), make) if stretches else name
+
+
+def _size(out: Emitter, wanted: Stretch) -> str:
+    if isinstance(wanted.size, int):
+        return out.ints([wanted.size])
+
+    def broadcast(first: str, second: str) -> str:
+        return out.op("Where", out.op("Equal", first, out.ints([1])), second, first)
+
+    return out.shared(wanted, lambda: reduce(broadcast, [out.sizes(name, [axis]) for name, axis in wanted.measured_at]))
+
+
+def _first_axis(view: View, size: Dim, reader: Node) -> TensorAxis:
+    """A later tensor of that size might be one that a fusion removes, and reading its shape would keep it."""
+    visible = set(_enclosing(reader.scope))
+    for scope, place in view.once(_axes_by_size).get(size, ()):
+        if scope in visible:
+            return place
+    raise Obstacle("its queries, keys, values and mask only broadcast, to a size that no tensor before it has")
+
+
+def _enclosing(scope: Scope) -> Iterator[Scope]:
+    yield scope
+    if scope.owner:
+        yield from _enclosing(scope.owner.scope)
+
+
+def _axes_by_size(view: View) -> dict[Dim, list[tuple[Scope, TensorAxis]]]:
+    """In the order in which the tensors are made."""
+    values = [(scope, value.name) for scope in view.scopes for value in scope.graph.input]
+    values += [(node.scope, name) for node in view.nodes if not node.bodies for name in node.outputs]
+    found: dict[Dim, list[tuple[Scope, TensorAxis]]] = {}
+    for scope, name in values:
+        for axis, size in enumerate(symbolic(view).shapes.get(name, ())):
+            found.setdefault(size, []).append((scope, TensorAxis(name, axis)))
+    return found
