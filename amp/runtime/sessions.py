@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import tempfile
 import threading
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from amp.files import no_temporary_space
 from amp.model.blobs import FileSpan
@@ -17,11 +18,12 @@ from amp.runtime import worker
 from amp.runtime.limits import Pace, run_allowance
 from amp.runtime.providers import CPU
 from amp.runtime.serving import Load
-from amp.runtime.worker import RunError
+from amp.runtime.worker import Crashed, Hung, RunError
 from amp.samples.spool import Values
 
-__all__ = ["CPU", "RunError", "Runtime", "Session", "open_session", "start_worker"]
+__all__ = ["CPU", "RunError", "Runtime", "Session", "open_session", "staged", "start_worker"]
 
+_Answer = TypeVar("_Answer")
 _FRESH_WORKER_AFTER_BYTES = 1 << 28  # only its exit makes a process give back all that a large model took
 _SHORT_REQUEST_SECONDS = 60.0
 
@@ -48,7 +50,22 @@ class Session:
         self.seconds = 0.0
         """How long the last run took in onnxruntime, without the way to the worker and back."""
 
-    def load(self) -> worker.Worker:
+    def load(self) -> None:
+        self._twice(self._loaded)
+
+    def _twice(self, request: Callable[[], _Answer]) -> _Answer:
+        """The system or a user may kill a worker at any time, so a death counts against a model only if it repeats."""
+        try:
+            return request()
+        except Crashed as first:
+            if self._original:  # nothing is blamed for it: the run ends with an error
+                raise
+            try:
+                return request()
+            except Hung:
+                raise first from None
+
+    def _loaded(self) -> worker.Worker:
         if self._closed:
             raise RunError("the session is closed")
         if self._worker and self._worker.alive:
@@ -65,7 +82,7 @@ class Session:
     def run(self, feeds: Values) -> Values:
         with self._turn:
             limit = self._allowance.given(self._reference_pace.run)
-            reply = self.load().ask("run", feeds, doing="running the model", limit=limit)
+            reply = self._twice(lambda: self._loaded().ask("run", feeds, doing="running the model", limit=limit))
             self.seconds = reply.seconds
             if self._original:
                 self._runtime.pace.run = max(reply.seconds, self._runtime.pace.run or 0)
@@ -73,7 +90,8 @@ class Session:
 
     def cpu_nodes(self) -> tuple[str, ...]:
         with self._turn:
-            return tuple(self.load().ask("cpu_nodes", doing="listing nodes", limit=_SHORT_REQUEST_SECONDS).value)
+            limit = _SHORT_REQUEST_SECONDS
+            return tuple(self._twice(lambda: self._loaded().ask("cpu_nodes", doing="listing nodes", limit=limit)).value)
 
     def close(self) -> None:
         used, self._worker, self._closed = self._worker, None, True
@@ -100,7 +118,7 @@ def open_session(
     The times of an `original` set the time limits of later sessions on this runtime.
     """
     with ExitStack() as stack:
-        content, folder, temporary = _staged(model, stack)
+        content, folder, temporary = staged(model, stack)
         load = Load(
             content=content,
             provider=runtime.provider,
@@ -128,7 +146,7 @@ def _purpose(runtime: Runtime) -> Hashable:
     return runtime.provider, runtime.custom_ops, Path.cwd()
 
 
-def _staged(model: Model, stack: ExitStack) -> tuple[bytes, Path | None, bool]:
+def staged(model: Model, stack: ExitStack) -> tuple[bytes, Path | None, bool]:
     """The model's bytes, the folder from which onnxruntime maps its weights, and whether that is temporary."""
     blobs = [blob for _, blob in model.detached()]
     if not blobs:

@@ -16,14 +16,14 @@ import numpy as np
 
 from amp.model.formats import Array
 from amp.samples.spool import Values
+from amp.verification.scales import LEAST_CHANCE
 from amp.verification.selection import ChosenRows
 
 BOX = 4  # columns
-_SAME_ROW = 0.1  # of a column's largest value: rows that differ by more in any column are different detections
+SAME_ROW = 0.1  # of a column's largest value: rows that differ by more in any column are different detections
 _IN_PLACE = 0.01  # rows this close need no search
 _CONFIDENT = 0.25  # of the best score on any sample; weaker rows are not counted as boxes
 _LEAST_BOX = 0.05  # nor are rows below this score
-_LEAST_SCORE = 0.01
 _MOST_TIES = 2  # rows
 _MOST_SEARCHED = 2000  # rows; if more have moved, they are compared where they are
 
@@ -91,6 +91,11 @@ def find_layout(values: Values, names: Sequence[str], *, chosen: bool) -> BoxLay
     return layout if layout.fits(values) else None
 
 
+def least_confident(best: float) -> float:
+    """The score from which a row counts as a box, given the best score on any sample."""
+    return max(_CONFIDENT * best, _LEAST_BOX)
+
+
 def beyond_ties(boxes: int, matched: int) -> float:
     """The share of boxes that are lost, if that is most of them: no near tie explains so much."""
     return 1 - matched / boxes if boxes - matched > max(matched, _MOST_TIES) else 0.0
@@ -114,7 +119,7 @@ class Detections:
         below, above, fractions = np.max(extremes, 0)
         self._ids = fractions == 0
         self._scores = self._score_columns((below == 0) & (above <= 1) & ~self._ids)
-        self._best = max(float(above[self._scores].max()), _LEAST_SCORE) if self._scores.any() else 1.0
+        self._best = max(float(above[self._scores].max()), LEAST_CHANCE) if self._scores.any() else 1.0
         self._sizes = np.where(self._scores, self._best, np.maximum(np.maximum(below, above), 1e-30))
 
     def match(self, expected: Values, actual: Values, leads: Array | None, riders: Sequence[str]) -> Pairing | None:
@@ -132,7 +137,7 @@ class Detections:
             lead = None if leads is None else leads.reshape(len(want), -1)[item]
             our_worth, their_worth = self._worth(ours, lead), self._worth(theirs, lead)
             first, second = self._pairs(ours, theirs)
-            confident = self._score(ours) >= max(_CONFIDENT * self._best, _LEAST_BOX)
+            confident = self._score(ours) >= least_confident(self._best)
             boxes, matched = boxes + int(confident.sum()), matched + int(confident[first].sum())
             # Two different rows of little worth may lie near each other. That must cost no more than losing both.
             worth = np.maximum(our_worth[first], their_worth[second])
@@ -209,14 +214,14 @@ class Detections:
         partner = np.full(len(ours), -1)
         settled = np.flatnonzero(in_place <= _IN_PLACE)
         if not self._may_move or max(len(ours), len(theirs)) - len(settled) > _MOST_SEARCHED:
-            settled = np.flatnonzero(in_place <= _SAME_ROW)
+            settled = np.flatnonzero(in_place <= SAME_ROW)
             return settled, settled
         partner[settled] = settled
         free = np.delete(np.arange(len(theirs)), settled)
         candidates = []
         for row in np.flatnonzero(partner < 0):
             distances = self._distance(ours[row], theirs[free])
-            candidates += [(distances[near], row, free[near]) for near in np.flatnonzero(distances <= _SAME_ROW)]
+            candidates += [(distances[near], row, free[near]) for near in np.flatnonzero(distances <= SAME_ROW)]
         taken = set()
         for _, row, other in sorted(candidates):
             if partner[row] < 0 and other not in taken:

@@ -14,8 +14,10 @@ from amp.samples.spool import Values
 from amp.verification.error import arrays_in
 from amp.verification.expected import Expected
 from amp.verification.findings import OutputCheck
+from amp.verification.scales import MANY
 
 _MANY = 512  # values; so many that are all the same are a blank picture, or the like
+_NEAR = 0.1
 _HELPERS = ("mask", "position", "token_type")
 
 
@@ -57,6 +59,30 @@ def idle_samples(samples: Samples, expected: Expected, state: Collection[str]) -
     yield from (f"output {name!r} is empty on every sample" for name in expected.floats if name in empty)
     if silent and not empty and not blank:
         yield "the samples exercise next to nothing: the original gives only zeros on them"
+
+
+def barely_differ(samples: Samples) -> bool:
+    """Whether all rows of all samples are next to the first, as the frames of a still video are."""
+    first, rows = samples[0], 0
+    for index in range(len(samples)):
+        for name, value in samples[index].items():
+            like = first.get(name)
+            if not (isinstance(value, np.ndarray) and isinstance(like, np.ndarray) and _is_near(value, like)):
+                return False
+            rows = max(rows, index + (len(value) if value.ndim > 1 else 1))
+    return rows > 1
+
+
+def _is_near(values: Array, like: Array) -> bool:
+    """Whether each row lies far nearer to the other's first row than the values in that lie to each other."""
+    values, like = np.atleast_2d(values, like)
+    if values.shape[1:] != like.shape[1:] or not (values.size and like.size):
+        return values.shape == like.shape
+    if like.dtype.kind != "f" or like[0].size < MANY:
+        return bool((values == like[0]).all())
+    with np.errstate(all="ignore"):
+        gaps, pattern = np.abs(values - like[0]), np.abs(like[0] - np.median(like[0]))
+        return not gaps.any() or bool(np.median(gaps) < _NEAR * np.median(pattern))
 
 
 def no_detections(checks: Iterable[OutputCheck]) -> Iterator[str]:

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from amp.choices import OutputKind
 from amp.model.formats import Array
+from amp.verification import rules
+from amp.verification.criteria import Bound
+from amp.verification.findings import Figure
 from amp.verification.kinds import Reading
 from amp.verification.masks import far_error, far_values
-from amp.verification.parts import Parts, Sums
+from amp.verification.pieces import cut_out
 from amp.verification.scales import Scales
+from amp.verification.whole_numbers import WholeNumbers
 
-_CENTRED_FROM = 16
-_ONE_POSITION = 4  # times the tolerance; the worst of many positions is well above their average
 _SCORES = (OutputKind.TENSOR, OutputKind.LOGITS, OutputKind.PROBABILITIES)
+_CLEAR_WINNER = 4  # times the size of the scores
 
 
 @dataclass(frozen=True)
 class Difference:
-    error: float
-    part: str | None = None
-    """Where the error is largest, such as "channel 4 of axis 1"; None for the tensor as a whole."""
+    figures: tuple[Figure, ...] = ()
+    """A rule may come several times, once for each piece."""
     max_abs: float = 0.0
     cosine: float | None = None
     decibels: float | None = None
@@ -38,10 +41,55 @@ class Difference:
     broken: str | None = None
     """What fails it under any tolerance."""
 
+    @property
+    def error(self) -> float:
+        sizes = (figure.value for figure in self.figures if figure.rule == "size")
+        return math.inf if self.broken else max(sizes, default=0.0)
 
-class _Found(NamedTuple):
-    error: float
-    part: str | None = None
+
+class Yardstick:
+    """What the original's results on all samples tell of one output, piece by piece."""
+
+    def __init__(self, reading: Reading, *, varies: bool = True) -> None:
+        self.reading = reading
+        self.scales = [Scales(reading, piece, varies=varies) for piece in range(len(reading.chances))]
+        self.whole = [WholeNumbers(reading, piece) for piece in range(len(self.scales))]
+        self.sums_to_one = all(reading.chances)
+        """Whether the last axis holds a distribution."""
+
+    def learn(self, value: Any, labels: Array | None = None) -> None:
+        """Take in one of the output's values, with the labels of its pieces."""
+        for array in arrays_in(value):
+            if array.size and array.dtype.kind == "f":
+                self._learn(np.atleast_1d(array.astype(np.float64)), labels)
+        for scales in self.scales:
+            scales.around = self.loudest
+
+    @property
+    def loudest(self) -> float:
+        return max(scales.loudest for scales in self.scales)
+
+    @property
+    def peak(self) -> float:
+        return max(scales.peak for scales in self.scales)
+
+    def pieces(self, labels: Array | None) -> Iterator[tuple[int, Callable[[Array], Array]]]:
+        """Each piece that has values, with a function that takes it from the output. A lone axis becomes a column."""
+        for piece in [0] if labels is None else np.unique(labels).tolist():
+            take = np.asarray if labels is None else cut_out(labels, piece)
+            yield piece, lambda tensor, take=take: _as_table(take(tensor))  # type: ignore[misc]
+
+    def _learn(self, tensor: Array, labels: Array | None) -> None:
+        far = far_values(tensor)
+        tensor = tensor if far is None else np.where(far, 0, tensor)
+        self.sums_to_one = self.sums_to_one and tensor.shape[-1] > 1 and np.allclose(tensor.sum(-1), 1, atol=1e-3)
+        for piece, take in self.pieces(labels):
+            self.scales[piece].learn(take(tensor))
+            self.whole[piece].learn(take(tensor))
+
+
+def _as_table(tensor: Array) -> Array:
+    return tensor[:, None] if tensor.ndim == 1 else tensor
 
 
 def arrays_in(value: Any) -> list[Array]:
@@ -60,21 +108,22 @@ def is_float(value: Any) -> bool:
 def compare(
     reference: Any,
     converted: Any,
-    scales: Scales | None = None,
+    yardstick: Yardstick | None = None,
     labels: Array | None = None,
-    elementwise: tuple[float, float] | None = None,
+    bound: Bound = Bound(None),  # noqa: B008
 ) -> list[Difference]:
-    """One difference for each tensor of an output. Without `scales`, it is a plain tensor with one sample."""
+    """One difference for each tensor of an output. Without a `yardstick`, it is a plain tensor with one sample.
+
+    Where the bound has no tolerance, the rules set no limit, and only the size of the error is measured.
+    """
     if change := _changed_structure(reference, converted):
-        return [Difference(math.inf, broken=change)]
-    expected = arrays_in(reference)
-    if scales is None:
-        scales = Scales(Reading())
-        for array in expected:
-            scales.learn(array)
+        return [Difference(broken=change)]
+    if yardstick is None:
+        yardstick = Yardstick(Reading())
+        yardstick.learn(reference)
     with np.errstate(all="ignore"):
-        pairs = zip(expected, arrays_in(converted), strict=True)
-        return [_compare(first, second, scales, labels, elementwise) for first, second in pairs]
+        pairs = zip(arrays_in(reference), arrays_in(converted), strict=True)
+        return [_compare(first, second, yardstick, labels, bound) for first, second in pairs]
 
 
 def _changed_structure(reference: Any, converted: Any) -> str | None:
@@ -99,139 +148,80 @@ def _structure(value: Any) -> str:
     return "a tensor of floats" if is_float(value) else f"a tensor of {np.asarray(value).dtype.name}"
 
 
-def _compare(
-    expected: Array, actual: Array, scales: Scales, labels: Array | None, elementwise: tuple[float, float] | None
-) -> Difference:
+def _compare(expected: Array, actual: Array, yardstick: Yardstick, labels: Array | None, bound: Bound) -> Difference:
     if expected.shape != actual.shape:
-        return Difference(math.inf, broken=f"has shape {list(actual.shape)}, not {list(expected.shape)}")
+        return Difference(broken=f"has shape {list(actual.shape)}, not {list(expected.shape)}")
     if not expected.size:
-        return Difference(0.0)
+        return Difference()
     if expected.dtype.kind != "f":
         gap = np.abs(expected.astype(float) - actual.astype(float)).max() if expected.dtype.kind in "iub" else 0
-        return Difference(float(np.mean(expected != actual)), max_abs=float(gap))
+        return Difference((Figure("size", float(np.mean(expected != actual))),), max_abs=float(gap))
 
     want, got = np.atleast_1d(expected.astype(np.float64)), np.atleast_1d(actual.astype(np.float64))
-    far = far_values(want)
+    far, reading = far_values(want), yardstick.reading
     if (far is not None or not np.isfinite(got).all()) and (broken := _changed_finiteness(want, got)):
         return broken
-    found, rows, agreeing = _top1(want, got, scales)
+    added, rows, agreeing = _top1(want, got, yardstick)
     excess = far_gap = 0.0
     if far is not None:
         finite = far & np.isfinite(want)
-        huge = far_error(want[finite], got[finite], scales.reading.mask_levels)
-        if huge:
+        if huge := far_error(want[finite], got[finite], reading.mask_levels):
             gaps = np.abs(got - want)[finite]
-            far_gap, excess = float(gaps.max()), _excess(want[finite], gaps, elementwise)
-        found = _worst(found, _Found(huge, "its huge negative values"))
+            far_gap, excess = float(gaps.max()), _excess(want[finite], gaps, bound.elementwise)
+            added.append(Figure("masks", huge, part="its huge negative values"))
         want, got = np.where(far, 0, want), np.where(far, 0, got)
+
     change = got - want
-    max_abs = max(float(change.max()), -float(change.min()))
-    if max_abs:
-        found = _worst(_by_parts(want, change, scales, labels), _centred(want, change, far, scales), found)
-        excess = max(excess, _excess(want, change, elementwise))
-    exact = scales.exact(want.shape, labels) if max_abs else None
-    difference = Difference(
-        error=found.error,
-        part=found.part,
-        max_abs=max(max_abs, far_gap),
+    figures, inexact = [], []
+    for piece, take in yardstick.pieces(labels):
+        ours, wrong, scales = take(want), take(change), yardstick.scales[piece]
+        found = [rules.size(ours, wrong, scales)]
+        if bound.tolerance is not None:
+            is_mask = None if far is None else take(far)
+            found += rules.by_parts(ours, wrong, is_mask, scales, is_logits=reading.kind is OutputKind.LOGITS)
+        figures += found if labels is None else [_within(figure, reading.packing.sources[piece]) for figure in found]
+        inexact.append(yardstick.whole[piece].changes(wrong))
+    changed = np.concatenate(inexact)
+    return Difference(
+        figures=(*figures, *added),
+        max_abs=max(float(change.max()), -float(change.min()), far_gap),
+        cosine=_cosine(want, got, reading.kind),
+        decibels=_decibels(want, change, yardstick),
         rows=rows,
         agreeing_rows=agreeing,
-        inexact=float(np.mean(change[exact] != 0)) if exact is not None and exact.any() else 0.0,
-        excess=excess,
+        inexact=float(changed.mean()) if changed.size else 0.0,
+        excess=max(excess, _excess(want, change, bound.elementwise)),
     )
-    return replace(difference, cosine=_cosine(want, got, scales), decibels=_decibels(want, change, scales))
 
 
 def _changed_finiteness(want: Array, got: Array) -> Difference | None:
     same = (want == got) | (np.isnan(want) & np.isnan(got))
     if new := int(np.count_nonzero(~np.isfinite(got) & ~same)):
-        return Difference(math.inf, max_abs=math.inf, new_nonfinite=new, broken=f"has {new} new NaN or inf values")
+        return Difference(max_abs=math.inf, new_nonfinite=new, broken=f"has {new} new NaN or inf values")
     if lost := int(np.count_nonzero(~np.isfinite(want) & ~same)):
-        return Difference(math.inf, max_abs=math.inf, broken=f"is finite in {lost} places where the original is not")
+        return Difference(max_abs=math.inf, broken=f"is finite in {lost} places where the original is not")
     return None
 
 
-def _worst(*found: _Found) -> _Found:
-    return max(found, key=lambda each: each.error)
+def _within(figure: Figure, piece: str) -> Figure:
+    return replace(figure, part=", in ".join(filter(None, [figure.part, f"the piece {piece!r}"])))
 
 
-def _by_parts(want: Array, change: Array, scales: Scales, labels: Array | None) -> _Found:
-    """The largest relative error of a piece, or of a row or a channel within one."""
-    if not scales.peak and not scales.chances.any():
-        return _Found(float(np.abs(change).max()))
-    parts, squares, changes = Parts(want.shape, labels, scales.pieces), np.square(want), np.square(change)
-
-    def worst_slice(sums: Sums, scale: Array, axis: int | None, noun: str) -> _Found:
-        count, wrong = np.maximum(sums.count, 1), parts.total(changes, axis)
-        # Even where all slices are equally good, the worst of many short ones looks this much worse.
-        luck = 1 + np.sqrt(2 * math.log(count.shape[1]) / count)
-        as_chances = np.sqrt(wrong / np.maximum(sums.squares, scales.largest_chance**2))
-        errors = np.where(scales.chances, as_chances, np.sqrt(wrong / count) / scale / luck)
-        piece, position = np.unravel_index(np.argmax(errors), errors.shape)
-        places = [] if axis is None else [noun.format(position)]
-        places += [] if labels is None else [f"the piece {scales.reading.packing.sources[piece]!r}"]
-        return _Found(float(errors[piece, position]), ", in ".join(places) or None)
-
-    sums = parts.sums(want, squares, None)
-    of_pieces = scales.of_slices(sums, None)
-    found = [worst_slice(sums, of_pieces, None, "")]
-    if want.ndim > 1 and len(want) > 1:
-        sums = parts.sums(want, squares, 0)
-        found.append(worst_slice(sums, scales.of_slices(sums, 0), 0, "row {}"))
-    for axis in scales.channel_axes(want.shape):
-        sums = parts.sums(want, squares, axis)
-        found.append(worst_slice(sums, scales.of_channels(sums, axis, of_pieces), axis, f"channel {{}} of axis {axis}"))
-    return _worst(*found)
-
-
-def _centred(want: Array, change: Array, far: Array | None, scales: Scales) -> _Found:
-    """Logits may average -68, and plain L2 would pass a model that gave only that mean."""
-    if want.shape[-1] < _CENTRED_FROM or scales.chances.any():
-        return _Found(0.0)
-    counts = want.shape[-1] if far is None else np.maximum((~far).sum(-1), 1)
-
-    def spread(values: Array) -> Array:
-        """Each vector's squared norm once it has lost its mean, with a row for each row of the batch."""
-        vectors = np.maximum(np.einsum("...i,...i->...", values, values) - values.sum(-1) ** 2 / counts, 0)
-        return np.asarray(np.reshape(vectors, (len(want) if want.ndim > 1 else 1, -1)))
-
-    signal, wrong = spread(want), spread(change)
-    # What is constant up to fp32's own noise holds no signal to compare with.
-    if signal.sum() <= 1e-12 * np.vdot(want, want):
-        return _Found(0.0)
-    floor = want.size * float(scales.floor.min()) ** 2
-    found = _Found(math.sqrt(wrong.sum() / max(signal.sum(), floor)))
-    if scales.reading.kind is not OutputKind.LOGITS or signal.size == 1:
-        return found
-    rows = np.sqrt(wrong.sum(1) / np.maximum(signal.sum(1), 0.01 * signal.sum(1).mean()))
-    # A decoder's caller reads one position alone, so a long prompt must not hide its error.
-    positions = np.sqrt(wrong / np.maximum(signal, 0.01 * signal.mean())).max(0) / _ONE_POSITION
-    return _worst(
-        found,
-        _Found(float(rows.max()), f"row {rows.argmax()}" if len(rows) > 1 else None),
-        _Found(float(positions.max()), f"position {positions.argmax()}"),
-    )
-
-
-def _top1(want: Array, got: Array, scales: Scales) -> tuple[_Found, int, int]:
-    """How clearly a changed winner had lost in the original, the number of rows, and how many keep theirs."""
-    reading = scales.reading
-    if want.ndim > 3 or want.shape[-1] < 2 or reading.kind not in _SCORES or reading.is_state:
-        return _Found(0.0), 0, 0
-    chosen = got.argmax(-1)
-    changed = np.asarray(want.argmax(-1) != chosen)
-    found = _Found(0.0)
-    if changed.any() and (reading.kind is OutputKind.LOGITS or scales.sums_to_one):
-        rows, picks = want[changed], np.asarray(chosen)[changed][:, None]
-        best = rows.max(-1)
-        lead = best - np.take_along_axis(rows, picks, -1)[:, 0]
-        if scales.sums_to_one:  # a reversal counts as far as both models are sure of their choice
-            theirs = got[changed]
-            clarity = lead * (theirs.max(-1) - np.take_along_axis(theirs, rows.argmax(-1)[:, None], -1)[:, 0])
-        else:  # beside the winner's height above the crowd, which a mask's values do not move
-            clarity = lead / np.maximum(best - np.median(np.maximum(rows, best[:, None] - 100), -1), 1)
-        found = _Found(float(np.nan_to_num(clarity, posinf=1).max()), "its top-1 choice")
-    return found, changed.size, changed.size - int(np.count_nonzero(changed))
+def _top1(want: Array, got: Array, yardstick: Yardstick) -> tuple[list[Figure], int, int]:
+    """The rule for what may be scores, the number of vectors, and how many of them keep their winner."""
+    reading = yardstick.reading
+    if want.ndim > 3 or want.shape[-1] < 2 or reading.is_state or reading.kind is OutputKind.DETECTIONS:
+        return [], 0, 0
+    want, got = np.atleast_2d(want, got)
+    kept, figures = want.argmax(-1) == got.argmax(-1), []
+    if yardstick.sums_to_one:
+        figures = [rules.top1(want[~kept], got[~kept], None)]
+    elif reading.kind is OutputKind.LOGITS or reading.may_be_scores:
+        height = _CLEAR_WINNER * yardstick.loudest or 1
+        if reading.kind is OutputKind.LOGITS:  # these have a known unit
+            height = min(height, 1)
+        figures = [rules.top1(want[~kept], got[~kept], height)]
+    return (figures, kept.size, int(np.count_nonzero(kept))) if reading.kind in _SCORES else (figures, 0, 0)
 
 
 def _excess(want: Array, change: Array, elementwise: tuple[float, float] | None) -> float:
@@ -241,21 +231,21 @@ def _excess(want: Array, change: Array, elementwise: tuple[float, float] | None)
     return float((gaps / (atol + rtol * np.abs(want)))[gaps > 0].max(initial=0))
 
 
-def _cosine(want: Array, got: Array, scales: Scales) -> float | None:
+def _cosine(want: Array, got: Array, kind: OutputKind) -> float | None:
     """Of the whole tensor; for embeddings, of the worst vector."""
-    width = want.shape[-1] if scales.reading.kind is OutputKind.EMBEDDINGS else want.size
+    width = want.shape[-1] if kind is OutputKind.EMBEDDINGS else want.size
     first, second = want.reshape(-1, width), got.reshape(-1, width)
     lengths = np.sqrt(np.einsum("ij,ij->i", first, first) * np.einsum("ij,ij->i", second, second))
     cosines = (np.einsum("ij,ij->i", first, second) / lengths)[lengths > 0]
     return float(cosines.min()) if cosines.size else None
 
 
-def _decibels(want: Array, change: Array, scales: Scales) -> float | None:
+def _decibels(want: Array, change: Array, yardstick: Yardstick) -> float | None:
     """The signal-to-noise ratio of sound, or the peak signal-to-noise ratio of a picture."""
-    if scales.reading.kind is OutputKind.AUDIO:
-        signal = max(np.mean(np.square(want)), scales.floor.max() ** 2)
-    elif scales.reading.kind is OutputKind.IMAGE:
-        signal = max(scales.peak, float(np.ptp(want))) ** 2
+    if yardstick.reading.kind is OutputKind.AUDIO:
+        signal = max(float(np.mean(np.square(want))), *(scales.floor**2 for scales in yardstick.scales))
+    elif yardstick.reading.kind is OutputKind.IMAGE:
+        signal = max(yardstick.peak, float(np.ptp(want))) ** 2
     else:
         return None
     noise = np.mean(np.square(change))

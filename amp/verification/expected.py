@@ -13,15 +13,14 @@ from amp.choices import OutputKind
 from amp.graph.patterns.state import Pair
 from amp.graph.view import View
 from amp.model.builder import Builder, Names
-from amp.model.formats import Array
 from amp.model.model import Model
 from amp.samples.spool import Spool, Values
 from amp.verification.criteria import Criteria
-from amp.verification.detections import BOX, BoxLayout, Detections, find_layout
-from amp.verification.error import arrays_in, is_float
+from amp.verification.detections import BOX, BoxLayout, Detections, Pairing, find_layout
+from amp.verification.error import Yardstick, is_float
 from amp.verification.kinds import read_output
 from amp.verification.pieces import add_labels
-from amp.verification.scales import Scales
+from amp.verification.queries import Queries, find_queries
 from amp.verification.selection import ChosenRows, find_selection, leads
 
 _LEADS = "\0leads"
@@ -65,6 +64,8 @@ class Expected:
     def __init__(self, guide: Guide, beside: Expected | None = None) -> None:
         """For steps over state, `beside` holds the results on the samples, which count for the scales too."""
         self.guide, self._beside = guide, beside
+        self.varies = True
+        """False if the inputs barely differ, so that the spread of the results tells nothing."""
         self._spool = Spool()
 
     def __len__(self) -> int:
@@ -76,10 +77,23 @@ class Expected:
     def append(self, results: Values) -> None:
         self._spool.append(self.guide.compact(results))
 
-    def with_aids(self, index: int) -> tuple[Values, Array | None]:
-        """The outputs and their labels, and the lead of each row that a TopK chose."""
-        kept = self._spool[index]
-        return kept, kept.get(_LEADS)
+    def paired(self, index: int, actual: Values) -> tuple[Values, Values, Pairing | None]:
+        """The outputs with their labels, and another model's, with a detector's rows made comparable."""
+        expected, match = self._spool[index], None
+        if self.detections:
+            labels = self.guide.labels
+            riders = [labels[name] for name in self.detections.layout.names if name in labels]
+            match = self.detections.match(expected, actual, expected.get(_LEADS), riders)
+        elif self._queries:
+            match = self._queries.match(expected, actual)
+        return (match.expected, match.actual, match) if match else (expected, actual, None)
+
+    @property
+    def boxes(self) -> tuple[str, ...]:
+        """The outputs that hold detections."""
+        if self.detections:
+            return self.detections.layout.names
+        return self._queries.names[:1] if self._queries else ()
 
     @cached_property
     def floats(self) -> dict[str, bool]:
@@ -87,18 +101,26 @@ class Expected:
         return {name: is_float(value) for name, value in self[0].items()}
 
     @cached_property
-    def scales(self) -> dict[str, Scales]:
-        detections = self.detections.layout.names if self.detections else ()
-        scales = {}
+    def yardsticks(self) -> dict[str, Yardstick]:
+        yardsticks = {}
         for name, reading in self.guide.readings.items():
-            kind = OutputKind.DETECTIONS if name in detections else reading.kind
-            scales[name] = Scales(replace(reading, kind=kind))
-        samples = len(self._beside or self)
-        for index, kept in enumerate(self._all()):
-            for name in scales.keys() & kept.keys():
-                for array in arrays_in(kept[name]):
-                    scales[name].learn(array, kept.get(self.guide.labels.get(name, "")), is_sample=index < samples)
-        return scales
+            chances = reading.chances
+            if name in self.boxes and self._queries:  # a Sigmoid keeps them inside the picture
+                chances = (False,) * len(chances)
+            kind = OutputKind.DETECTIONS if name in self.boxes else reading.kind
+            yardsticks[name] = Yardstick(replace(reading, kind=kind, chances=chances), varies=self.varies)
+        for kept in self._all():
+            for name in yardsticks.keys() & kept.keys():
+                yardsticks[name].learn(kept[name], kept.get(self.guide.labels.get(name, "")))
+        return yardsticks
+
+    @cached_property
+    def _queries(self) -> Queries | None:
+        readings = self.guide.readings
+        names = () if self.detections else find_queries(self[0], readings, self.guide.told)
+        return (
+            Queries(names[0], names[1], self._all(), are_logits=not all(readings[names[1]].chances)) if names else None
+        )
 
     @cached_property
     def detections(self) -> Detections | None:

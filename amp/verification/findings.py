@@ -8,13 +8,25 @@ from amp.choices import Origin, OutputKind, Verdict
 
 
 @dataclass(frozen=True)
+class Figure:
+    """What one rule measured, at its worst."""
+
+    rule: str
+    value: float
+    limit: float | None = None
+    sample: int = 0
+    part: str | None = None
+    """Where, such as "channel 4 of axis 1"; None for the output as a whole."""
+
+
+@dataclass(frozen=True)
 class OutputCheck:
     """One output, at its worst over all samples."""
 
     name: str
     passed: bool
     error: float
-    """Of its worst part; the share of differing elements for integers; inf for a changed shape or new NaN."""
+    """The relative L2 error; the share of differing elements for integers; inf for a changed shape or new NaN."""
     tolerance: float | None
     """None when atol and rtol, or the user's metric, judge in its place."""
     max_abs_error: float
@@ -26,12 +38,14 @@ class OutputCheck:
     """Why it did not pass, as a phrase that follows the output's name."""
     kind: OutputKind = OutputKind.TENSOR
     worst_part: str | None = None
-    """Where the error is largest, such as "channel 4 of axis 1"; None for the output as a whole."""
+    """The part of the first figure that is beyond its limit, or else of the one that comes nearest to it."""
     decibels: float | None = None
     """The signal-to-noise ratio of audio, or the peak signal-to-noise ratio of an image."""
     boxes: int | None = None
     """The original's confident detections, over all samples."""
     matched_boxes: int | None = None
+    figures: tuple[Figure, ...] = ()
+    """One for each rule that applies to a float output. The first, "size", is `error`."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +132,8 @@ class Verification:
     unrun_nodes: int = 0
     """Nodes that work on rounded values and that no sample ran."""
     state: StateCheck | None = None
+    notes: tuple[str, ...] = ()
+    """Errors that are not the conversion's, such as what TF32 costs the original."""
 
     @property
     def problems(self) -> tuple[str, ...]:

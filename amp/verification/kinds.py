@@ -44,6 +44,11 @@ class Reading:
     mask_levels: tuple[float, ...] = ()
     """The magnitudes of the graph's masks that can reach the output."""
     is_state: bool = False
+    is_signal: bool = False
+    """Whether the graph or the user says that it is sound or a picture, whose quiet parts matter less."""
+    is_behind_norm: bool = False
+    may_be_scores: bool = True
+    """Whether its users may pick the largest value of each vector, as far as the graph or the user tells."""
 
 
 def read_output(view: View, name: str, kind: OutputKind | None, fed_back_to: str | None) -> Reading:
@@ -52,13 +57,15 @@ def read_output(view: View, name: str, kind: OutputKind | None, fed_back_to: str
     if fed_back_to in packing.sources:  # a cache: the steps that follow show whether its new piece is good enough
         packing = Packing((name,))
     chances = tuple(source in view.once(_chances) for source in packing.sources)
-    if kind is None:
-        kind = OutputKind.TENSOR if is_state else _inferred(view, name)
-    elif kind is not OutputKind.DETECTIONS:
+    if kind not in (None, OutputKind.DETECTIONS):
         chances = (kind is OutputKind.PROBABILITIES,) * len(chances)
+    known = kind or (OutputKind.TENSOR if is_state else _inferred(view, name))
+    # A name is weak evidence, so it may add a check, and never decides a scale.
+    may_guess = not (kind or is_state or known is OutputKind.PROBABILITIES)
+    guessed = next((each for each, pattern in _NAMES.items() if may_guess and re.search(pattern, name.lower())), None)
     makers = [_makers(view, source) for source in packing.sources]
     return Reading(
-        kind=kind,
+        kind=known if known is OutputKind.LOGITS else guessed or known,
         packing=packing,
         chances=chances,
         from_integers=tuple(bool(nodes) and all(_casts_integers(view, node) for node in nodes) for nodes in makers),
@@ -66,15 +73,15 @@ def read_output(view: View, name: str, kind: OutputKind | None, fed_back_to: str
         summed=tuple(source in view.once(_summed) for source in packing.sources),
         mask_levels=mask_levels(view, name),
         is_state=is_state,
+        is_signal=known in (OutputKind.AUDIO, OutputKind.IMAGE),
+        is_behind_norm=name in view.once(_behind_norms),
+        may_be_scores=known is OutputKind.TENSOR,
     )
 
 
 def _inferred(view: View, name: str) -> OutputKind:
     if name in view.once(_chances):
         return OutputKind.PROBABILITIES
-    for kind, pattern in _NAMES.items():
-        if re.search(pattern, name.lower()):
-            return kind
     same = view.upstream([name], lambda step: _keeps_values(view, step))
     if any(value in view.once(_normed) for value in same):
         return OutputKind.EMBEDDINGS
@@ -162,6 +169,10 @@ def _normed(view: View) -> set[str]:
         if node.op in NORMS or (node.op == "Div" and _is_length(view, node.inputs[1])):
             normed.add(node.outputs[0])
     return normed
+
+
+def _behind_norms(view: View) -> set[str]:
+    return view.downstream(view.once(_normed), lambda step: view.elem(step.source) in FLOAT_TYPES)
 
 
 def _is_length(view: View, name: str) -> bool:

@@ -6,15 +6,18 @@ tensors that hold nothing but the number of their piece. That works for any layo
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 
+import numpy as np
 from onnx import helper
 
 from amp.graph.nodes import Node
 from amp.graph.ops import LOOKUPS, REORDERINGS
 from amp.graph.view import Step, View
 from amp.model.builder import Builder
-from amp.model.formats import FLOAT, FLOAT_TYPES
+from amp.model.formats import FLOAT, FLOAT_TYPES, Array
 
 _MOVE_FIRST_INPUT = REORDERINGS | LOOKUPS | {"Cast", "Slice", "Split", "Expand", "Tile", "Compress"}
 _FIRST_OPSET = 8  # which brought Expand
@@ -67,6 +70,14 @@ def add_labels(out: Builder, packing: Packing, output: str) -> str:
         mirror.output[:] = [labels[name] for name in node.outputs]
     out.graph.output.append(helper.make_tensor_value_info(labels[output], FLOAT, None))
     return labels[output]
+
+
+def cut_out(labels: Array, piece: int) -> Callable[[Array], Array]:
+    """A function that takes one piece from the output: as the block that it fills, or else as a row of values."""
+    inside = labels == piece
+    axes = range(labels.ndim)
+    block = np.ix_(*(inside.any(tuple(other for other in axes if other != axis)) for axis in axes))
+    return itemgetter(block if inside[block].all() else inside)
 
 
 def _data_inputs(node: Node) -> tuple[str, ...]:

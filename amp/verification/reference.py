@@ -24,10 +24,11 @@ from amp.samples.samples import Samples, fit_sample
 from amp.samples.spool import Values
 from amp.settings import Progress
 from amp.verification.criteria import Criteria
-from amp.verification.doubts import idle_samples
+from amp.verification.doubts import barely_differ, idle_samples
 from amp.verification.error import arrays_in
 from amp.verification.expected import Expected, Guide
 from amp.verification.rollout import Rollout
+from amp.verification.scales import LEAST_CHANCE
 from amp.verification.scorecard import Scorecard
 
 _SAMPLES_FROM_METRIC = 32
@@ -73,6 +74,7 @@ class Reference:
                     outputs = runner.run(samples[index])
                 self._refuse_nan(outputs, samples.labels[index])
                 self.outputs.append(outputs)
+            self.outputs.varies = not barely_differ(samples)
             if self.pairs and bench.criteria.judging.steps != 0:
                 self.rollout = Rollout(view, self.pairs, samples, self.outputs, bench.criteria)
                 self.rollout.record(runner.run, bench.progress)
@@ -102,9 +104,11 @@ class Reference:
             spots.append("with --steps 0, no state was fed back, so an error that builds up in it is not seen")
         if self.bench.criteria.judging.steps and not self.pairs:
             spots.append("no state was found, so --steps had no effect; --state IN=OUT names it")
-        for name, scales in self.outputs.scales.items():
-            if scales.reading.kind is OutputKind.PROBABILITIES and scales.peak < scales.largest_chance:
-                spots.append(f"{name!r} stays below {scales.largest_chance:g}, so no sample shows it saying yes")
+        if not self.outputs.varies:
+            spots.append("the samples barely differ, so they cannot show whether the result follows its input")
+        for name, yardstick in self.outputs.yardsticks.items():
+            if yardstick.reading.kind is OutputKind.PROBABILITIES and yardstick.peak < LEAST_CHANCE:
+                spots.append(f"{name!r} stays below {LEAST_CHANCE:g}, so no sample shows it saying yes")
         return tuple(spots)
 
     def scorecard(self, default_tolerance: float, *, ignoring_metric: bool = False) -> Scorecard:

@@ -58,6 +58,7 @@ class Rollout:
     ) -> None:
         self._view, self._pairs, self._samples, self._criteria = view, pairs, samples, criteria
         self._expected = Expected(on_samples.guide, beside=on_samples)
+        self._expected.varies = on_samples.varies and len(samples) > 1  # one input, fed again and again, varies nothing
         self._start = samples[first_sample(samples, pairs)]
         scores = (OutputKind.LOGITS, OutputKind.PROBABILITIES)
         self._scores = [name for name, reading in on_samples.guide.readings.items() if reading.kind in scores]

@@ -1,199 +1,150 @@
-"""The scale on which each part of an output is judged, learnt from the original's results on all samples.
+"""What an error is held against, learnt from the original's results on all samples.
 
-A part (a piece, a row of the batch or a channel) is judged on its own size, with three exceptions.
-A few values may be near zero by chance, so they borrow from what is usual for their like. Values that are
-zero, or only fp32's own noise, take the usual size outright. And a probability matters in absolute terms.
+A part of an output is held against its own size, or its own spread, with three exceptions. A few values may be
+near zero by chance, so they borrow from what is usual. Values that are zero, or only fp32's own noise, take the
+usual size outright. And a probability matters in absolute terms.
 """
 
 from __future__ import annotations
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from amp.choices import OutputKind
 from amp.model.formats import Array
 from amp.verification.kinds import Reading
-from amp.verification.masks import far_values
-from amp.verification.parts import Parts, Sums
 
-_FLOOR = 1e-4  # of a piece's size on its loudest sample
-_SILENCE = 0.03  # the same for sound and pictures: nobody notices an error 60 dB below the signal
-_NOISE = 1e-6  # of the output's size
-_LEAST_CHANCE = 0.01  # probabilities that never reach this all mean "no"
-_MANY = 16  # values; more are not all near zero by chance
-_CHANNEL_SPREAD = 2  # channels within this factor of the usual size are of one kind
-_LARGEST_ID = 2**23  # beyond this, every fp32 value is whole
-_COLUMNS = 16  # a table of boxes, scores and ids has at most this many
+MANY = 16
+"""So many values are not all near zero by chance, and a vector of so many is read as one thing."""
+LEAST_CHANCE = 0.01
+"""Probabilities that never reach this all mean "no"."""
+_FLOOR = 1e-4  # of the size on the loudest sample
+_SILENCE = 0.03  # the same for sound and pictures; also how much of a fixed pattern a change must be to matter
+_BEHIND_NORM = 0.02  # a norm gives values of size 1, so a smaller change in them drowns in any 16-bit model
+_NOISE = 1e-6  # of a value's size: what fp32 itself may get wrong
+
+
+class Slices(NamedTuple):
+    """Sums for each slice of a tensor."""
+
+    values: Array
+    nonzero: Array
+    total: Array
+    squares: Array
+
+    @classmethod
+    def of(cls, tensor: Array, axis: int | None) -> Slices:
+        """The slices that lie along the axis. With none, the tensor is one slice."""
+        table = along(tensor, axis)
+        values = np.full(table.shape[1], table.shape[0] * table.shape[2])
+        nonzero = values if table.all() else np.count_nonzero(table, (0, 2))
+        return cls(values, nonzero, table.sum((0, 2)), squares_along(tensor, axis))
+
+
+def along(tensor: Array, axis: int | None) -> Array:
+    """As [before, slice, after]."""
+    if axis is None:
+        return tensor.reshape(1, 1, -1)
+    return tensor.reshape(int(np.prod(tensor.shape[:axis])), tensor.shape[axis], -1)
+
+
+def squares_along(tensor: Array, axis: int | None) -> Array:
+    table = along(tensor, axis)
+    return np.asarray(np.einsum("ijk,ijk->j", table, table))
 
 
 class Scales:
-    """It learns all samples before it is asked. Sizes are root mean squares, in arrays with a row for each piece."""
+    """Of one output, or one piece of it. It learns all samples before it is asked."""
 
-    def __init__(self, reading: Reading) -> None:
-        self.reading, self.pieces = reading, len(reading.chances)
-        self._sizes: dict[int | None, list[Array]] = {None: [], 0: []}
-        self._channels: dict[int, Sums] = {}
-        self._seen: set[bytes] = set()
-        self._peaks = np.zeros((self.pieces, 1))
-        self._all_whole = np.ones(self.pieces, bool)
-        self._whole_columns: Array | None = None
-        self._column_peaks: Array | float = 0.0
-        self._column_lows: Array | float = np.inf
-        self._shape: tuple[int, ...] | None = None
-        self.sums_to_one = all(reading.chances)
-        """Whether the last axis holds a distribution."""
-        self.chances = np.array(reading.chances)[:, None]
+    def __init__(self, reading: Reading, piece: int, *, varies: bool) -> None:
+        """`varies` is False where the samples barely differ, so that their spread tells nothing."""
+        self._reading, self._varies, self.is_chance = reading, varies, reading.chances[piece]
+        self.peak = 0.0
+        self.around = 0.0
+        """The size of the loudest piece of the same output."""
+        self._sizes: list[float] = []
+        self._channels: dict[int | None, Slices] = {}
+        self._shape: tuple[int, ...] = ()
 
-    def learn(self, values: Array, labels: Array | None = None, *, is_sample: bool = True) -> None:
-        """Take in one of the original's tensors: of a sample, or of a later step that follows from the samples."""
-        if values.size and values.dtype.kind == "f":
-            with np.errstate(all="ignore"):
-                self._learn(np.atleast_1d(values.astype(np.float64)), labels, is_sample)
+    def learn(self, tensor: Array) -> None:
+        if not self._shape:
+            self._shape = tensor.shape
+            is_sequence = tensor.ndim == 3 and tensor.shape[1] > tensor.shape[2]
+            axes = dict.fromkeys([None, tensor.ndim - 1] + [1] * (not is_sequence))
+            self._channels = {axis: Slices.of(tensor, axis) for axis in axes}
+        else:  # an axis whose size differs between samples is a length, and has no channels
+            self._channels = {
+                axis: Slices(*map(np.add, self._channels[axis], Slices.of(tensor, axis)))
+                for axis in self.channel_axes(tensor.shape)
+            }
+        self._sizes.append(float(np.sqrt(np.vdot(tensor, tensor) / (np.count_nonzero(tensor) or 1))))
+        self.peak = max(self.peak, tensor.max(), -tensor.min())
+
+    @property
+    def loudest(self) -> float:
+        """The root mean square of the values other than zero, on the sample where that is largest."""
+        return max(self._sizes, default=0.0)
+
+    @property
+    def floor(self) -> float:
+        return self.loudest * (_SILENCE if self._reading.is_signal else _FLOOR)
+
+    def channel_axes(self, shape: tuple[int, ...]) -> list[int | None]:
+        """None stands for the tensor as a single channel."""
+        same_rank = len(shape) == len(self._shape)
+        return [axis for axis in self._channels if axis is None or (same_rank and shape[axis] == self._shape[axis])]
+
+    def of_parts(self, norms: Array, values: int, nonzero: Array) -> Array:
+        """The norms to divide by, for parts that have these norms, and so many values each."""
+        few = np.minimum(self._usual * np.sqrt(nonzero), norms * _by_chance(nonzero, norms.size))
+        scale = np.where(norms > self._noise * values**0.5, np.maximum(norms, few), self._usual * values**0.5)
+        least = max(self.peak, LEAST_CHANCE) if self.is_chance else 0.0
+        return np.asarray(np.maximum(scale, max(self.floor * values**0.5, least)))
+
+    def of_channels(self, axis: int | None) -> Array:
+        """The standard deviation to divide by, for each channel along the axis."""
+        return self._spreads[axis]
 
     @cached_property
-    def largest_chance(self) -> float:
-        return max(float(self._peaks[self.chances].max(initial=0)), _LEAST_CHANCE)
+    def _spreads(self) -> dict[int | None, Array]:
+        return {axis: self._spread(channels) for axis, channels in self._channels.items()}
 
-    @cached_property
-    def _loudest(self) -> Array:
-        return np.asarray(np.hstack([np.zeros_like(self._peaks), *self._sizes[None]]).max(1, keepdims=True))
+    def _spread(self, channels: Slices) -> Array:
+        mean, size = channels.total / channels.values, np.sqrt(channels.squares / channels.values)
+        spread = np.sqrt(np.maximum(size**2 - mean**2, 0))
+        spread = np.where(self._varies & (spread > 10 * _NOISE * size), spread, size)
+        count, is_real = channels.nonzero if self._varies else np.ones(len(size)), size > self._noise
+        has_peers = is_real.any() and not self._is_sparse
+        usual = np.quantile(spread[is_real], 0.5, method="lower") if has_peers else self._usual
+        if len(size) >= MANY:  # they are of one kind, and are read beside each other
+            borrowed = np.minimum(max(usual, _SILENCE * mean.std()), size * _by_chance(count, len(size)))
+        else:  # each is a quantity of its own
+            borrowed = np.minimum(usual, spread * _by_chance(count - 1, len(size)))
+        scale = np.where(is_real, np.maximum(spread, borrowed), usual)
+        scale = np.where(size < self.floor, np.maximum(scale, self.floor), scale)
+        if self._reading.is_behind_norm:
+            scale = np.maximum(scale, _BEHIND_NORM * np.minimum(size, 1))
+        return np.asarray(np.maximum(scale, LEAST_CHANCE * self.is_chance))
 
-    @cached_property
+    @property
     def _noise(self) -> float:
-        return _NOISE * min(float(self._loudest.max()), 10)
+        return _NOISE * min(max(self.around, self.loudest), 10)
 
     @cached_property
-    def _usual(self) -> dict[int | None, Array]:
-        return {axis: self._median(sizes) for axis, sizes in self._sizes.items()}
+    def _usual(self) -> float:
+        sizes = [size for size in self._sizes if size > self._noise]
+        if not sizes:
+            return min(self.around or 1, 1)
+        return self.loudest if self._is_sparse else float(np.median(sizes))
 
     @property
-    def peak(self) -> float:
-        """The largest magnitude on any sample."""
-        return float(self._peaks.max())
-
-    @property
-    def floor(self) -> Array:
-        is_signal = self.reading.kind in (OutputKind.AUDIO, OutputKind.IMAGE)
-        return np.asarray(self._loudest * (_SILENCE if is_signal else _FLOOR))
-
-    def channel_axes(self, shape: tuple[int, ...]) -> list[int]:
-        """Lost detections leave an axis shorter than it was learnt; its positions then mean nothing."""
-        if self.sums_to_one or len(shape) != len(self._shape or ()):
-            return []
-        return [axis for axis, pooled in self._channels.items() if pooled.count.shape[1] == shape[axis]]
-
-    def exact(self, shape: tuple[int, ...], labels: Array | None) -> Array | None:
-        """Where the output holds whole numbers, such as class ids; None if it holds none."""
-        reading, peaks = self.reading, self._peaks[:, 0]
-        computed = np.array(reading.chances) | np.array(reading.quantised)
-        by_value = self._all_whole & (peaks > 1) & (peaks < _LARGEST_ID) & ~computed & ~np.array(reading.summed)
-        is_exact = by_value | np.array(reading.from_integers)
-        if labels is not None:
-            return is_exact[labels] if is_exact.any() else None
-        if is_exact[0]:
-            return np.ones(shape, bool)
-        if self._whole_columns is None or computed[0] or shape[-1:] != self._whole_columns.shape:
-            return None
-        columns = self._whole_columns & (self._column_peaks > 1) & (self._column_peaks < _LARGEST_ID)
-        if reading.summed[0]:  # ids may still be among its columns, but one value, or all columns, prove nothing
-            columns &= (self._column_peaks > self._column_lows) & ~self._all_whole[0]
-        return np.broadcast_to(columns, shape) if columns.any() else None
-
-    def of_slices(self, sums: Sums, axis: int | None) -> Array:
-        """The scale of each piece (with no axis), or of each row of the batch (axis 0)."""
-        own, usual = sums.rms, self._usual[axis]
-        by_chance = np.where(sums.nonzero < _MANY, _by_chance(sums.nonzero, own.shape[1]), 1)
-        scale = np.maximum(own, np.minimum(usual, own * by_chance))
-        return np.asarray(np.maximum(np.where(own > self._noise, scale, usual), self.floor))
-
-    def of_channels(self, sums: Sums, axis: int, of_pieces: Array) -> Array:
-        """A channel is as large, beside the rest of its piece, as it is over all samples."""
-        pooled = self._channels[axis]
-        whole = Sums(*(total.sum(1, keepdims=True) for total in pooled)).rms
-        spread = 1 + _CHANNEL_SPREAD * pooled.rms / whole  # the usual size at half of it, and no favour far below
-        own = pooled.rms * spread * _by_chance(pooled.nonzero, pooled.nonzero.shape[1])
-        share = np.where(pooled.rms > self._noise, np.minimum(own / whole, 1), 1)
-        return np.asarray(np.maximum(np.maximum(sums.rms, share * np.maximum(whole, of_pieces)), self.floor))
-
-    def _learn(self, values: Array, labels: Array | None, is_sample: bool) -> None:
-        far = far_values(values)
-        if far is not None:
-            values = np.where(far, 0, values)
-        parts, squares = Parts(values.shape, labels, self.pieces), np.square(values)
-        pieces = parts.sums(values, squares, None).rms
-        # A channel that is small by chance stays so when a sample repeats, which must not pass for evidence.
-        is_news = is_sample and pieces.tobytes() not in self._seen
-        self._seen.add(pieces.tobytes())
-        self._sizes[None].append(pieces)
-        self._sizes[0].append(_thinned(parts.sums(values, squares, 0).rms) if values.ndim > 1 else pieces)
-        if is_news:
-            self._learn_channels(parts, values, squares)
-        for piece in range(self.pieces):
-            own = parts.select(values, piece)
-            self._peaks[piece] = max(self._peaks[piece, 0], own.max(initial=0), -own.min(initial=0))
-            self._all_whole[piece] = self._all_whole[piece] and _is_whole(own)
-        self._learn_columns(values)
-        self.sums_to_one = self.sums_to_one and values.shape[-1] > 1 and np.allclose(values.sum(-1), 1, atol=1e-3)
-        self._shape = values.shape if is_news else self._shape
-
-    def _learn_channels(self, parts: Parts, values: Array, squares: Array) -> None:
-        """An axis whose size differs between samples is a length, and has no channels."""
-        if self._shape is None:
-            self._channels = {axis: parts.sums(values, squares, axis) for axis in self._candidate_axes(values.shape)}
-            return
-        for axis, known in list(self._channels.items()):
-            if values.ndim == len(self._shape) and values.shape[axis] == self._shape[axis]:
-                self._channels[axis] = Sums(*map(np.add, known, parts.sums(values, squares, axis)))
-            else:
-                del self._channels[axis]
-
-    def _candidate_axes(self, shape: tuple[int, ...]) -> list[int]:
-        reading, last = self.reading, len(shape) - 1
-        if reading.is_state or reading.kind in (OutputKind.LOGITS, OutputKind.EMBEDDINGS, OutputKind.AUDIO):
-            return []  # each vector is read as one thing
-        if len(shape) < 3:
-            axes = [last]
-        elif any(reading.chances):  # classes are fewer than places, and a map's rows are no channels
-            axes = [1 if shape[1] <= shape[last] else last]
-        elif len(shape) == 3:
-            axes = [1, last]
-        else:  # a picture's channels come first or last, and its width has none
-            axes = [1, last] if shape[last] < max(shape[1], _COLUMNS) else [1]
-        return [axis for axis in axes if shape[axis] > 1]
-
-    def _learn_columns(self, values: Array) -> None:
-        width = values.shape[-1]
-        if self._shape is None and width <= _COLUMNS:
-            self._whole_columns = np.ones(width, bool)
-        if self._whole_columns is None or len(self._whole_columns) != width:
-            self._whole_columns = None
-            return
-        rows = values.reshape(-1, width)
-        self._whole_columns &= (rows == np.rint(rows)).all(0)
-        self._column_peaks = np.maximum(self._column_peaks, np.abs(rows).max(0))
-        self._column_lows = np.minimum(self._column_lows, np.abs(rows).min(0))
-
-    def _median(self, sizes: list[Array]) -> Array:
-        """For each piece, the middle one of the sizes that are more than noise."""
-        usual = []
-        for row in np.hstack([np.zeros_like(self._peaks), *sizes]):
-            real = np.sort(row[row > self._noise])
-            usual.append(real[(len(real) - 1) // 2] if len(real) else min(self._loudest.max() or 1, 1))
-        return np.array(usual)[:, None]
+    def _is_sparse(self) -> bool:
+        """The few values that are not zero may have only just escaped a Relu, and tell little of the scale."""
+        whole = self._channels[None]
+        return bool(MANY * whole.nonzero[0] < whole.values[0])
 
 
-def _thinned(sizes: Array) -> Array:
-    """A few that stand for all, so that memory does not grow with the rows of every sample."""
-    count = sizes.shape[1]
-    return np.sort(sizes)[:, np.linspace(0, count - 1, min(count, _MANY)).round().astype(int)]
-
-
-def _by_chance(values: Array, slices: int) -> Array:
-    """The factor by which so few values, in one of so many slices, may all fall short of their usual size."""
-    return np.asarray((100.0 * slices) ** (1 / np.maximum(values, 1)))
-
-
-def _is_whole(values: Array) -> bool:
-    first = values.flat[:64]  # most tensors are ruled out at once
-    return bool((first == np.rint(first)).all() and (values == np.rint(values)).all())
+def _by_chance(values: Array, parts: int) -> Array:
+    """The factor by which so few values, in one of so many parts, may all fall short of their usual size."""
+    return np.where(values < MANY, (100.0 * parts) ** (1 / np.maximum(values, 1)), 1)

@@ -12,49 +12,39 @@ from amp.verification.criteria import Bound
 from amp.verification.detections import Pairing, beyond_ties
 from amp.verification.error import Difference, compare
 from amp.verification.expected import Expected
-from amp.verification.findings import OutputCheck
+from amp.verification.findings import Figure, OutputCheck
+from amp.verification.rules import limit_of
 
 
 class Scorecard:
     def __init__(self, expected: Expected, bounds: Mapping[str, Bound]) -> None:
         self._expected = expected
-        floats = expected.floats
-        self._tallies = {name: _Tally(bound, is_float=floats[name]) for name, bound in bounds.items()}
-        members = expected.detections.layout.names if expected.detections else ()
-        self._charged = [name for name in members if floats[name]] or list(members)
+        self._tallies = {name: _Tally(bound, is_float=expected.floats[name]) for name, bound in bounds.items()}
+        self._charged = [name for name in expected.boxes if expected.floats[name]] or list(expected.boxes)
         """The outputs that answer for lost detections."""
 
     def add(self, index: int, actual: Values) -> float:
         """This sample's score: up to 1 passes."""
-        expected, leads = self._expected.with_aids(index)
-        labels, detections = self._expected.guide.labels, self._expected.detections
-        match = None
-        if detections:
-            riders = [labels[name] for name in detections.layout.names if name in labels]
-            match = detections.match(expected, actual, leads, riders)
-            expected, actual = (match.expected, match.actual) if match else (expected, actual)
-        scores = []
+        expected, actual, match = self._expected.paired(index, actual)
+        labels, scores = self._expected.guide.labels, []
         for name, tally in self._tallies.items():
             if name not in expected:
                 continue
-            scales, own_labels = self._expected.scales[name], expected.get(labels.get(name, ""))
-            differences = compare(expected[name], actual[name], scales, own_labels, tally.bound.elementwise)
+            yardstick, own_labels = self._expected.yardsticks[name], expected.get(labels.get(name, ""))
+            differences = compare(expected[name], actual[name], yardstick, own_labels, tally.bound)
             if match and name in self._charged:
-                differences = tally.with_match(differences[0], match)
-            scores.append(tally.add(index, differences))
+                differences = [tally.with_match(differences[0], match)]
+            scores += [tally.add(index, difference) for difference in differences]
         return max(scores, default=0.0)
 
     def checks(self) -> tuple[OutputCheck, ...]:
-        scales = self._expected.scales
-        return tuple(tally.check(name, scales[name].reading.kind) for name, tally in self._tallies.items())
+        yardsticks = self._expected.yardsticks
+        return tuple(tally.check(name, yardsticks[name].reading.kind) for name, tally in self._tallies.items())
 
 
-def _score(difference: Difference, bound: Bound) -> float:
-    """The difference in units of what is allowed: up to 1 passes."""
-    if difference.broken or math.isnan(difference.error):
-        return math.inf
-    by_error = _share_of(difference.error, bound.tolerance)
-    return max(by_error, _share_of(difference.inexact, bound.inexact), difference.excess)
+def _severity(figure: Figure) -> tuple[float, float]:
+    """The figure in units of its limit, and then its value, for where there is no limit."""
+    return (math.inf, math.inf) if math.isnan(figure.value) else (_share_of(figure.value, figure.limit), figure.value)
 
 
 def _share_of(amount: float, allowed: float | None) -> float:
@@ -69,68 +59,76 @@ class _Tally:
 
     def __init__(self, bound: Bound, *, is_float: bool) -> None:
         self.bound, self._is_float = bound, is_float
-        self._worst, self._worst_sample = Difference(0.0), 0
-        self._error = self._max_abs = 0.0
+        self._worst, self._worst_sample, self._score = Difference(), 0, 0.0
+        self._figures = {"size": Figure("size", 0.0, bound.tolerance)}
+        self._max_abs = 0.0
         self._cosine: float | None = None
         self._decibels: float | None = None
         self._rows = self._agreeing = self._nonfinite = 0
         self._boxes: int | None = None
         self._matched_boxes: int | None = None
 
-    def with_match(self, difference: Difference, match: Pairing) -> list[Difference]:
+    def with_match(self, difference: Difference, match: Pairing) -> Difference:
         self._boxes = (self._boxes or 0) + match.boxes
         self._matched_boxes = (self._matched_boxes or 0) + match.matched_boxes
         lost = max(match.lost, beyond_ties(self._boxes, self._matched_boxes))
-        if lost <= difference.error:
-            return [difference]
-        return [replace(difference, error=lost, part="a detection that is lost, new or out of order")]
+        figure = Figure("boxes", lost, part="a detection that is lost, new, moved or out of order")
+        return replace(difference, figures=(*difference.figures, figure))
 
-    def add(self, index: int, differences: list[Difference]) -> float:
-        """Returns this sample's score."""
-        for found in differences:
-            if (_score(found, self.bound), found.error) > (_score(self._worst, self.bound), self._worst.error):
-                self._worst, self._worst_sample = found, index
-            self._error, self._max_abs = max(self._error, found.error), max(self._max_abs, found.max_abs)
-            self._cosine = _lowest(self._cosine, found.cosine)
-            self._decibels = _lowest(self._decibels, found.decibels)
-            self._rows += found.rows
-            self._agreeing += found.agreeing_rows
-            self._nonfinite += found.new_nonfinite
-        return max((_score(found, self.bound) for found in differences), default=0.0)
+    def add(self, index: int, found: Difference) -> float:
+        """Returns the difference in units of what is allowed: up to 1 passes."""
+        score = math.inf if found.broken else max(_share_of(found.inexact, self.bound.inexact), found.excess)
+        for measured in (Figure("size", math.inf),) if found.broken else found.figures:
+            figure = replace(measured, limit=limit_of(measured.rule, self.bound.tolerance), sample=index)
+            self._figures[figure.rule] = max(self._figures.get(figure.rule, figure), figure, key=_severity)
+            score = max(score, _severity(figure)[0])
+        if (score, found.error) > (self._score, self._worst.error):
+            self._worst, self._worst_sample, self._score = found, index, score
+        self._max_abs = max(self._max_abs, found.max_abs)
+        self._cosine = _lowest(self._cosine, found.cosine)
+        self._decibels = _lowest(self._decibels, found.decibels)
+        self._rows += found.rows
+        self._agreeing += found.agreeing_rows
+        self._nonfinite += found.new_nonfinite
+        return score
 
     def check(self, name: str, kind: OutputKind) -> OutputCheck:
-        passed = _score(self._worst, self.bound) <= 1
+        passed, figures = self._score <= 1, self._figures.values()
+        nearest = next((each for each in figures if _severity(each)[0] > 1), max(figures, key=_severity))
         return OutputCheck(
             name=name,
             passed=passed,
-            error=self._error,
+            error=self._figures["size"].value,
             tolerance=self.bound.tolerance,
             max_abs_error=self._max_abs,
             cosine=None if self._cosine is None else min(self._cosine, 1.0),
             top1_agreement=self._agreeing / self._rows if self._rows else None,
             new_nonfinite=self._nonfinite,
             worst_sample=self._worst_sample,
-            problem=None if passed else self._problem(),
+            problem=None if passed else self._problem(nearest),
             kind=kind,
-            worst_part=self._worst.part,
+            worst_part=nearest.part,
             decibels=self._decibels,
             boxes=self._boxes,
             matched_boxes=self._matched_boxes,
+            figures=tuple(self._figures.values()) if self._is_float else (),
         )
 
-    def _problem(self) -> str:
+    def _problem(self, figure: Figure) -> str:
         worst, tolerance = self._worst, self.bound.tolerance
         if worst.broken:
             return worst.broken
-        if not self._is_float:
+        if not self._is_float and figure.rule == "size":
             allowed = f"the tolerance is {tolerance:g}" if tolerance else "it must match unless given a tolerance"
             return f"differs in {worst.error:.2%} of its elements; {allowed}"
         if worst.excess > 1:
             return f"has an element that is off by {worst.excess:.3g} times what atol and rtol allow"
-        if _share_of(worst.error, tolerance) <= 1:
+        if _share_of(worst.inexact, self.bound.inexact) > 1 >= _share_of(worst.error, tolerance):
             return f"holds whole numbers, such as ids, and {worst.inexact:.2%} of them differ"
-        where = f" in {worst.part}" if worst.part else ""
-        return f"has an error of {worst.error:.3g}{where}, above the tolerance of {tolerance:g}"
+        where = f" in {figure.part}" if figure.part else ""
+        if figure.rule == "size":
+            return f"has an error of {figure.value:.3g}{where}, above the tolerance of {tolerance:g}"
+        return f"has an error of {figure.value:.3g}{where} by the {figure.rule} rule, whose limit is {figure.limit:g}"
 
 
 def _lowest(known: float | None, new: float | None) -> float | None:

@@ -206,16 +206,12 @@ def test_sequence_and_map_outputs_are_compared():
     assert 0 < error(amp.convert(zipped, data=samples(zipped)).report) < 2e-3
 
 
-RAMP = np.linspace(-1, 1, 32)
-
-
 @pytest.mark.parametrize(
     ("reference", "actual", "expected"),
     [
         ([3.0, 4], [3, 4.5], 0.1),
-        (RAMP - 68, np.full(32, -68.0), 1),
         (np.full(32, 2.0), np.full(32, 2.5), 0.25),
-        ([0.0, 0], [0, 0.25], 0.25),
+        ([0.0, 0], [0.25, 0.25], 0.25),
         ([-np.inf, 3, 4], [-np.inf, 3, 4.5], 0.1),
         ([-3.4e38, 3, 4], [-65504, 3, 4.5], 0.1),
         ([-3.4e38, 3, 4], [-3.39e38, 3, 4.5], 0.1),
@@ -233,7 +229,9 @@ RAMP = np.linspace(-1, 1, 32)
     ],
 )
 def test_the_error_measure(reference, actual, expected):
-    assert compare(np.array(reference), np.array(actual))[0].error == pytest.approx(expected)
+    (found,) = compare(np.array(reference), np.array(actual))
+    of_masks = [figure.value for figure in found.figures if figure.rule == "masks"]
+    assert max([found.error, *of_masks]) == pytest.approx(expected)
 
 
 def test_each_output_reports_its_worst_sample():
