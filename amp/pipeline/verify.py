@@ -10,6 +10,7 @@ from amp.pipeline.destinations import check_destinations
 from amp.pipeline.references import References
 from amp.pipeline.reporting.assembly import verification_report
 from amp.pipeline.request import Request
+from amp.pipeline.stages.answers import with_answers
 from amp.pipeline.stages.sizes import sized_verification
 from amp.prepare.inlining import open_model
 from amp.report.report import Report
@@ -28,4 +29,5 @@ def verify(original: ModelSource, converted: ModelSource, request: Request) -> R
     verifier = Verifier(reference, after, fmt, stamp.preparation.loss_scaling if stamp else None)
     outcome = verifier.conclude(verifier.run(), trace=request.wants_trace)
     outcome = sized_verification(outcome, after, reference, max_shapes)
-    return verification_report(before, after, fmt, outcome, request)
+    report = verification_report(before, after, fmt, outcome, request)
+    return with_answers(report, before, after, request.target, reference)

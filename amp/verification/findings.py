@@ -161,3 +161,5 @@ class Tuning:
     nodes_moved: int
     """Nodes that the tuner moved to fp32."""
     work_share_before: float | None
+    fp32_sums: int = 0
+    """Products that keep 16-bit operands and got fp32 sums."""

@@ -6,22 +6,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from amp.graph.ops import MOVES
+from amp.graph.masks.reach import MASKING, stays_huge
 from amp.graph.view import Step, View
 from amp.model.formats import FLOAT_TYPES, FP16, Array
 
 SENTINEL = 1e38
 """Only the ends of fp32's range lie beyond this."""
-SMALLEST_MASK = 5e3
 _GAP = 20  # a mask, such as -1e4 or -1e9, is at least this many times larger than all the rest
-_KEEP_MASKS = MOVES | {"Cast", "Add", "Sub", "Mul", "Neg", "Sum", "Min", "LogSoftmax", "ScatterND", "ScatterElements"}
 
 
 def mask_levels(view: View, output: str) -> tuple[float, ...]:
     """The magnitudes of the huge constants that are added to the output, or put in its place."""
 
     def keeps_mask(step: Step) -> bool:
-        return step.node.op in _KEEP_MASKS and view.elem(step.source) in FLOAT_TYPES
+        return stays_huge(step.node, step.source) and view.elem(step.source) in FLOAT_TYPES
 
     levels: set[float] = set()
     for name in view.upstream([output], keeps_mask):
@@ -30,7 +28,7 @@ def mask_levels(view: View, output: str) -> tuple[float, ...]:
             if stored is None and _is_added_whole(view, name):
                 stored = view.model.array(view.constants[name])
             sizes = np.abs(np.asarray(0 if stored is None else stored, np.float64))
-            huge = np.unique(sizes[sizes >= SMALLEST_MASK])
+            huge = np.unique(sizes[sizes >= -MASKING])
             if len(huge) == 1:  # several huge values are data
                 levels.add(float(huge[0]))
     return tuple(sorted(levels))
@@ -43,10 +41,10 @@ def _is_added_whole(view: View, name: str) -> bool:
 
 def far_values(values: Array) -> Array | None:
     """Where the values are not finite, or far below all the others; None if there is no such place."""
-    if values.min() > -SMALLEST_MASK and values.max() < SENTINEL:
+    if values.min() > MASKING and values.max() < SENTINEL:
         return None
     far = ~(np.abs(values) < SENTINEL)
-    low = (values <= -SMALLEST_MASK) & ~far
+    low = (values <= MASKING) & ~far
     rest = np.abs(values[~low & ~far])
     if low.any() and rest.size and _GAP * rest.max() < -values[low].max():
         far |= low
