@@ -25,6 +25,10 @@ class Fusion:
     """Whether the standard Attention wants four axes, and takes neither a cache nor grouped keys."""
     raises_opset: bool = False
     """Whether amp raises the opset by itself, where only the standard Attention reaches a fast kernel."""
+    opset: int = 0
+    """The opset to which amp raises an older model that spells its norms out, since the runtime prefers one op."""
+    own_attention: bool = False
+    """Whether the runtime fuses spelled-out attention itself."""
     packs_projections: bool = False
     """Whether a decoding step is faster with one product for Q, K and V, and a Split, than with three products."""
     kernels: tuple[AttentionKernel, ...] = ()
@@ -35,8 +39,9 @@ class Fusion:
 
 
 def read_fusion(given: Mapping[str, Any], where: str, spelt: Callable[[str], str]) -> Fusion:
-    """Each field of `Fusion` but `kernels` is a switch or a list of ops. `spelt` checks an op's name."""
-    check_keys(given, {known.name: bool if known.type == "bool" else list for known in fields(Fusion)}, where)
+    """`spelt` checks an op's name."""
+    kinds = {"bool": bool, "int": int}
+    check_keys(given, {known.name: kinds.get(str(known.type), list) for known in fields(Fusion)}, where)
     values: dict[str, Any] = dict(given)
     for name, value in given.items():
         if name == "kernels":

@@ -9,6 +9,7 @@ from onnx import defs
 from amp.choices import Level
 from amp.errors import InputError
 from amp.graph.nodes import Node
+from amp.graph.patterns.norms import find_norms
 from amp.graph.schemas import runs_on_cpu, signature
 from amp.graph.sites import takes
 from amp.graph.view import View
@@ -22,7 +23,7 @@ from amp.prepare.upgrading import UpgradeRefused, upgrade_opset
 def raise_opset(draft: Draft, brief: Brief) -> Draft:
     model = draft.view.model
     if brief.recorded is None:
-        asked = _with_asked_opset(draft, brief)
+        asked = _with_asked_opset(draft, brief) if brief.preparing.opset else _with_targets_opset(draft, brief)
         model, notes = _with_needed_opset(asked.view, brief.policy)
         draft = asked
     elif model.opset and brief.recorded.opset > model.opset:
@@ -37,7 +38,7 @@ def _with_asked_opset(draft: Draft, brief: Brief) -> Draft:
     model, asked, newest = draft.view.model, brief.preparing.opset, defs.onnx_opset_version()
     if asked > newest:
         raise InputError(f"--opset {asked} is newer than the installed onnx knows ({newest})")
-    if not asked or not model.opset or asked == model.opset:
+    if not model.opset or asked == model.opset:
         return draft
     if asked < model.opset:
         return draft.noting(f"the opset stays {model.opset}: --opset {asked} cannot lower it")
@@ -47,6 +48,22 @@ def _with_asked_opset(draft: Draft, brief: Brief) -> Draft:
     except UpgradeRefused as refusal:
         raise InputError(f"{model.label}: --opset {asked} cannot be reached: {refusal}") from refusal
     return draft.after(raised, draft.record).noting(f"opset raised from {model.opset} to {asked}, as --opset asks")
+
+
+def _with_targets_opset(draft: Draft, brief: Brief) -> Draft:
+    model, target = draft.view.model, brief.policy.target
+    opset, fuses = target.fusion.opset, brief.preparing.fuse and brief.preparing.fuse_norms
+    if not (fuses and 0 < model.opset < opset) or brief.policy.level is Level.WEIGHTS:
+        return draft
+    if not any(len(norm.nodes) > 1 for norm in draft.view.once(find_norms)):
+        return draft
+    try:
+        _check_kernels(draft.view, brief.policy, opset)
+        raised = upgrade_opset(model, opset)
+    except UpgradeRefused:
+        return draft  # the report lists the norms that stay spelled out
+    note = f"opset raised from {model.opset} to {opset}, whose norm ops {target.name} runs best"
+    return draft.after(raised, draft.record).noting(f"{note}; --opset {model.opset} keeps it")
 
 
 def _with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:
