@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graphs import ROOT, case, mlp, model, samples
+from graphs import case, mlp, model, samples
+from stored_files import STORED, keys_within
 
 import amp
 from amp.cli import main
-
-STORED = ROOT / "tests" / "stored"
 
 # Each option with a value that suits the `folder` fixture.
 LISTS = {"dtype": "fp16", "allow": ["Exp"], "deny": ["Tanh"], "fallback": ["Log"], "lists": "lists.toml"}
@@ -204,12 +203,6 @@ def test_keywords_take_dicts_and_single_values():
     found = amp.convert(mlp(), keep_fp32="m0", **options).report.verification
     assert (found.input_shapes, found.outputs[0].tolerance) == (({"x": (2, 64)},), 0.1)
     assert amp.convert(mlp(), data=np.ones((2, 64)), tolerance=0.1).report.verdict == "passed"
-
-
-def keys_within(value):
-    if isinstance(value, dict):
-        return {*value, *(f"{key}.{inner}" for key, member in value.items() for inner in keys_within(member))}
-    return {key for member in value for key in keys_within(member)} if isinstance(value, list) else set()
 
 
 def test_a_stored_report_opens_whole():

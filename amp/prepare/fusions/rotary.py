@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from amp.graph.nodes import Node
+from amp.graph.ops.moves import slices
 from amp.graph.patterns.notation import Binding, Pattern, op, value
 from amp.graph.patterns.steps import scalar
 from amp.graph.shapes.dims import Dims
-from amp.graph.shapes.evaluate import slices
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.types import FP32
 from amp.graph.view import View
