@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from amp.choices import Word
+import networkx as nx
+import numpy as np
+
+from amp.choices import Padding, Word
 
 
 class Assumed(Word):
@@ -28,3 +32,81 @@ class Assumption(NamedTuple):
     inputs: tuple[str, ...] = ()
     axes: tuple[int, ...] = ()
     """For sizes, one axis of each input."""
+
+    @property
+    def needs_a_run(self) -> bool:
+        """Whether only the outputs can show that some inputs go against it."""
+        return self.kind is Assumed.MASKED_ROWS
+
+    def holds(self, feeds: Mapping[str, Any]) -> bool:
+        """Whether these inputs keep to it, as far as they show by themselves."""
+        arrays = [feeds.get(name) for name in self.inputs] if self.inputs else list(feeds.values())
+        given = [array for array in arrays if isinstance(array, np.ndarray)]
+        if self.kind in (Assumed.SAME_SIZE, Assumed.SUM_OF_SIZES) and len(given) == len(arrays):
+            first, *others = (array.shape[axis] for array, axis in zip(given, self.axes, strict=True))
+            return first == sum(others) if self.kind is Assumed.SUM_OF_SIZES else set(others) <= {first}
+        if self.kind is Assumed.FLAGS:
+            return all(np.isin(array, (0, 1)).all() for array in given)
+        if self.kind is Assumed.NO_NEGATIVE_IDS:
+            return all(array.min(initial=0) >= 0 for array in given)
+        if self.kind is Assumed.NOT_EMPTY:  # but a cache, which has four axes, starts empty along its third
+            return all(0 not in (array.shape[:2] if array.ndim == 4 else array.shape) for array in given)
+        return True
+
+
+_OF_PADDING = {
+    Padding.RIGHT: "each row of a mask is ones followed by zeros, with at least a one (--padding right)",
+    Padding.NONE: "nothing is padded, positions count on from the cache's length, and several tokens on top of a "
+    "cache come in a batch of 1 (--padding none)",
+}
+_NAMES_SHOWN = 4
+
+
+def statements(assumptions: Iterable[Assumption], padding: Padding) -> tuple[str, ...]:
+    """For people, each as a phrase that follows the word "assumes"."""
+    ordered = sorted(assumptions)
+
+    def of(kind: Assumed) -> list[Assumption]:
+        return [assumption for assumption in ordered if assumption.kind is kind]
+
+    def inputs(kind: Assumed) -> list[str]:
+        return list(dict.fromkeys(repr(name) for assumption in of(kind) for name in assumption.inputs))
+
+    lines = [_OF_PADDING[padding]] if padding in _OF_PADDING else []
+    lines += _same_sizes(of(Assumed.SAME_SIZE))
+    for assumption in of(Assumed.SUM_OF_SIZES):
+        total, *parts = (f"axis {a} of {name!r}" for name, a in zip(assumption.inputs, assumption.axes, strict=True))
+        lines.append(f"{total} is as long as {_listed(parts)} together")
+    if of(Assumed.FLAGS):
+        lines.append(f"only 0 and 1 in {_listed(inputs(Assumed.FLAGS))}")
+    if of(Assumed.NO_NEGATIVE_IDS):
+        lines.append(f"no negative id in {_listed(inputs(Assumed.NO_NEGATIVE_IDS))}")
+    if of(Assumed.NOT_EMPTY):
+        lines.append("no empty batch or sequence")
+    if of(Assumed.MASKED_ROWS) and padding is Padding.ANY:
+        lines.append(
+            "nobody reads the outputs of a position whose keys are all masked (in an empty row, or in left padding "
+            "under a causal mask): they stay finite, but differ from the original's"
+        )
+    return tuple(lines)
+
+
+def _same_sizes(assumptions: Iterable[Assumption]) -> Iterator[str]:
+    """One line for each set of inputs, with all the axes on which they agree."""
+    tied: nx.Graph[tuple[str, int]] = nx.Graph()
+    for assumption in assumptions:
+        nx.add_path(tied, zip(assumption.inputs, assumption.axes, strict=True))
+    axes_by_inputs: dict[tuple[str, ...], list[str]] = {}
+    for group in map(sorted, nx.connected_components(tied)):
+        if len({axis for _, axis in group}) == 1:
+            axes_by_inputs.setdefault(tuple(repr(name) for name, _ in group), []).append(str(group[0][1]))
+        else:
+            yield f"one size for {_listed([f'axis {axis} of {name!r}' for name, axis in group])}"
+    for names, axes in axes_by_inputs.items():
+        yield f"one size for {_listed(list(names))} on {'axes' if axes[1:] else 'axis'} {_listed(sorted(axes))}"
+
+
+def _listed(words: list[str]) -> str:
+    if len(words) > _NAMES_SHOWN:
+        words = [*words[: _NAMES_SHOWN - 1], f"{len(words) - _NAMES_SHOWN + 1} more"]
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))

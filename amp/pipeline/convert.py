@@ -19,8 +19,10 @@ from amp.pipeline.references import References
 from amp.pipeline.reporting.assembly import conversion_report
 from amp.pipeline.request import Request
 from amp.pipeline.result import Result
-from amp.pipeline.stages.conversion import Conversion, replayed, tuned, untuned, unverified
+from amp.pipeline.stages.answers import with_answers
+from amp.pipeline.stages.conversion import Conversion, tuned, untuned, unverified
 from amp.pipeline.stages.preparing import prepared
+from amp.pipeline.stages.replaying import check_fits, replayed
 from amp.pipeline.stages.sizes import sized_conversion
 from amp.plan.hazard import Facts
 from amp.prepare.draft import Brief, Draft
@@ -43,7 +45,9 @@ def convert(source: ModelSource, request: Request) -> Result:
     check_destinations(settings, [original.model])
     check_max_shapes(original, dict(settings.judging.max_shape))
     references, bench = References(original, request), request.bench
-    if not saved:
+    if saved:
+        check_fits(saved, original)
+    else:
         brief.policy.check_patterns(original)
 
     # 2 to 4. Prepare, calibrate, plan and rewrite. If no pin repairs a fused model, a fused op may be at fault.
@@ -59,7 +63,9 @@ def convert(source: ModelSource, request: Request) -> Result:
     # 5. Verify.
     outcome = _verified(conversion, tried_on, references, trace=request.wants_trace)
     outcome = outcome and sized_conversion(outcome, conversion)
-    result = Result(conversion, conversion_report(original, draft, conversion, outcome, request), settings)
+    report = conversion_report(original, draft, conversion, outcome, request)
+    report = with_answers(report, original, conversion.view, request.target, tried_on)
+    result = Result(original, conversion, report, settings)
     _log.debug("verdict: %s", result.report.verdict)
 
     # 6. Save.
@@ -85,11 +91,11 @@ def _converted(
     # 4. Plan and rewrite. A new plan is tried, tuned and repaired on the way.
     bench.progress("planning", 0, None)
     if request.saved:
-        return draft, replayed(facts, request.saved)
+        return draft, replayed(facts, request.saved, original)
     if tried_on is None:
         return draft, unverified(facts, original)
     if settings.converting.tune:
-        return draft, tuned(facts, original, tried_on, settings.converting.max_trials)
+        return draft, tuned(facts, original, tried_on, settings.converting.max_trials, request.clock)
     return draft, untuned(facts, original, tried_on)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from amp.choices import Verdict
+from amp.graph.assumptions import statements
 from amp.graph.sites import Sites
 from amp.graph.view import View
 from amp.graph.work.census import low_format, take_census
@@ -13,6 +14,7 @@ from amp.model.formats import FP16, LOW_TYPES
 from amp.model.load import ModelSource
 from amp.pipeline.destinations import check_destinations
 from amp.pipeline.reporting.assembly import largest_inputs, node_reasons, tensor_ranges
+from amp.pipeline.reporting.kernels import kernel_lines
 from amp.pipeline.request import Request
 from amp.pipeline.stages.preparing import prepared
 from amp.plan.hazard import Facts
@@ -23,7 +25,7 @@ from amp.prepare.inlining import open_model
 from amp.prepare.record import Preparation
 from amp.report.report import Report
 from amp.rewrite.casts import apply_plan
-from amp.rewrite.stamp import read_stamp
+from amp.rewrite.stamp import read_stamp, stated_assumptions
 from amp.samples.samples import load_samples
 
 _UNEXPLAINED = Why(Rule.AS_FOUND, "no list, hazard or recorded plan keeps it in fp32")
@@ -68,6 +70,8 @@ def inspect(source: ModelSource, request: Request) -> Report:
         fp32_nodes=node_reasons(sites, reasons),
         ranges=tensor_ranges(sites.view, measures, low),
         notes=tuple(notes),
+        assumes=stated_assumptions(view.model) if used else statements(draft.record.assumes, draft.record.padding),
+        kernels=kernel_lines(result, request.target),
         fused=draft.fused,
         unfused=draft.unfused,
         original_traffic=None if used else count_traffic(view, shapes),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from amp.choices import Dtype
 from amp.errors import InputError
@@ -17,26 +18,41 @@ from amp.prepare.draft import Brief
 from amp.runtime.providers import CPU, find_provider
 from amp.runtime.runner import check_provider
 from amp.runtime.sessions import Runtime
-from amp.settings import Settings
+from amp.settings import Precision, Preparing, Settings
 from amp.tune.clock import Clock
 from amp.verification.criteria import Criteria
 from amp.verification.reference import Bench
 
+_LIMITS = ("tolerance", "atol", "rtol", "metric")
+
 
 class Request:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self._given = settings
         self.progress = settings.running.progress
 
     @cached_property
+    def settings(self) -> Settings:
+        return self._given.but(**self.from_plan) if self.from_plan else self._given
+
+    @cached_property
+    def from_plan(self) -> dict[str, Any]:
+        """A replay is judged as its plan was, unless it is told otherwise. One limit of the user's replaces all."""
+        given = self._given
+        if not (self.saved and given.converting.verify):
+            return {}
+        overruled = {*given.values, *(_LIMITS if any(map(given.has, _LIMITS)) else ())}
+        return {name: value for name, value in self.saved.judging.items() if name not in overruled}
+
+    @cached_property
     def saved(self) -> SavedPlan | None:
-        path = self.settings.converting.plan
+        path = self._given.converting.plan
         if path is None:
             return None
         saved = read_plan(path)
-        for name, _, value in self.settings.given:
-            recorded = {"dtype": saved.plan.dtype, "level": saved.plan.level}.get(name, value)
-            if recorded is not value and recorded != value:
+        fixed = {"dtype": saved.plan.dtype, "level": saved.plan.level, "padding": saved.plan.preparation.padding}
+        for name, recorded in fixed.items():
+            if (value := self._given.values.get(name, recorded)) != recorded:
                 raise InputError(f"{path}: the plan is for --{name} {recorded}, not {value}")
         return saved
 
@@ -56,12 +72,14 @@ class Request:
         return load_target(named or "onnx")
 
     def brief(self, dtype: str) -> Brief:
-        settings, plan = self.settings, self.saved.plan if self.saved else None
-        precision = replace(settings.precision, level=plan.level) if plan else settings.precision
-        policy = Policy(FORMATS[dtype], load_lists(dtype, settings.op_lists), self.target, precision)
-        if plan:
-            return Brief(policy, settings.preparing, recorded=plan.preparation)
-        return Brief(policy, settings.preparing, scaling=LossScaling.of(settings.scaling))
+        settings, fmt = self.settings, FORMATS[dtype]
+        lists = load_lists(dtype, settings.op_lists)
+        if not self.saved:
+            policy = Policy(fmt, lists, self.target, settings.precision)
+            return Brief(policy, settings.preparing, scaling=LossScaling.of(settings.scaling))
+        recorded = self.saved.plan.preparation
+        policy = Policy(fmt, lists, self.target, Precision(level=self.saved.plan.level))
+        return Brief(policy, Preparing(padding=recorded.padding), recorded=recorded, refuted=recorded.refuted)
 
     @cached_property
     def bench(self) -> Bench:

@@ -12,6 +12,7 @@ from amp import files
 from amp.choices import Verdict
 from amp.errors import AmpError, InputError
 from amp.files import PathLike
+from amp.graph.view import View
 from amp.model.save import save, with_first_names
 from amp.pipeline.destinations import but_the_plan, inputs_of
 from amp.pipeline.stages.conversion import Conversion
@@ -25,9 +26,10 @@ _NOT_KEPT = "the models of a folder are not kept in memory; pass output= and sav
 class Result:
     """A converted model with its report. Weights are read from the original's files when needed."""
 
-    def __init__(self, conversion: Conversion, report: Report, settings: Settings) -> None:
+    def __init__(self, original: View, conversion: Conversion, report: Report, settings: Settings) -> None:
         self.report = report
         self._model, self._plan, self._sites = conversion.view.model, conversion.plan, conversion.facts.sites
+        self._original, self._settings = original, settings
         self._writing, self._inputs = settings.writing, inputs_of(settings, [self._model])
         self._inputs_but_the_plan = but_the_plan(self._inputs, settings)
 
@@ -50,7 +52,9 @@ class Result:
 
     def save_plan(self, path: PathLike) -> None:
         files.check_writable(Path(path), self._inputs_but_the_plan)
-        files.write(Path(path), SavedPlan.of(self._plan, self._sites).to_json().encode())
+        files.write(
+            Path(path), SavedPlan.of(self._plan, self._sites, self._original, self._settings).to_json().encode()
+        )
 
 
 class FolderResult(Result):

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from amp.choices import Padding
 from amp.graph.assumptions import Assumption
 from amp.graph.view import View
 from amp.model.model import Model
 from amp.policy.loss_scaling import LossScaling
 from amp.policy.policy import Policy
-from amp.prepare.record import FormId, Preparation
+from amp.prepare.record import Preparation, Rewrite
 from amp.settings import Preparing
 
 
@@ -38,8 +39,8 @@ class Brief:
     scaling: LossScaling | None = None
     recorded: Preparation | None = None
     """In a replay, what was done the first time. A pass then chooses nothing, and does the same again."""
-    dropped: frozenset[str] = frozenset()
-    """The values whose rewrite the check on the samples has ruled out."""
+    refused: frozenset[Rewrite] = frozenset()
+    """The rewrites that did not give the original's results."""
     most_rewrites: int | None = None
     """Only so many rewrites are made, the first ones, to find the one that is to blame."""
     refuted: frozenset[Assumption] = frozenset()
@@ -60,9 +61,10 @@ class Draft:
     notes: tuple[str, ...] = ()
     fused: tuple[Fused, ...] = ()
     unfused: tuple[Unfused, ...] = ()
-    rewrites: tuple[tuple[FormId, str], ...] = ()
-    """Each form with its value, in the order in which they were chosen."""
-    assumes: frozenset[Assumption] = frozenset()
+    rewrites: tuple[Rewrite, ...] = ()
+    """The clean-ups and the fusions, in the order in which they were chosen."""
+    faster_with: frozenset[Padding] = frozenset()
+    """The values of --padding that would have opened a faster form."""
 
     def after(self, model: Model, record: Preparation) -> Draft:
         return replace(self, view=self.view if model is self.view.model else View(model), record=record)

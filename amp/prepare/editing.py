@@ -23,9 +23,10 @@ from amp.model.structure import check_and_sort
 class Emitter(Builder):
     """Collects the new nodes and weights of one graph. A node that writes a known name replaces its maker."""
 
-    def __init__(self, view: View, edited: Model, names: Names, fmt: Format) -> None:
+    def __init__(self, view: View, edited: Model, names: Names, fmt: Format, root: Emitter | None) -> None:
         super().__init__(edited.proto, GraphProto(), names)
         self.view, self.fmt, self._edited = view, fmt, edited
+        self._root = root or self
         self.aliases: dict[str, str] = {}
         self._shared: dict[Hashable, str] = {}
 
@@ -63,6 +64,11 @@ class Emitter(Builder):
         self._edited.fill(self.graph.initializer.add(name=name, data_type=elem_type, dims=dims), content)
         return name
 
+    def weight_once(self, key: Hashable, stem: str, dims: Sequence[int], content: Computed, elem: int = FLOAT) -> str:
+        """A weight that is stored in the main graph, once for each key, so that the branches of an If share it."""
+        root = self._root
+        return root.shared(("weight", key), lambda: root.weight(self.names.fresh(stem), dims, content, elem))
+
     def shared(self, key: Hashable, make: Callable[[], str]) -> str:
         """A value that many layers need, such as a mask, is made once."""
         if key not in self._shared:
@@ -74,7 +80,8 @@ def edit(view: View, fmt: Format, changes: Iterable[tuple[Node, Callable[[Emitte
     """What each change emits stands where its node stood."""
     model = view.model.copy()
     names = Names(model.proto.graph)
-    emitters = {scope: Emitter(view, model, names, fmt) for scope in view.scopes}
+    root = Emitter(view, model, names, fmt, None)
+    emitters = {scope: Emitter(view, model, names, fmt, root) if scope.owner else root for scope in view.scopes}
     placed: dict[Node, list[NodeProto]] = {}
     for node, build in changes:
         out = emitters[node.scope]

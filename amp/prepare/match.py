@@ -36,6 +36,8 @@ class Form:
     absorbs: Sequence[Node] = ()
     """Nodes that it takes in beside those of the match."""
     suits: Callable[[Fusion], bool] = lambda target: True
+    cost: Callable[[Fusion, str], tuple[int, ...]] = lambda target, dtype: ()
+    """The lowest is taken. Among equals, the target's order of ops decides, and then the order of the forms."""
     last_resort: bool = False
     assumes: tuple[Assumption, ...] = ()
     """If a sample contradicts one, the next form is taken. Otherwise the result states them."""

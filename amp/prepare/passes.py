@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 
 from amp.graph.view import View
+from amp.prepare.cleaning import clean_up
 from amp.prepare.draft import Brief, Draft, Pass
 from amp.prepare.freezing import freeze_initializers
-from amp.prepare.fusing import fuse, tidy
+from amp.prepare.fusing import fuse
 from amp.prepare.loss_scaling import add_loss_scaling
 from amp.prepare.opset import raise_opset
 from amp.prepare.record import Preparation
@@ -15,11 +16,14 @@ from amp.prepare.streams import scale_streams
 
 _log = logging.getLogger(__name__)
 
-_PASSES: tuple[Pass, ...] = (freeze_initializers, raise_opset, tidy, fuse, add_loss_scaling, scale_streams)
+_PASSES: tuple[Pass, ...] = (freeze_initializers, raise_opset, clean_up, fuse, add_loss_scaling, scale_streams)
 
 
 def prepare(original: View, brief: Brief) -> Draft:
-    draft = Draft(original, Preparation(original.model.opset))
+    # A replay may have no samples, which showed some of what the plan assumes.
+    assumes = brief.recorded.assumes - brief.refuted if brief.recorded else frozenset()
+    record = Preparation(original.model.opset, padding=brief.preparing.padding, assumes=assumes, refuted=brief.refuted)
+    draft = Draft(original, record)
     for run_pass in _PASSES:
         before = len(draft.view.nodes)
         draft = run_pass(draft, brief)

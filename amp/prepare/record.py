@@ -1,4 +1,4 @@
-"""The record of what the passes did. A plan stores it, so that a replay makes the same graph."""
+"""What the passes decided. A plan stores it, so that a replay makes the same graph."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from amp.choices import Padding
+from amp.graph.assumptions import Assumption
 from amp.policy.loss_scaling import LossScaling
 
 
@@ -22,8 +23,10 @@ class FormId(NamedTuple):
         return f"{self.op} ({', '.join(self.features).replace('_', ' ')})" if self.features else self.op
 
 
-Rewrites = Mapping[FormId, tuple[str, ...]]
-"""For each form, the values that were rewritten to it."""
+class Rewrite(NamedTuple):
+    form: FormId
+    result: str
+    """The value that is made anew."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,16 @@ class Preparation:
 
     opset: int
     freeze_initializers: bool = False
-    tidied: Rewrites = field(default_factory=dict)
-    fused: Rewrites = field(default_factory=dict)
+    clean_up: bool = False
+    """Whether the exact clean-ups run. What they find depends on the weights' values, so a replay finds it anew."""
+    kept: frozenset[str] = frozenset()
+    """The values that no clean-up may remove."""
+    fused: tuple[Rewrite, ...] = ()
     loss_scaling: LossScaling | None = None
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
     """By a value of a residual stream: the k for which the whole stream is multiplied by 2**-k."""
     padding: Padding = Padding.ANY
-    assumes: tuple[str, ...] = ()
-    """What the rewrites take for granted about the inputs, each as a phrase that follows the word "assumes"."""
+    assumes: frozenset[Assumption] = frozenset()
+    """What the rewrites take for granted about the inputs."""
+    refuted: frozenset[Assumption] = frozenset()
+    """What they could have taken for granted, had the samples not said otherwise."""

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from amp.errors import InputError
+from amp.graph.assumptions import statements
 from amp.model.model import Model
+from amp.plan.older_plans import upgraded_preparation
 from amp.plan.plan import Plan
-from amp.plan.planfile import read_preparation, settings
 from amp.plan.reasons import Rule, Why
+from amp.plan.storing import heading, read_preparation
 from amp.prepare.record import Preparation
 from amp.version import __version__
 
-_VERSION_KEY, _PLAN_KEY, _FORMAT = "amp.version", "amp.plan", 2
+_VERSION_KEY, _PLAN_KEY, _FORMAT = "amp.version", "amp.plan", 3
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,12 @@ def stamp(model: Model, plan: Plan) -> None:
     preparation = plan.preparation
     record = {
         "version": _FORMAT,
-        **settings(replace(plan, preparation=replace(preparation, tidied={}, fused={}))),
+        "assumes": statements(preparation.assumes, preparation.padding),
         # Only a replay needs the name of each rewritten value, and a large model has thousands.
-        "rewritten": {
-            str(form): len(results) for form, results in (*preparation.tidied.items(), *preparation.fused.items())
-        },
+        **heading(replace(plan, preparation=replace(preparation, kept=frozenset(), fused=()))),
+        "rewritten": Counter(str(rewrite.form) for rewrite in preparation.fused),
         "low_nodes": len(plan.low),
+        "fp32_sums": len(plan.fp32_sums),
         "stored_weights": len(plan.stored_weights),
         "rescaled": {key: [plan.rescales[key].left, plan.rescales[key].right] for key in sorted(plan.rescales)},
         "fp32": [{**why._asdict(), "nodes": keys} for why, keys in by_reason.items()],
@@ -55,6 +58,13 @@ def read_stamp(model: Model) -> Stamp | None:
         fp32 = {key: Why.stored(group["rule"], group["reason"]) for group in record["fp32"] for key in group["nodes"]}
         undoing = Why(Rule.RESCALED, "undoes the power of two that keeps a 16-bit product in range")
         fp32.update(dict.fromkeys(record["rescaled"], undoing))
-        return Stamp(read_preparation(record["preparation"]), fp32, str(record["target"]))
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        preparation = record["preparation"] if record["version"] >= 3 else upgraded_preparation(record["preparation"])
+        return Stamp(read_preparation(preparation), fp32, str(record["target"]))
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{model.label}: its metadata entry {_PLAN_KEY!r} is damaged: {error!r}") from error
+
+
+def stated_assumptions(model: Model) -> tuple[str, ...]:
+    """What a model that amp converted takes for granted about its inputs."""
+    found = read_stamp(model)
+    return statements(found.preparation.assumes, found.preparation.padding) if found else ()

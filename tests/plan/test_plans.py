@@ -69,7 +69,7 @@ def test_a_changed_graph_says_what_changed(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 3', "version 3 is unknown"),
+        ('"version": 3', '"version": 4', "version 4 is unknown"),
         ('"amp-plan"', '"other"', "not a plan"),
         ('"opset": 18', '"opset": Infinity', "damaged"),
         ('"low_io"', '"io"', "lacks 'low_io'"),

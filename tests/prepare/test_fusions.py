@@ -146,7 +146,7 @@ def with_a_bad_fusion(monkeypatch, build):
                 form = Form(FormId("test"), lambda out, node=node, made=made: made(out, node))
                 yield Match(Kind.ACTIVATION, node.outputs[0], [node], [form])
 
-    monkeypatch.setattr(fusing, "_FUSING", (find,))
+    monkeypatch.setattr(fusing, "_FINDERS", (find,))
     return model("p = MatMul(x, w) a = Relu(p) q = MatMul(a, w) b = Relu(q) r = MatMul(b, w) y = Relu(r)")
 
 

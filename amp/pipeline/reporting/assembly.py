@@ -15,7 +15,8 @@ from amp.graph.work.costs import Measures
 from amp.graph.work.traffic import count_traffic
 from amp.model.formats import Format
 from amp.pipeline.reporting.gates import judge_gates
-from amp.pipeline.reporting.notes import advice, conversion_notes, size_notes, verification_notes
+from amp.pipeline.reporting.kernels import kernel_lines
+from amp.pipeline.reporting.notes import advice, conversion_notes, minor_notes, verification_notes
 from amp.pipeline.request import Request
 from amp.pipeline.stages.conversion import Conversion
 from amp.plan.reasons import Rule, Why
@@ -23,6 +24,7 @@ from amp.policy.releases import oldest_onnxruntime
 from amp.prepare.draft import Draft
 from amp.report import wording
 from amp.report.report import NodeReason, Report, TensorRange
+from amp.rewrite.stamp import stated_assumptions
 from amp.verification.shipped import file_faults
 from amp.verification.verifier import Outcome
 
@@ -32,6 +34,7 @@ def conversion_report(
 ) -> Report:
     plan, facts = conversion.plan, conversion.facts
     problems = outcome.verification.problems if outcome else file_faults(original, conversion.view)
+    minor = tuple(minor_notes(conversion))
     rescaled = {
         key: Why(Rule.RESCALED, f"by 2^{-rescale.shifts[2]}, as its {rescale.reason}")
         for key, rescale in plan.rescales.items()
@@ -50,7 +53,8 @@ def conversion_report(
         fp32_nodes=node_reasons(facts.sites, plan.fp32),
         rescaled_nodes=node_reasons(facts.sites, rescaled),
         ranges=tensor_ranges(facts.view, facts.measures, plan.made_low(facts.sites)),
-        notes=(*draft.notes, *conversion_notes(conversion, request.settings)),
+        notes=(*draft.notes, *conversion_notes(conversion, request), *minor),
+        minor_notes=minor,
         fused=draft.fused,
         unfused=draft.unfused,
         oldest_onnxruntime=oldest_onnxruntime(conversion.view, request.target),
@@ -102,6 +106,10 @@ def _concluded(report: Report, original: View, converted: View, request: Request
     if problems:
         verdict = Verdict.FAILED
     report = replace(report, verdict=verdict, problems=problems, gates=gates, original_size=size)
+    report = replace(
+        report, assumes=stated_assumptions(converted.model), kernels=kernel_lines(converted, request.target)
+    )
     shapes = largest_inputs(report.verification.input_shapes if report.verification else ())
     report = replace(report, original_traffic=count_traffic(original, shapes), traffic=count_traffic(converted, shapes))
-    return replace(report, notes=(*report.notes, *size_notes(report)), advice=tuple(advice(report, request.settings)))
+    notes = (*report.notes, *(report.verification.notes if report.verification else ()))
+    return replace(report, notes=notes, advice=tuple(advice(report, request.settings)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from amp.choices import Dtype, IoMode, Level, Origin
 from amp.graph.nodes import Node
@@ -12,7 +13,10 @@ from amp.graph.view import View
 from amp.graph.work.census import precision_of
 from amp.model import walk
 from amp.model.formats import Format
+from amp.options import flag_of
+from amp.pipeline.request import Request
 from amp.pipeline.stages.conversion import Conversion
+from amp.plan.planfile import SavedPlan
 from amp.plan.reasons import Rule, Why, number
 from amp.policy.targets import Target
 from amp.report import wording
@@ -20,17 +24,40 @@ from amp.report.report import Report
 from amp.settings import Settings
 
 
-def conversion_notes(conversion: Conversion, settings: Settings) -> Iterator[str]:
+def conversion_notes(conversion: Conversion, request: Request) -> Iterator[str]:
     yield from conversion.notes
-    if settings.converting.plan:
-        unused = [given.flag for given in settings.given if given.option.in_plan and given.value != ()]
-        if unused:
-            yield f"the plan decides every node, so {', '.join(unused)} had no effect"
-    yield from _on_constants(conversion)
-    if not settings.converting.plan:
+    if request.saved:
+        yield from _on_replay(request, request.saved)
+    else:
         yield from _on_wishes(conversion)
         yield from _on_state_io(conversion)
     yield from _on_reach(conversion)
+
+
+def minor_notes(conversion: Conversion) -> Iterator[str]:
+    """Those that ask nothing of the user."""
+    yield from _on_constants(conversion)
+    if stored := conversion.plan.stored_weights:
+        yield f"weights of fp32 nodes that are stored in {conversion.plan.dtype}: {len(stored)}"
+
+
+def _on_replay(request: Request, saved: SavedPlan) -> Iterator[str]:
+    settings = request.settings
+    # --padding is held against the plan, and must agree with it.
+    unused = [given.flag for given in settings.given if given.option.in_plan and given.value != ()]
+    if unused := [flag for flag in unused if flag != "--padding"]:
+        yield f"the plan decides every node, so {', '.join(unused)} had no effect"
+    if request.from_plan:
+        flags = (flag for name, value in request.from_plan.items() for flag in _as_flags(name, value))
+        yield f"judged as the plan was, with {' '.join(flags)}"
+    if saved.by_metric and settings.converting.verify and not settings.judging.metric:
+        yield "the plan was judged by a --metric, which a plan does not keep; pass it again"
+
+
+def _as_flags(name: str, value: Any) -> Iterator[str]:
+    for pattern, member in value if isinstance(value, tuple) else [("*", value)]:
+        spelt = "x".join(map(str, member)) if isinstance(member, tuple) else member
+        yield f"{flag_of(name)} {spelt}" if pattern == "*" else f"{flag_of(name)} {pattern}={spelt}"
 
 
 def _on_constants(conversion: Conversion) -> Iterator[str]:
@@ -91,8 +118,8 @@ def _on_reach(conversion: Conversion) -> Iterator[str]:
     fmt = plan.fmt
     products = [key for key, site in sites.all.items() if site.node.op in DOT_PRODUCTS]
     if plan.stored_weights:
-        yield f"weights of fp32 nodes that are stored in {fmt.name}: {len(plan.stored_weights)}"
-    elif not any(key in plan.low and site.node.op != "Cast" for key, site in sites.all.items()):
+        return
+    if not any(key in plan.low and site.node.op != "Cast" for key, site in sites.all.items()):
         had_low = any(kind.elem == fmt.elem_type for kind in sites.view.types.values())
         yield f"nothing {'more ' if had_low else ''}was converted to {fmt.name}"
     elif products and plan.low.isdisjoint(products):
@@ -158,14 +185,6 @@ def _advice_on_failure(report: Report, settings: Settings) -> str:
     if report.level != Level.WEIGHTS:
         ways.append("store only weights: --level weights")
     return "; or ".join(ways) or "keep this model in fp32"
-
-
-def size_notes(report: Report) -> Iterator[str]:
-    if report.command == "convert" and report.census and report.census.size > (report.original_size or math.inf):
-        yield (
-            "the result is larger than the original: its Casts, and any weight that is needed in both types, "
-            "take more room than its 16-bit weights save"
-        )
 
 
 def _still_large(report: Report) -> bool:

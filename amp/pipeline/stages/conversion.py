@@ -1,4 +1,4 @@
-"""A plan with the model that it gives: found by search, or taken from a plan file."""
+"""A plan with the model that it gives: found by search, tried and repaired."""
 
 from __future__ import annotations
 
@@ -6,17 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from amp.choices import Level
-from amp.errors import InputError
 from amp.graph.view import View
 from amp.graph.work.census import take_census
-from amp.pipeline.stages.attempts import attempted, rewritten
+from amp.pipeline.stages.attempts import attempted
 from amp.pipeline.stages.repair import Repairer
 from amp.pipeline.stages.troubles import would_mislead_tuner
 from amp.plan.hazard import Facts
 from amp.plan.plan import Plan
-from amp.plan.planfile import SavedPlan
 from amp.plan.planner import Planner
-from amp.plan.replay import recheck
 from amp.tune.clock import Clock
 from amp.tune.tuner import Tuner
 from amp.verification.findings import Tuning
@@ -38,25 +35,6 @@ class Conversion:
     notes: tuple[str, ...] = ()
     unrepaired: str | None = None
     """What breaks the model, if no nodes were found whose move to fp32 would cure it."""
-
-
-def replayed(facts: Facts, saved: SavedPlan) -> Conversion:
-    plan = saved.plan_for(facts.view)
-    if not plan.stored_weights <= facts.view.constants.keys():
-        plan = _with_weights_found_again(plan, facts, saved.path)
-    plan, notes = recheck(plan, facts, saved.path)
-    return Conversion(facts, plan, rewritten(facts.sites, plan), notes=tuple(notes))
-
-
-def _with_weights_found_again(plan: Plan, facts: Facts, where: str) -> Plan:
-    """A version 1 plan names its weights. If it stored all that could be, new names leave no doubt."""
-    storable = Planner(facts).storable(plan.fp32, ())
-    if len(storable) != len(plan.stored_weights):
-        raise InputError(
-            f"{where}: this version 1 plan stores some weights in 16 bits by name, and their names have changed; "
-            "replay it on the model that it was made for with --save-plan, which brings it up to date"
-        )
-    return replace(plan, stored_weights=storable)
 
 
 def unverified(facts: Facts, original: View) -> Conversion:

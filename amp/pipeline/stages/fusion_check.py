@@ -1,100 +1,104 @@
-"""Holding the fused model against the original, in fp32, and finding the rewrite that is to blame for a difference."""
+"""Holding the prepared model against the original, in fp32, on the samples and on probes.
+
+If it differs or throws, the forms first give up what they assume. If that does not help, bisection finds the
+rewrite that is to blame, which gives way to its next form, or is dropped.
+"""
 
 from __future__ import annotations
 
-import logging
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
-from amp.errors import InputError, one_line
+from amp.errors import one_line
+from amp.graph.assumptions import Assumption
 from amp.graph.view import View
-from amp.graph.work.costs import Measures
-from amp.measure.calibrate import calibrate
+from amp.pipeline.stages.probing import Probes
 from amp.policy.targets import Arithmetic
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.passes import prepare
-from amp.prepare.record import FormId
-from amp.runtime.insides.opening import replaces_kernels
-from amp.runtime.runner import emulated, open_runner
+from amp.prepare.record import FormId, Rewrite
+from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import RunError
 from amp.verification.reference import Reference
 
-_log = logging.getLogger(__name__)
-
 _TOLERANCE, _SHARE = 0.004, 0.25  # a quarter of that or of the user's tolerance; fp32 itself differs by about 1e-6
-_MOST_CULPRITS = 6
+_MOST_CULPRITS = 10
 
 
-def checked(original: View, draft: Draft, brief: Brief, reference: Reference) -> Draft:
-    """The draft, or one without the rewrites that change the results on the samples."""
-    fault = _fault(draft, reference)
-    if fault and draft.assumes:
-        brief = replace(brief, refuted=draft.assumes)
-        draft = prepare(original, brief)
-        fault = _fault(draft, reference)
-    if not fault or _fault(prepare(original, replace(brief, most_rewrites=0)), reference):
-        return draft  # a fault that is there without any rewrite is for the verdict to show
+class Trial(NamedTuple):
+    """A draft, with what it has to assume after all, and what is wrong with it."""
 
-    notes = []
-    failures: Counter[FormId] = Counter()
-    while fault and failures.total() < _MOST_CULPRITS:
-        form, result = _culprit(original, draft, brief, reference)
-        failures[form] += 1
-        # A form that fails twice would probably fail in every layer.
-        dropped = {value for name, value in draft.rewrites if name == form and failures[form] > 1} | {result}
-        others = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
-        notes.append(f"{form} was dropped for {result!r}{others}: in fp32, {fault}")
-        brief = replace(brief, dropped=brief.dropped | dropped)
-        draft = prepare(original, brief)
-        fault = _fault(draft, reference)
-    if fault:
-        return prepare(original, replace(brief, most_rewrites=0)).noting(f"nothing was fused: in fp32, {fault}")
-    return draft.noting(*notes)
+    draft: Draft
+    fault: str = ""
+    probe: int | None = None
+    """The probe that shows the fault, unless a sample does."""
 
 
-def calibrated_if_exact(draft: Draft, reference: Reference) -> Measures | None:
-    """Calibration runs the fused model anyway, so it can spare the check a run. None: `checked` must decide."""
-    if replaces_kernels(draft.view):
-        return None
-    bench, card = reference.bench, reference.scorecard(_TOLERANCE, ignoring_metric=True)
-    scores: list[float] = []
-    try:
-        measures = calibrate(
-            draft.view,
-            reference.samples,
-            bench.cpu,
-            bench.progress,
-            draft.record.loss_scaling,
-            inside=bench.target.arithmetic.inside,
-            on_outputs=lambda index, outputs: scores.append(card.add(index, outputs)),
-        )
-    except InputError:
-        return None
-    return measures if all(score <= _SHARE for score in scores) else None
+class FusionCheck:
+    def __init__(self, original: View, reference: Reference, probes: Probes) -> None:
+        self._original, self._reference, self._probes = original, reference, probes
 
+    def checked(self, draft: Draft, brief: Brief) -> Draft:
+        """The draft, or one without the rewrites that change the results."""
+        trial, notes = self._tried(draft), []
+        strikes: Counter[FormId] = Counter()
+        while trial.fault:
+            if doubted := self._wrong_assumptions(trial, brief):
+                brief = replace(brief, refuted=brief.refuted | doubted)
+            elif (plain := self._tried_with(replace(brief, most_rewrites=0))).fault:
+                if plain.probe is None:
+                    break  # a fault that is there without any rewrite is for the verdict to show
+                self._probes.ignored.add(plain.probe)
+                notes.append(f"even with nothing fused, in fp32, {plain.fault}")
+            elif strikes.total() == _MOST_CULPRITS:
+                return plain.draft.noting(f"nothing was fused: in fp32, {trial.fault}")
+            else:
+                form, result = self._culprit(trial.draft, brief)
+                strikes[form] += 1
+                # A form that fails twice would probably fail in every layer.
+                refused = {rewrite for rewrite in trial.draft.rewrites if rewrite.form == form and strikes[form] > 1}
+                others = f" and {len(refused) - 1} more" if len(refused) > 1 else ""
+                notes.append(f"{form} was dropped for {result!r}{others}: in fp32, {trial.fault}")
+                brief = replace(brief, refused=brief.refused | refused | {Rewrite(form, result)})
+            trial = self._tried_with(brief)
+        return trial.draft.noting(*notes)
 
-def _culprit(original: View, draft: Draft, brief: Brief, reference: Reference) -> tuple[FormId, str]:
-    """The first rewrite with which the model goes wrong, by bisection."""
+    def _wrong_assumptions(self, trial: Trial, brief: Brief) -> frozenset[Assumption]:
+        """Those that only a run can refute, if the fault goes with them."""
+        doubted = frozenset(assumption for assumption in trial.draft.record.assumes if assumption.needs_a_run)
+        if doubted and self._tried_with(replace(brief, refuted=brief.refuted | doubted)).fault != trial.fault:
+            return doubted
+        return frozenset()
 
-    def fails(count: int) -> bool:
-        return bool(_fault(prepare(original, replace(brief, most_rewrites=count)), reference))
+    def _culprit(self, draft: Draft, brief: Brief) -> Rewrite:
+        """The first rewrite with which the model goes wrong."""
 
-    return draft.rewrites[bisect_left(range(1, len(draft.rewrites)), True, key=fails)]
+        def fails(count: int) -> bool:
+            return bool(self._tried_with(replace(brief, most_rewrites=count)).fault)
 
+        return draft.rewrites[bisect_left(range(1, len(draft.rewrites)), True, key=fails)]
 
-def _fault(draft: Draft, reference: Reference) -> str:
-    """What is wrong with the draft; nothing if it gives the original's results."""
-    samples, bench = reference.samples, reference.bench
-    card = reference.scorecard(_TOLERANCE, ignoring_metric=True)
-    try:
-        with open_runner(emulated(draft.view, Arithmetic()), bench.cpu, draft.record.loss_scaling) as runner:
-            for index in range(len(samples)):
-                bench.progress("checking the fusions", index, len(samples))
-                score = card.add(index, runner.run(samples[index]))
-                if not score <= _SHARE:
-                    _log.debug("with %d rewrites, %s scores %g", len(draft.rewrites), samples.labels[index], score)
-                    return f"the results differ from the original's on {samples.labels[index]}"
-    except RunError as error:
-        return f"the model does not load or run ({one_line(error)})"
-    return ""
+    def _tried_with(self, brief: Brief) -> Trial:
+        return self._tried(prepare(self._original, brief))
+
+    def _tried(self, draft: Draft) -> Trial:
+        samples, bench = self._reference.samples, self._reference.bench
+        card = self._reference.scorecard(_TOLERANCE, ignoring_metric=True)
+        try:
+            with open_runner(emulated(draft.view, Arithmetic()), bench.cpu, draft.record.loss_scaling) as runner:
+                for index in range(len(samples)):
+                    bench.progress("checking the fusions", index, len(samples))
+                    if not card.add(index, runner.run(samples[index])) <= _SHARE:
+                        return Trial(draft, f"the results differ from the original's on {samples.labels[index]}")
+                return self._probed(draft, runner)
+        except RunError as error:
+            return Trial(draft, f"the model does not load or run ({one_line(error)})")
+
+    def _probed(self, draft: Draft, runner: Runner) -> Trial:
+        assumes = draft.record.assumes
+        if found := self._probes.first_fault(runner, assumes):
+            return Trial(draft, found[1], found[0])
+        record = replace(draft.record, assumes=assumes | self._probes.concessions(runner, assumes))
+        return Trial(replace(draft, record=record))

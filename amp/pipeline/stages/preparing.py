@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from amp.choices import Level
+from amp.choices import Level, Origin
+from amp.graph.assumptions import Assumed, Assumption
+from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
 from amp.graph.work.costs import Measures
 from amp.measure.calibrate import calibrate
-from amp.pipeline.stages.fusion_check import calibrated_if_exact, checked
+from amp.pipeline.stages.fusion_check import FusionCheck
+from amp.pipeline.stages.probing import Probes
 from amp.plan.stream_shifts import stream_shifts
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.passes import prepare
 from amp.prepare.streams import scale_streams
+from amp.samples.padding import SequenceInputs
 from amp.samples.samples import Samples
 from amp.verification.reference import Bench, Reference
+
+
+def sequence_inputs(original: View) -> SequenceInputs:
+    return SequenceInputs.find(original, (), {pair.input for pair in find_pairs(original)})
 
 
 def prepared(
@@ -22,14 +31,18 @@ def prepared(
 ) -> tuple[Draft, Measures]:
     """Fuse, check the fusions, calibrate, and scale the residual streams that turn out too large."""
     draft, measures = prepare(original, brief), None
-    if draft.rewrites and not brief.recorded:
-        if samples:
-            reference = reference or Reference(original, samples, bench)
-            measures = calibrated_if_exact(draft, reference)
-            if measures is None:
-                draft = checked(original, draft, brief, reference)
-        else:
-            draft = draft.noting("the fusions were not checked against the original, since there are no samples")
+    if samples and samples.origin is not Origin.MADE_UP:
+        sequence_inputs(original).check(samples, brief.preparing.padding)
+        while contradicted := _contradicted(draft.record.assumes, samples) - brief.refuted:
+            brief = replace(brief, refuted=brief.refuted | contradicted)
+            draft = prepare(original, brief)
+    if draft.rewrites and samples:
+        reference = reference or Reference(original, samples, bench)
+        probes = Probes(reference, _by_name(original), sequence_inputs(original), brief.preparing.padding)
+        check = FusionCheck(original, reference, probes)
+        draft = check.checked(draft, brief)
+    elif draft.rewrites and not brief.recorded:
+        draft = draft.noting("the fusions were not checked against the original, since there are no samples")
     if brief.policy.level is Level.WEIGHTS or not samples:
         return draft, Measures()
 
@@ -43,3 +56,24 @@ def prepared(
         return draft, measures
     draft = scale_streams(draft, replace(brief, stream_shifts=shifts))
     return draft, calibrate(draft.view, samples, bench.cpu, bench.progress, inside=inside)
+
+
+def _by_name(original: View) -> list[Assumption]:
+    """What the symbolic shapes and the mask logic take for granted."""
+    axes: dict[str, list[tuple[str, int]]] = {}
+    for value in original.root.graph.input:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if dim.dim_param:
+                axes.setdefault(dim.dim_param, []).append((value.name, axis))
+    found = [Assumption(Assumed.FLAGS, (name,)) for name in sequence_inputs(original).masks]
+    return found + [
+        Assumption(Assumed.SAME_SIZE, tuple(n for n, _ in a), tuple(n for _, n in a)) for a in axes.values()
+    ]
+
+
+def _contradicted(assumptions: Iterable[Assumption], samples: Samples) -> frozenset[Assumption]:
+    found: set[Assumption] = set()
+    for index in range(len(samples)) if assumptions else ():
+        sample = samples[index]
+        found.update(assumption for assumption in assumptions if not assumption.holds(sample))
+    return frozenset(found)

@@ -7,12 +7,13 @@ one number, and is held against each known curve over the whole range of that nu
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from amp.graph.nodes import Node
+from amp.graph.ops import FORMULAS
 from amp.graph.patterns.activations import Activation, find_activations
 from amp.graph.patterns.steps import made_by, other_input, scalar
 from amp.graph.types import FP32
@@ -27,23 +28,7 @@ _GRID = np.concatenate([np.linspace(-6, 6, 49), [-1e4, -100, -20, 1e-3, 20, 100,
 _CLOSE = 1e-5  # exporters round the constants; the two forms of GELU are 5e-4 apart
 
 
-def _erf(x: Array) -> Any:
-    return np.array([math.erf(element) for element in x])
-
-
-def _sigmoid(x: Array) -> Any:
-    return 0.5 + 0.5 * np.tanh(x / 2)
-
-
-_STEPS: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Pow": np.power,
-    "Erf": _erf,
-    "Tanh": np.tanh,
-    "Sigmoid": _sigmoid,
-}
+_erf, _sigmoid = FORMULAS["Erf"], FORMULAS["Sigmoid"]
 _GELU = 0.5 * _GRID * (1 + _erf(_GRID / math.sqrt(2)))
 _TANH_GELU = 0.5 * _GRID * (1 + np.tanh(math.sqrt(2 / math.pi) * (_GRID + 0.044715 * _GRID**3)))
 
@@ -90,7 +75,7 @@ def _curve(view: View, members: dict[str, Node], source: str, name: str, used: l
     if any(operand is None for operand in operands):
         return None
     with np.errstate(all="ignore"):
-        return _STEPS[members[name].op](*operands)
+        return FORMULAS[members[name].op](*operands)
 
 
 def _forms(view: View, source: str, result: str, curve: Array, used: list[Node]) -> list[Form]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 
 import networkx as nx
@@ -16,28 +16,28 @@ from amp.graph.view import View
 from amp.model.blobs import Computed, Scratch
 from amp.model.formats import FLOAT, INTEGERS, Array
 from amp.model.model import INLINE_BYTES
-from amp.prepare.fusions.shortcuts import equals
 from amp.prepare.match import Form, Kind, Match
 from amp.prepare.record import FormId
 
+FORM = FormId("folded constant")
 _FOLDED_TYPES = INTEGERS | {FLOAT, TensorProto.DOUBLE, TensorProto.BOOL}
 _LARGEST = 1 << 24  # elements; each step of a fold is held in memory
 _SMALL = 16  # elements by which a fold may grow the file
 
 
-def find(view: View) -> Iterator[Match]:
+def find(view: View, same: Mapping[str, str], kept: Collection[str]) -> Iterator[Match]:
     if any(node.op in EVALUATED and all(name in view.constants for name in node.inputs) for node in view.nodes):
-        yield from _Folder(view).matches()
+        yield from _Folder(view, same, kept).matches()
 
 
 class _Folder:
-    def __init__(self, view: View) -> None:
-        self._view, self._known, self._same = view, symbolic(view), view.once(equals)
+    def __init__(self, view: View, same: Mapping[str, str], kept: Collection[str]) -> None:
+        self._view, self._known, self._same = view, symbolic(view), same
         self._standing_in = {other for name, other in self._same.items() if self._has_kept_reader(name)}
         self._scratch = cache(Scratch)
         self._foldable: dict[str, Node] = {}
         for node in view.nodes:
-            if self._is_foldable(node):
+            if self._is_foldable(node) and node.outputs[0] not in kept:
                 self._foldable[node.outputs[0]] = node
 
     def matches(self) -> Iterator[Match]:
@@ -116,7 +116,7 @@ class _Folder:
         elem, dims = self._view.types[name].elem, array.shape
         content = array.astype(helper.tensor_dtype_to_np_dtype(elem), copy=False).tobytes()
         kept = self._scratch().keep(content) if len(content) >= INLINE_BYTES else _in_memory(content)
-        return Form(FormId("folded constant"), lambda out: out.weight(name, dims, kept, elem))
+        return Form(FORM, lambda out: out.weight(name, dims, kept, elem))
 
 
 def _in_memory(content: bytes) -> Computed:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
+from amp.graph.assumptions import Assumed, Assumption
 from amp.graph.nodes import Node
+from amp.graph.ops import MOVES
 from amp.graph.patterns.norms import Norm
 from amp.graph.patterns.steps import made_by, readers_of
 from amp.graph.shapes.dims import Dims, broadcast
@@ -49,7 +51,10 @@ def embedding_forms(view: View, norm: Norm) -> Iterator[Form]:
         # The op does not load without its second output.
         out.define(_OP, inputs, [norm.result, out.names.fresh("amp_unused")], epsilon=norm.epsilon)
 
-    yield Form(FormId(_OP), build, (_OP,), nodes)
+    # Gather counts a negative id from the table's end, and the op does not.
+    copied = view.upstream((node.inputs[1] for node in lookups), lambda step: step.node.op in (*MOVES, "Cast"))
+    given = tuple(value.name for value in view.root.graph.input if value.name in copied)
+    yield Form(FormId(_OP), build, (_OP,), nodes, assumes=(Assumption(Assumed.NO_NEGATIVE_IDS, given),) * bool(given))
 
 
 def _sum_of_lookups(view: View, name: str, readers: list[Node], adds: int = 2) -> list[Node]:

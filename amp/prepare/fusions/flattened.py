@@ -13,6 +13,8 @@ from amp.prepare.editing import Emitter
 from amp.prepare.match import Form, Kind, Match
 from amp.prepare.record import FormId
 
+FORM = FormId("Softmax", ("no_flatten",))
+
 
 def find(view: View) -> Iterator[Match]:
     for flatten in view.nodes:
@@ -36,4 +38,4 @@ def _form(softmax: Node, source: str, result: str) -> Form:
         out.op("Softmax", source, axis=-1)
         out.name_last(result, after=softmax)
 
-    return Form(FormId("Softmax", ("no_flatten",)), build)
+    return Form(FORM, build)

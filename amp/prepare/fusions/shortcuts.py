@@ -6,33 +6,33 @@ which only the size is read. Models without a Softmax or a norm are left as they
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 
 from amp.graph.nodes import Node
 from amp.graph.ops import NORMS, RANDOM
+from amp.graph.ops.moves import slices
 from amp.graph.patterns.steps import made_by, scalar
-from amp.graph.shapes.evaluate import slices
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
 from amp.prepare.match import Form, Kind, Match
 from amp.prepare.record import FormId
 
+FORM = FormId("bypass")
 _LANDMARKS = NORMS | {"Softmax", "ReduceMean"}
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _LARGEST_COMPARED = 64  # bytes; larger constants are told apart by name
 
 
-def find(view: View) -> Iterator[Match]:
-    same = view.once(equals)
+def find(view: View, same: Mapping[str, str]) -> Iterator[Match]:
     for name, other in same.items():
         # The others go by themselves, once their readers have gone.
         if any(reader.outputs[0] not in same for reader in view.readers.get(name, []) if reader.outputs):
             yield Match(Kind.SHORTCUT, name, [view.producer[name]], [_bypass(name, other)])
 
 
-def equals(view: View) -> dict[str, str]:
-    """For each value that equals an earlier one on every input, that one."""
+def equals(view: View, kept: Collection[str]) -> dict[str, str]:
+    """For each value that equals an earlier one on every input, and that need not be kept, that one."""
     same: dict[str, str] = {}
     if not any(node.op in _LANDMARKS for node in view.nodes):
         return same
@@ -42,7 +42,7 @@ def equals(view: View) -> dict[str, str]:
             continue
         name = node.outputs[0]
         other = _passed_on(view, node) or first.setdefault(_identity(view, node, same), name)
-        if other != name and name not in view.outputs:
+        if other != name and name not in view.outputs and name not in kept:
             same[name] = same.get(other, other)
     return same
 
@@ -51,7 +51,7 @@ def _bypass(name: str, other: str) -> Form:
     def build(out: Emitter) -> None:
         out.aliases[name] = other
 
-    return Form(FormId("bypass"), build)
+    return Form(FORM, build)
 
 
 def _passed_on(view: View, node: Node) -> str | None:

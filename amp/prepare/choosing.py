@@ -1,0 +1,133 @@
+"""Choosing a form for each match: the target's fastest, or the one that a plan names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from onnx import defs
+
+from amp.choices import Level, Padding
+from amp.graph.nodes import Node
+from amp.graph.schemas import runs_on_cpu
+from amp.graph.view import View
+from amp.policy.policy import Policy
+from amp.prepare.draft import Brief, Unfused
+from amp.prepare.match import Form, Kind, Match
+from amp.prepare.record import Rewrite
+
+Choice = tuple[Match, Form]
+
+_EXPLAINED = (Kind.ATTENTION, Kind.NORM)
+_PADDINGS = list(Padding)  # each says more than the one before
+
+
+def users_claim(policy: Policy, nodes: Iterable[Node]) -> str:
+    """What the user says of a node, which could not take effect if the node were gone."""
+    for node in nodes:
+        if policy.keeps(node) or policy.forces(node):
+            return f"--keep-fp32 or --force-low names {node.label!r}"
+        entry = policy.lists.find(node.op, node.proto)
+        if entry and entry.by_user and entry.kind == "deny":
+            return f"{node.op} is on your deny list"
+    return ""
+
+
+class Chooser:
+    def __init__(self, view: View, brief: Brief, opset: int = 0) -> None:
+        """With an `opset`, it chooses as it would if the model were raised to that."""
+        self._opset = opset or view.model.opset
+        self._view, self._brief, self._policy = view, brief, brief.policy
+        self._ranks = {op: rank for rank, op in enumerate(self._policy.target.fusion.ops(self._policy.fmt.name))}
+        self._taken: set[Node] = set()
+        self._has = cache(self._has_op)
+        self.unfused: list[Unfused] = []
+        self.notes: list[str] = []
+        self.faster_with: set[Padding] = set()
+        """The values of --padding that would open a faster form."""
+
+    def fastest(self, matches: Iterable[Match]) -> list[Choice]:
+        choices = []
+        for match in matches:
+            if not self._taken.isdisjoint(match.nodes):
+                continue
+            objection = self._objection(match)
+            form = None if objection else self._fastest_form(match)
+            if form:
+                choices.append(self._take(match, form))
+            elif match.kind in _EXPLAINED and len(match.nodes) > 1:
+                reason = objection or self._why_no_form(match)
+                self.unfused.append(Unfused(match.kind.value, match.nodes[0].label, reason))
+        return choices
+
+    def as_recorded(self, matches: Sequence[Match], recorded: Iterable[Rewrite]) -> list[Choice]:
+        """A form that no longer fits the weights, or that has turned out wrong, gives way to the next."""
+        wanted = set(recorded)
+        choices = [
+            self._take(match, form)
+            for match in matches
+            for form in match.forms
+            if (form.id, match.result) in wanted and self._is_sound(match, form)
+        ]
+        made = {match.result for match, _ in choices}
+        if lost := sorted({result: Rewrite(form, result) for form, result in wanted if result not in made}.values()):
+            self.notes.append(
+                f"fusions of the plan that no longer fit the model: {len(lost)}, such as {lost[0].form} for "
+                f"{lost[0].result!r}; each takes the next best form, if it has one"
+            )
+        results = {rewrite.result for rewrite in lost}
+        return choices + self.fastest(match for match in matches if match.result in results)
+
+    def _take(self, match: Match, form: Form) -> Choice:
+        self._taken.update(match.nodes, form.absorbs)
+        return match, form
+
+    def _objection(self, match: Match) -> str:
+        if self._policy.level is Level.WEIGHTS:
+            return "--level weights changes no computation"
+        if match.kind is Kind.NORM and not self._brief.preparing.fuse_norms:
+            return "--no-fuse-norms keeps it"
+        if match.kind is Kind.MASK and not self._has_kernel("Softmax"):
+            return "its Softmax is fp32 anyway"
+        return users_claim(self._policy, match.nodes) or match.obstacle
+
+    def _fastest_form(self, match: Match) -> Form | None:
+        allowed = _PADDINGS[: _PADDINGS.index(self._brief.preparing.padding) + 1]
+        usable = (form for form in match.forms if self._is_possible(form) and self._is_sound(match, form))
+        for form in sorted(usable, key=self._slowness):
+            if self._taken.isdisjoint(form.absorbs) and not users_claim(self._policy, form.absorbs):
+                if form.padding in allowed:
+                    return form
+                self.faster_with.add(form.padding)
+        return None
+
+    def _slowness(self, form: Form) -> tuple[bool, tuple[int, ...], int]:
+        cost = form.cost(self._policy.target.fusion, self._policy.fmt.name)
+        return form.last_resort, cost, self._ranks[form.ops[0]] if form.ops else 0
+
+    def _is_sound(self, match: Match, form: Form) -> bool:
+        return (form.id, match.result) not in self._brief.refused and self._brief.refuted.isdisjoint(form.assumes)
+
+    def _is_possible(self, form: Form) -> bool:
+        return all(map(self._has, form.ops)) and form.suits(self._policy.target.fusion)
+
+    def _has_op(self, op: str) -> bool:
+        """A standard op must be in the model's opset, and load on the CPU, where the result is verified."""
+        opset = self._opset
+        is_known = "." in op or (defs.has(op, opset) and runs_on_cpu(op, opset, surely=True))
+        return op in self._ranks and is_known and self._has_kernel(op)
+
+    def _has_kernel(self, op: str) -> bool:
+        return self._policy.target.has_kernel(op, self._policy.fmt.name, 1 if "." in op else self._opset)
+
+    def _why_no_form(self, match: Match) -> str:
+        target, opset = self._policy.target, self._opset
+        if any((form.id, match.result) in self._brief.refused for form in match.forms):
+            return "fused, it did not give the original's results"
+        if any(form.ops and self._has(form.ops[0]) for form in match.forms):
+            return f"{target.name}'s kernels do not take its mask or its bias"
+        for form in match.forms:
+            later = [v for v in range(opset + 1, defs.onnx_opset_version() + 1) if defs.has(form.ops[0], v)]
+            if later and form.ops[0] in self._ranks and target.has_kernel(form.ops[0], self._policy.fmt.name, later[0]):
+                return f"{target.name} has no op for it at opset {opset}; --opset {later[0]} opens {form.ops[0]}"
+        return f"{target.name} has no op for it"

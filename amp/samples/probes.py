@@ -1,0 +1,155 @@
+"""Probes: inputs that are derived from the samples, and that differ from them in sizes, masks, integers and cache.
+
+Two fp32 graphs that are equal agree on any input, realistic or not. So probes can show a wrong rewrite that the
+samples hide, with no more data from the user. They are small, and one that the original refuses is left out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from itertools import count
+
+import numpy as np
+
+from amp.choices import Padding
+from amp.graph.assumptions import Assumption
+from amp.graph.view import View
+from amp.model.formats import Array
+from amp.samples.padding import SequenceInputs
+from amp.samples.resizing import Group, Resizer, size_of
+from amp.samples.samples import Samples
+from amp.samples.spool import Values
+
+Offer = Callable[[str, Values], bool]
+"""Takes a probe's description and its inputs, and says whether the original accepts them."""
+
+_MOST_STARTS, _MOST_GROUPS = 2, 12
+_LONG = 130  # tokens: past the windows and blocks of 64 and 128
+_LARGEST_STRIDE = 32  # by which convolutional nets divide a picture
+
+
+class Prober:
+    def __init__(
+        self, view: View, assumptions: Collection[Assumption], sequence: SequenceInputs, padding: Padding, offer: Offer
+    ) -> None:
+        self._assumptions, self._sequence, self._padding, self._offer = assumptions, sequence, padding, offer
+        self._resizer = Resizer(view, assumptions, sequence)
+        self._tried: dict[int, bool] = {}
+
+    def derive(self, samples: Samples) -> None:
+        """Offers each probe once. Which follow depends on which the original has accepted."""
+        for sample in _starts(samples):
+            self._tried[_fingerprint(sample)] = True
+            small = self._with_other_sizes(sample)
+            single = self._with_a_batch_of_one(small)
+            # Under --padding none, only a batch of 1 may bring several tokens on top of a cache.
+            base = single if self._sequence.contradiction(small, self._padding) else small
+            self._each_axis(small)
+            if base is not small:
+                self._each_axis(base)
+            for label, feeds in (*self._other_masks(base), *self._other_integers(base)):
+                self._accepts(label, feeds)
+            self._long(single)
+
+    def _accepts(self, label: str, feeds: Values) -> bool:
+        mark = _fingerprint(feeds)
+        if mark not in self._tried:
+            is_stated_away = self._sequence.contradiction(feeds, self._padding) or not all(
+                assumption.holds(feeds) for assumption in self._assumptions
+            )
+            # One that is ruled out may still be a step on the way to others.
+            self._tried[mark] = bool(is_stated_away) or self._offer(label, feeds)
+        return self._tried[mark]
+
+    def _resize(self, feeds: Values, group: Group, size: int) -> Values | None:
+        made = self._resizer.resized(feeds, {group: size})
+        label = f"a probe with {size} along axis {group[0].number} of {group[0].input!r}"
+        return made if self._accepts(label, made) else None
+
+    def _with_other_sizes(self, feeds: Values) -> Values:
+        """Small sizes that all differ, so that no two axes can be mistaken for each other."""
+        moved: set[object] = set()
+        for grouping in (self._resizer.by_name, self._resizer.by_size):
+            for group in grouping(feeds)[:_MOST_GROUPS]:
+                if not moved.isdisjoint(group):
+                    continue
+                taken = {size_of(feeds, other) for other in self._resizer.apart(feeds)}
+                for size in _sizes_for(size_of(feeds, group), taken, is_batch=group[0].number == 0):
+                    if made := self._resize(feeds, group, size):
+                        feeds = made
+                        moved.update(group)
+                        break
+        return feeds
+
+    def _with_a_batch_of_one(self, feeds: Values) -> Values:
+        batches = [group for group in self._resizer.by_size(feeds) if group[0].number == 0]
+        made = self._resizer.resized(feeds, dict.fromkeys(batches, 1))
+        return made if self._accepts("a probe with a batch of 1", made) else feeds
+
+    def _each_axis(self, feeds: Values) -> None:
+        """An axis of 1 is broadcast, which a fused op may not do, and one of 0 is empty."""
+        for group in self._resizer.apart(feeds)[:_MOST_GROUPS]:
+            for size in (1, size_of(feeds, group) + 1):
+                self._resize(feeds, group, size)
+        for group in self._resizer.by_size(feeds)[:_MOST_GROUPS]:
+            for size in (1, 0):
+                self._resize(feeds, group, size)
+
+    def _other_masks(self, feeds: Values) -> Iterator[tuple[str, Values]]:
+        for name in self._sequence.masks:
+            length = feeds[name].shape[1]
+            some = max(length // 3, 1)
+            paddings = {
+                "padding on the right": slice(length - some, None),
+                "padding on the left": slice(some),
+                "holes": slice(1, None, 2),
+                "an empty row": slice(None),
+            }
+            for words, padded in paddings.items():
+                mask = np.ones_like(feeds[name])
+                mask[-1:, padded] = 0
+                yield f"a probe with {words} in {name!r}", feeds | {name: mask}
+
+    def _other_integers(self, feeds: Values) -> Iterator[tuple[str, Values]]:
+        for name, value in feeds.items():
+            if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.ndim:
+                places = np.arange(value.size).reshape(value.shape)
+                patterns: dict[str, Array] = {"0 and 1": places % 2, "larger steps": places * 3 % 29}
+                if value.dtype.kind == "i":
+                    patterns["negative numbers"] = np.where(places % 2, value, -1)
+                for words, pattern in patterns.items():
+                    # The masks have had their turn with 0 and 1.
+                    if name not in self._sequence.masks or words != "0 and 1":
+                        yield f"a probe with {words} in {name!r}", feeds | {name: pattern.astype(value.dtype)}
+
+    def _long(self, feeds: Values) -> None:
+        """One long sequence. Of a cache or a picture, no axis counts as one."""
+        for group in self._resizer.by_size(feeds)[:_MOST_GROUPS]:
+            is_sequence = all(axis.number == 1 and feeds[axis.input].ndim <= 3 for axis in group)
+            if is_sequence and size_of(feeds, group) < _LONG:
+                self._resize(feeds, group, _LONG)
+
+
+def _starts(samples: Samples) -> list[Values]:
+    """The smallest sample for each setting of the switches, such as the one that picks a merged decoder's branch."""
+    smallest: dict[tuple[bool, ...], tuple[int, int]] = {}
+    for index in range(len(samples)):
+        arrays = [value for value in samples[index].values() if isinstance(value, np.ndarray)]
+        switches = tuple(bool(array.item()) for array in arrays if array.dtype == bool and array.size == 1)
+        found = sum(array.size for array in arrays), index
+        smallest[switches] = min(found, smallest.get(switches, found))
+    return [samples[index] for _, index in sorted(smallest.values())[:_MOST_STARTS]]
+
+
+def _sizes_for(size: int, taken: Collection[int], *, is_batch: bool) -> list[int]:
+    """Sizes to try in turn, the smallest first. A multiple of a power of two stays one, as a picture's side must."""
+    step = min(size & -size, _LARGEST_STRIDE) if size >= 16 else 1
+    step = step if step <= size // 4 else max(size // 4, 1)
+    least = 3 if is_batch or step > 1 else 5
+    small = next(step * times for times in count(least) if step * times not in taken)
+    return [small, size // 2, size + step] if size > 4 * small else [small, size + step]
+
+
+def _fingerprint(feeds: Values) -> int:
+    arrays = ((name, value) for name, value in feeds.items() if isinstance(value, np.ndarray))
+    return hash(tuple((name, array.shape, array.tobytes()) for name, array in arrays))
