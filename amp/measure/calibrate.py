@@ -16,7 +16,7 @@ from amp.policy.loss_scaling import LossScaling
 from amp.policy.targets import Arithmetic, Inside
 from amp.runtime.explaining import explained
 from amp.runtime.insides.opening import open_fp32_kernels
-from amp.runtime.runner import emulated, open_runner
+from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import Runtime
 from amp.samples.samples import Samples
 from amp.samples.spool import Values
@@ -32,8 +32,9 @@ def calibrate(
     *,
     inside: Inside,
     on_outputs: Callable[[int, Values], None] = lambda index, outputs: None,
+    afterwards: Callable[[Runner], None] = lambda runner: None,
 ) -> Measures:
-    """`inside` says which totals the target's kernels hold in 16 bits."""
+    """`inside` says which totals the target's kernels hold in 16 bits. `afterwards` may reuse the session."""
     model, watcher = emulated(view, Arithmetic(inside=inside)), Watcher(view, ranges=True)
     open_fp32_kernels(model, view, inside)
     taps = Taps(model, watcher)
@@ -44,6 +45,7 @@ def calibrate(
                 outputs = runner.run(samples[index])
             watcher.absorb(taps.read(outputs[taps.output]))
             on_outputs(index, outputs)
+        afterwards(runner)
     return replace(watcher.measures(), input_shapes=longest_axes(samples), made_up=samples.origin is Origin.MADE_UP)
 
 

@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 Array = NDArray[Any]
 FLOAT: int = TensorProto.FLOAT
+BOOL: int = TensorProto.BOOL
 ENDLESS = 2**31 - 1
 """Exporters write this, or more, for a Slice that has no end and for a Loop that has no count."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -36,6 +36,8 @@ class Model:
     """The name by which it refers to each of its data files."""
     renamed: dict[str, str] = field(default_factory=dict)
     """The first names of subgraph values that were renamed to be unique."""
+    refuted: frozenset[Hashable] = frozenset()
+    """The assumptions about its inputs that a sample contradicts, which no analysis may make."""
 
     @property
     def opset(self) -> int:

@@ -26,8 +26,6 @@ class Element:
     tensor: str
     index: Dims | None
     levels: tuple[float, ...]
-    assumed: bool = False
-    """Whether it comes from an input of integers, which is taken to hold 0 and 1 if it is used as a mask."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,6 @@ class NotNegative:
 
     amount: Dim
     levels: ClassVar[tuple[float, ...]] = (0.0, 1.0)
-    assumed: ClassVar[bool] = False
 
 
 Fact = Element | NotNegative
@@ -64,10 +61,6 @@ class Cases:
     @property
     def levels(self) -> tuple[float, ...]:
         return tuple(np.unique(self.values).tolist())
-
-    @property
-    def assumed(self) -> bool:
-        return any(fact.assumed for fact in self.facts)
 
 
 def combined(function: Callable[..., Any], operands: Sequence[Cases | None]) -> Cases | None:

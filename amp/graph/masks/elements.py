@@ -9,10 +9,12 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from amp.graph.masks.cases import Cases, Element, NotNegative, combined
+from amp.graph.masks.flags import flag_inputs
 from amp.graph.nodes import Node
 from amp.graph.ops import FORMULAS, LOOKUPS, VIEWS
 from amp.graph.ops.moves import slices
-from amp.graph.shapes.dims import Dim, Dims, is_never_negative, symbol
+from amp.graph.patterns.steps import made_by
+from amp.graph.shapes.dims import Dim, Dims, is_never_negative, is_never_stretched, origins, product, symbol
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.builder import attribute
@@ -53,14 +55,29 @@ class Elements:
         self._stored = cache(self._read_stored)
         self._depth = 0
 
-    def cases(self, name: str, index: Index = None) -> Cases | None:
-        """The element that broadcasting reads for this index; None unless it has only a few possible values."""
+    def cases(self, name: str, index: Index = None, within: Dims | None = None) -> Cases | None:
+        """The element that broadcasting to the shape `within` reads for this index.
+
+        None unless it has only a few possible values.
+        """
+        unsure = self._unsure_places(name, index, within)
         index = aligned(index, self._known.shapes.get(name))
         if (name, index) not in self._found and self._depth < _DEEPEST:
             self._depth += 1
             self._found[name, index] = self._followed(name, index) or self._unfollowed(name, index)
             self._depth -= 1
-        return self._found.get((name, index))
+        found = self._found.get((name, index))
+        if found and any(isinstance(fact, NotNegative) and unsure & origins(fact.amount) for fact in found.facts):
+            return Cases.of(Element(name, index, found.levels))
+        return found
+
+    def _operands(self, node: Node, index: Index) -> list[Cases | None]:
+        return [self.cases(read, index, self._known.shapes.get(node.outputs[0])) for read in node.inputs]
+
+    def _unsure_places(self, name: str, index: Index, within: Dims | None) -> frozenset[str]:
+        """The positions along axes that may turn out to be 1 and be stretched, where they would not count on."""
+        axes = zip(*(reversed(dims or ()) for dims in (index, self._known.shapes.get(name), within)), strict=False)
+        return origins(*(place for place, size, result in axes if not is_never_stretched(size, result)))
 
     def _followed(self, name: str, index: Index) -> Cases | None:
         view, node = self._view, self._view.producer.get(name)
@@ -78,9 +95,11 @@ class Elements:
         if node.op == "Cast":
             return self._cast(node, index)
         if node.op in ARITHMETIC and (node.op != "Div" or view.elem(name) in FLOAT_TYPES):
-            return combined(ARITHMETIC[node.op], [self.cases(read, index) for read in node.inputs])
-        source_index = self._moved(node, index)
-        return None if source_index is None else self.cases(node.inputs[0], source_index)
+            return combined(ARITHMETIC[node.op], self._operands(node, index))
+        if node.op == "Expand" and index is not None:
+            return self.cases(node.inputs[0], index, self._known.shapes.get(name))
+        source = self._moved(node, index) or self._read_in_order(node, index)
+        return source and self.cases(*source)
 
     def _unfollowed(self, name: str, index: Index) -> Cases | None:
         """The element as a fact of its own."""
@@ -88,19 +107,16 @@ class Elements:
         if elem == TensorProto.BOOL:
             return Cases.of(Element(name, index, (0.0, 1.0)))
         if node is None:
-            is_flags = elem in INTEGERS and any(value.name == name for value in self._view.root.graph.input)
-            return Cases.of(Element(name, index, (0.0, 1.0), assumed=True)) if is_flags else None
+            return Cases.of(Element(name, index, (0.0, 1.0))) if name in flag_inputs(self._view) else None
         levels: set[float] = set()
-        assumed = False
         for read in _copied(node):
             cases = self.cases(read)
             if cases is None:
                 return None
             levels.update(cases.levels)
-            assumed = assumed or cases.assumed
         if not 0 < len(levels) <= _MOST_LEVELS:
             return None
-        return Cases.of(Element(name, index, tuple(sorted(levels)), assumed))
+        return Cases.of(Element(name, index, tuple(sorted(levels))))
 
     def _cast(self, node: Node, index: Index) -> Cases | None:
         source, to = self.cases(node.inputs[0], index), attribute(node.proto, "to")
@@ -111,13 +127,10 @@ class Elements:
         return source if source and set(source.levels) <= {0, 1} else None
 
     def _compared(self, node: Node, index: Index) -> Cases | None:
-        left, right = (self._integer(read, index, _DEEPEST) for read in node.inputs)
+        left, right = self._integers(node, index, _DEEPEST)
         if node.op in _MARGINS and left is not None and right is not None:
             return Cases.of(NotNegative(_MARGINS[node.op](left, right)))
-        operands = [self.cases(read, index) for read in node.inputs]
-        if any(operand and operand.assumed for operand in operands):
-            return None  # integers that are compared, such as token ids, may be anything
-        return combined(FORMULAS[node.op], operands)
+        return combined(FORMULAS[node.op], self._operands(node, index))
 
     def _triangle(self, node: Node, index: Index) -> Cases | None:
         offset = self._integer(node.inputs[1], (), _DEEPEST) if any(node.inputs[1:]) else 0
@@ -158,32 +171,74 @@ class Elements:
         index = aligned(index, self._known.shapes.get(name))
         if node is None or index is None or not depth or self._view.elem(name) not in INTEGERS:
             return None
-        if node.op in ("Range", "Add", "Sub"):
-            operands = [self._integer(read, index, depth // 2) for read in node.inputs]
+        if node.op in ("Range", "Add", "Sub", "Mul"):
+            operands = self._integers(node, index, depth // 2)
             if operands[0] is None or operands[-1] is None:
                 return None
             if node.op == "Range":
                 return operands[0] + index[0] * operands[-1]
-            return operands[0] + operands[-1] if node.op == "Add" else operands[0] - operands[-1]
-        source_index = self._moved(node, index)
-        return None if source_index is None else self._integer(node.inputs[0], source_index, depth - 1)
-
-    def _moved(self, node: Node, index: Index) -> Index:
-        """Where a node that only moves elements takes this one from."""
-        if index is None or node.op not in _COPY_THE_FIRST or node.inputs[0] not in self._known.shapes:
-            return None
-        source, shape = self._known.shapes[node.inputs[0]], self._known.shapes.get(node.outputs[0], ())
+            return FORMULAS[node.op](operands[0], operands[-1], dtype=object)  # type: ignore[no-any-return]
         if node.op == "Expand":
-            return aligned(index, source)
+            return self._integers(node, index, depth - 1)[0]
+        source = self._moved(node, index)
+        return None if source is None else self._integer(*source, depth - 1)
+
+    def _integers(self, node: Node, index: Index, depth: int) -> list[Dim | None]:
+        """The operands of a node that broadcasts them."""
+        within = self._known.shapes.get(node.outputs[0])
+        amounts = []
+        for read in node.inputs:
+            amount = self._integer(read, index, depth)
+            amounts.append(None if self._unsure_places(read, index, within) & origins(amount or 0) else amount)
+        return amounts
+
+    def _moved(self, node: Node, index: Index) -> tuple[str, Dims] | None:
+        """The tensor from which a node that only moves elements takes this one, and the place there."""
+        shapes, source = self._known.shapes, next(iter(node.inputs), "")
+        if index is None or source not in shapes or node.outputs[0] not in shapes:
+            return None
         if node.op == "Transpose":
             order = attribute(node.proto, "perm") or list(reversed(range(len(index))))
-            return tuple(index[order.index(axis)] for axis in range(len(index)))
+            return source, tuple(index[order.index(axis)] for axis in range(len(index)))
         if node.op == "Slice":
-            return self._before_slice(node, index)
-        if node.op in VIEWS and [size for size in source if size != 1] == [size for size in shape if size != 1]:
-            places = iter(place for place, size in zip(index, shape, strict=True) if size != 1)
-            return tuple(0 if size == 1 else next(places) for size in source)
-        return None
+            places = self._before_slice(node, index)
+            return None if places is None else (source, places)
+        if node.op == "Concat" and all(
+            shapes.get(read, (0,))[-1] == 1 for read in node.inputs
+        ):  # as indices are stacked
+            is_stack = isinstance(index[-1], int) and shapes[node.outputs[0]][-1] == len(node.inputs)
+            return (node.inputs[index[-1]], (*index[:-1], 0)) if is_stack else None  # type: ignore[index]
+        return self._before_views(source, index, shapes[node.outputs[0]]) if node.op in VIEWS else None
+
+    def _before_views(self, name: str, index: Dims, shape: Dims) -> tuple[str, Dims] | None:
+        """The value, or what it is a view of, that has the axes of `shape` apart from those of size 1."""
+        while _without_ones(self._known.shapes.get(name, ())) != _without_ones(shape) or name not in self._known.shapes:
+            maker = made_by(self._view, name, *VIEWS)
+            if maker is None:
+                return None
+            name = maker.inputs[0]
+        places = iter(place for place, size in zip(index, shape, strict=True) if size != 1)
+        return name, tuple(0 if size == 1 else next(places) for size in self._known.shapes[name])
+
+    def _read_in_order(self, node: Node, index: Index) -> tuple[str, Dims] | None:
+        """As `_moved`, for a lookup that reads every element in its order, as in `mask[rows, columns]`."""
+        shapes = self._known.shapes
+        if node.op not in ("Gather", "GatherND") or index is None or not all(read in shapes for read in node.inputs):
+            return None
+        (data, indices), shape = node.inputs, shapes[node.outputs[0]]
+        if attribute(node.proto, "axis") or attribute(node.proto, "batch_dims"):
+            return None
+        if node.op == "Gather":
+            places = [self._integer(indices, index[: len(shapes[indices])], _DEEPEST)]
+        else:
+            outer, count = index[: len(shapes[indices]) - 1], len(shapes[data])
+            places = [
+                self._integer(indices, (*outer, k), _DEEPEST) for k in range(count) if shapes[indices][-1] == count
+            ]
+        if not places or None in places or product(shapes[data][len(places) :]) != 1:
+            return None
+        in_order = _offset(places, shapes[data]) == _offset(index, shape)
+        return self._before_views(data, index, shape) if in_order else None
 
     def _before_slice(self, node: Node, index: Dims) -> Index:
         values = [self._known.value(read) for read in node.inputs]
@@ -195,6 +250,15 @@ class Elements:
                 return None
             places[axis] += start
         return tuple(places)
+
+
+def _without_ones(shape: Dims) -> list[Dim]:
+    return [size for size in shape if size != 1]
+
+
+def _offset(index: Sequence[Any], shape: Dims) -> Dim:
+    """How many elements come before this one."""
+    return sum(place * product(shape[axis + 1 :]) for axis, place in enumerate(index) if shape[axis] != 1)
 
 
 def _copied(node: Node) -> Sequence[str]:

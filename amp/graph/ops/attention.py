@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from amp.graph.nodes import Node
+from amp.graph.ops.products import integer_work
 from amp.graph.ops.record import Call, Flow, Holds, Op, Sizes
 from amp.graph.shapes.dims import Dim, Dims, divided
 
@@ -51,6 +54,7 @@ def _projecting_work(node: Node, sizes: Sizes) -> int:
 
 
 RECORDS = (
+    Op("com.microsoft.QAttention", Flow.INTEGER_PRODUCT, _projecting, work=partial(integer_work, 1)),
     Op("Attention", _FLOW, work=_work, holds=Holds.SCORES),
     Op("com.microsoft.Attention", _FLOW, _projecting, work=_projecting_work, holds=Holds.SCORES),
     Op("com.microsoft.MultiHeadAttention", _FLOW, _multi_head, work=_work, holds=Holds.SCORES),

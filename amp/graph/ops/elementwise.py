@@ -69,7 +69,7 @@ RECORDS = (
     Op("Asinh", Flow.MIXES, holds=Holds.TOTAL),
     Op("CastLike", Flow.KEEPS_HUGE, like_first),
     Op("Clip", Flow.KEEPS_WHOLE, like_first),
-    Op("BatchNormalization", Flow.MIXES, pole=4),
+    Op("BatchNormalization", Flow.MIXES, like_first, pole=4),
     Op("Dropout", Flow.RANDOM | Flow.KEEPS_HUGE, like_first),
     Op("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial", Flow.RANDOM),
     Op("com.microsoft.Gelu com.microsoft.QuickGelu com.microsoft.RotaryEmbedding", Flow.MIXES, like_first),

@@ -9,8 +9,7 @@ import numpy as np
 
 from amp.graph.nodes import Node
 from amp.graph.ops.record import Call, Flow, Op, by_reference, like_first
-from amp.graph.shapes.dims import Dims, broadcast_shapes, divided, is_never_negative, product, symbol
-from amp.model.formats import ENDLESS
+from amp.graph.shapes.dims import Dims, broadcast_shapes, divided, is_never_negative, product, sliced
 
 _MOVES = Flow.MOVES | Flow.KEEPS_WHOLE | Flow.KEEPS_HUGE
 _REORDERS = _MOVES | Flow.REORDERS
@@ -41,6 +40,8 @@ def _reshape(call: Call) -> Dims:
             sizes[axis] = shape[axis]
     if -1 in sizes:
         sizes[sizes.index(-1)] = divided(product(shape), product(size for size in sizes if size != -1))
+    if shape is not None:
+        call.forced.append((shape, tuple(sizes)))
     return tuple(sizes)
 
 
@@ -65,12 +66,11 @@ def _squeeze(call: Call) -> Dims:
 
 
 def _concat(call: Call) -> Dims:
-    shape, axis = list(call.shapes[0]), call.attribute("axis")
+    shape = list(call.shapes[0])
+    axis = call.attribute("axis") % len(shape)
     shape[axis] = sum(other[axis] for other in call.shapes)
-    for other in call.shapes:  # the other axes are equal, so a number says more than a symbol
-        for index, size in enumerate(other):
-            if isinstance(size, int) and index != axis % len(shape):
-                shape[index] = size
+    for other in call.shapes[1:]:
+        call.forced += [((size,), (other[index],)) for index, size in enumerate(shape) if index != axis]
     return tuple(shape)
 
 
@@ -93,10 +93,8 @@ def _slice(call: Call) -> Dims:
             shape[axis] = len(range(size)[start:end:step])
         elif step != 1 or None in (start, end) or not (is_never_negative(start) and is_never_negative(end)):
             shape[axis] = call.fresh(axis)
-        elif end == size or (isinstance(end, int) and end >= ENDLESS):
-            shape[axis] = size if start == 0 else call.fresh(axis)
         else:
-            shape[axis] = symbol(f"({size})[{start}:{end}]", [size, start, end], at_most=end - start)
+            shape[axis] = sliced(size, start, end)
     return tuple(shape)
 
 
@@ -112,6 +110,35 @@ def _range(call: Call) -> Dims:
 
 def _tile(call: Call) -> Dims:
     return tuple(size * times for size, times in zip(call.shapes[0], _sizes(call, 1), strict=True))
+
+
+def _expand_dims(call: Call) -> Dims:
+    axis = call.values[1].item() % (len(call.shapes[0]) + 1)
+    return (*call.shapes[0][:axis], 1, *call.shapes[0][axis:])
+
+
+def _split(call: Call) -> list[Dims | None]:
+    shape, count = call.shapes[0], len(call.node.outputs)
+    axis = call.attribute("axis", 0) % len(shape)
+    parts = call.setting(1, "split") or [divided(shape[axis], count)] * count
+    if sum(parts) != shape[axis] and not call.setting(1, "split"):
+        raise ValueError("the last part may be smaller")
+    return [(*shape[:axis], part + 0, *shape[axis + 1 :]) for part in parts]
+
+
+def _pad(call: Call) -> Dims:
+    shape, pads = list(call.shapes[0]), call.setting(1, "pads")
+    axes = call.setting(3, "axes") or range(len(shape))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        shape[axis] = call.fresh(axis) if before is None or after is None else shape[axis] + before + after
+    return tuple(shape)
+
+
+def _resize(call: Call) -> Dims:
+    stretches = call.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+    if not call.values[3].size or call.attribute("axes") or not stretches:
+        raise ValueError("left to onnx")
+    return _sizes(call, 3)
 
 
 def _expand(call: Call) -> Dims:
@@ -132,7 +159,7 @@ RECORDS = (
     _view("Squeeze", _squeeze),
     _view("Unsqueeze", _unsqueeze),
     Op("Flatten", _VIEW, _flatten),
-    Op("com.microsoft.ExpandDims", _VIEW),
+    Op("com.microsoft.ExpandDims", _VIEW, _expand_dims),
     Op("Transpose", _REORDERS, _transpose, by_reference),
     Op("DepthToSpace SpaceToDepth ReverseSequence", _REORDERS),
     Op("Gather", _LOOKUP, _gather, _taken),
@@ -143,9 +170,12 @@ RECORDS = (
     Op("Expand", _MOVES, _expand, lambda call: np.broadcast_to(call.values[0], _expand(call))),  # type: ignore[arg-type]
     Op("Tile", _MOVES, _tile),
     Op("Trilu", _MOVES, like_first),
-    Op("If Loop Scan Split Pad Compress CenterCropPad TensorScatter Optional OptionalGetElement", _MOVES),
+    Op("Split", _MOVES, _split),
+    Op("Pad", _MOVES, _pad),
+    Op("Resize", Flow.MIXES, _resize),
+    Op("If Loop Scan Compress CenterCropPad TensorScatter Optional OptionalGetElement", _MOVES),
     Op("SequenceAt SequenceConstruct SequenceErase SequenceInsert SplitToSequence ConcatFromSequence", _MOVES),
-    Op("ScatterND ScatterElements", Flow.KEEPS_HUGE),
+    Op("ScatterND ScatterElements", Flow.KEEPS_HUGE, like_first),
     Op("ConstantOfShape", Flow.MIXES, lambda call: _sizes(call, 0), by_reference),
     Op("Range", Flow.KEEPS_WHOLE, _range),
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, Protocol
 
@@ -59,6 +59,8 @@ class Call:
     node: Node
     shapes: Sequence[Any]
     values: Sequence[Any]
+    forced: list[tuple[Dims, Dims]] = field(default_factory=list)
+    """A shape rule notes here the sizes whose products must be equal for the op to run."""
 
     def fresh(self, axis: int, output: int = 0) -> Dim:
         """A size about which nothing is known."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from amp.graph.ops.products import places_of_window
 from amp.graph.ops.record import Call, Flow, Holds, Op, by_reference, like_first
 from amp.graph.shapes.dims import Dims
 
@@ -17,6 +18,10 @@ def _reduced(call: Call) -> Dims:
     if call.attribute("keepdims", 1):
         return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def _pooled(call: Call) -> list[Dims | None]:
+    return [(*call.shapes[0][:2], *places_of_window(call, call.attribute("kernel_shape")))] * 2
 
 
 def _with_sum(call: Call) -> list[Dims | None]:
@@ -35,10 +40,12 @@ RECORDS = (
     Op("ReduceMax ReduceMin", _EXACT, _reduced),
     Op("ReduceLogSum ReduceLogSumExp", Flow.MIXES, _reduced, holds=Holds.TOTAL),
     Op("ReduceMean", Flow.MEAN, _reduced, holds=Holds.TOTAL),
-    Op("AveragePool GlobalAveragePool", Flow.MEAN, holds=Holds.TOTAL),
+    Op("GlobalAveragePool", Flow.MEAN, holds=Holds.TOTAL),
+    Op("AveragePool", Flow.MEAN, _pooled, holds=Holds.TOTAL),
+    Op("MaxPool", Flow.MIXES, _pooled),
     Op("CumSum", Flow.KEEPS_WHOLE, like_first),
     Op("Softmax", Flow.BOUNDED, like_first, holds=Holds.TOTAL),
-    Op("LogSoftmax", Flow.KEEPS_HUGE, holds=Holds.TOTAL),
+    Op("LogSoftmax", Flow.KEEPS_HUGE, like_first, holds=Holds.TOTAL),
     Op("Hardmax", Flow.BOUNDED),
     Op("LayerNormalization RMSNormalization", _NORM | Flow.LAYER_NORM, like_first, holds=Holds.TOTAL),
     Op("SimplifiedLayerNormalization", _NORM | Flow.LAYER_NORM, like_first, holds=Holds.TOTAL),

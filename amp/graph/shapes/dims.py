@@ -8,10 +8,13 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from itertools import zip_longest
 from typing import TypeAlias
+
+from amp.model.formats import ENDLESS
 
 
 @dataclass(frozen=True, order=True)
@@ -22,6 +25,10 @@ class Symbol:
     at_most: Dim | None = field(default=None, compare=False)
     either: frozenset[Dim] = field(default=frozenset(), compare=False)
     """For the result of broadcasting: the sizes, one of which it is."""
+    recipe: Callable[..., Dim] | None = field(default=None, compare=False)
+    operands: Dims = field(default=(), compare=False)
+    """What the recipe made it from. Once more is known of these, it may give something simpler."""
+    may_be_negative: bool = field(default=False, compare=False)
 
 
 _Monomial = tuple[Symbol, ...]
@@ -31,13 +38,20 @@ _Monomial = tuple[Symbol, ...]
 class Polynomial:
     terms: tuple[tuple[_Monomial, int], ...]
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __hash__(self) -> int:
+        return self._hash
+
     def __add__(self, other: Dim) -> Dim:
-        return _collected([*self.terms, *_terms(other)])
+        return _collected([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Dim) -> Dim:
         products = []
         for first, factor in self.terms:
-            products += [(tuple(sorted(first + second)), factor * by) for second, by in _terms(other)]
+            products += [(tuple(sorted(first + second)), factor * by) for second, by in terms_of(other)]
         return _collected(products)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -59,15 +73,13 @@ Dim: TypeAlias = int | Polynomial
 Dims = tuple[Dim, ...]
 
 
-def symbol(name: str, depends_on: Iterable[Dim] | None = None, *, at_most: Dim | None = None) -> Dim:
+def symbol(name: str, depends_on: Iterable[Dim] | None = None) -> Dim:
     """A size of its own. Without `depends_on`, it is an axis of an input."""
-    if depends_on is None:
-        return _alone(Symbol(name, frozenset([name])))
-    return _alone(Symbol(_short(name), origins(*depends_on), at_most))
+    return alone(Symbol(name, frozenset([name]) if depends_on is None else origins(*depends_on)))
 
 
 def origins(*dims: Dim) -> frozenset[str]:
-    symbols = [member for dim in dims for monomial, _ in _terms(dim) for member in monomial]
+    symbols = [member for dim in dims for monomial, _ in terms_of(dim) for member in monomial]
     return frozenset[str]().union(*(member.origins for member in symbols))
 
 
@@ -79,7 +91,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def is_never_negative(dim: Dim) -> bool:
-    return all(factor >= 0 for _, factor in _terms(dim))
+    return all(factor >= 0 and not any(s.may_be_negative for s in symbols) for symbols, factor in terms_of(dim))
 
 
 def divided(dividend: Dim, divisor: Dim) -> Dim:
@@ -89,12 +101,38 @@ def divided(dividend: Dim, divisor: Dim) -> Dim:
     quotient: Dim = 0
     rest = dividend
     while rest != 0 and divisor != 0:
-        (symbols, factor), (by_symbols, by) = _terms(rest)[-1], _terms(divisor)[-1]
+        (symbols, factor), (by_symbols, by) = terms_of(rest)[-1], terms_of(divisor)[-1]
         if factor % by or Counter(by_symbols) - Counter(symbols):
             break
         step = _collected([(tuple(sorted((Counter(symbols) - Counter(by_symbols)).elements())), factor // by)])
         quotient, rest = quotient + step, rest - step * divisor
-    return quotient if rest == 0 else symbol(f"({dividend})/({divisor})", [dividend])
+    if rest == 0:
+        return quotient
+    name, operands = _short(f"({dividend})/({divisor})"), (dividend, divisor)
+    signed = not all(map(is_never_negative, operands))
+    return alone(Symbol(name, origins(dividend), recipe=divided, operands=operands, may_be_negative=signed))
+
+
+def sliced(size: Dim, start: Dim, end: Dim) -> Dim:
+    """The length of `[start:end]`, where neither is negative."""
+    to_the_end = is_never_negative(end - size) or (isinstance(end, int) and end >= ENDLESS)
+    length = (size if to_the_end else end) - start
+    if to_the_end or is_never_negative(size - end):
+        if isinstance(length, int):
+            return max(length, 0)
+        if is_never_negative(length):
+            return length
+    name, operands = _short(f"({size})[{start}:{end}]"), (size, start, end)
+    return alone(Symbol(name, origins(*operands), at_most=length, recipe=sliced, operands=operands))
+
+
+def windows(span: Dim, stride: Dim) -> Dim:
+    """How many places a window takes, where it can move on by `span` from the first."""
+    count = divided(span, stride) + 1
+    if stride == 1 or isinstance(count, int):
+        return count
+    name, operands = _short(f"windows({span},{stride})"), (span, stride)
+    return alone(Symbol(name, origins(span), recipe=windows, operands=operands))
 
 
 def broadcast(first: Dim, second: Dim) -> Dim:
@@ -106,11 +144,23 @@ def broadcast(first: Dim, second: Dim) -> Dim:
     if isinstance(first, int):
         return first
     members = alternatives(first) | alternatives(second)
-    members = frozenset(member for member in members if _as_symbol(member).at_most not in members)
+    members = frozenset(member for member in members if as_symbol(member).at_most not in members)
     if len(members) == 1:
         return next(iter(members))
     name = f"either({','.join(sorted(map(str, members)))})"
-    return _alone(Symbol(_short(name), origins(*members), either=members))
+    operands = tuple(sorted(members, key=str))
+    return alone(Symbol(_short(name), origins(*members), either=members, recipe=_broadcast_all, operands=operands))
+
+
+def _broadcast_all(*dims: Dim) -> Dim:
+    return reduce(broadcast, dims)
+
+
+def is_never_stretched(size: Dim, result: Dim) -> bool:
+    """Whether broadcasting an axis of this size to `result` leaves each element in its place, or it is always 1."""
+    part = as_symbol(size)
+    is_part_of_table = part.recipe is sliced and isinstance(part.operands[0], int) and part.at_most == result
+    return size == result or isinstance(size, int) or is_part_of_table
 
 
 def broadcast_shapes(first: Dims, second: Dims) -> Dims:
@@ -121,7 +171,7 @@ def broadcast_shapes(first: Dims, second: Dims) -> Dims:
 
 
 def follows_from_inputs(dim: Dim) -> bool:
-    return all(member.origins == {member.name} for symbols, _ in _terms(dim) for member in symbols)
+    return all(member.origins == {member.name} for symbols, _ in terms_of(dim) for member in symbols)
 
 
 def evaluated(dim: Dim, sizes: Mapping[str, int]) -> int | None:
@@ -133,13 +183,16 @@ def estimated(dim: Dim, sizes: Mapping[str, int], guess: int) -> int:
     """The size, with the guess for each symbol that these sizes of the inputs' axes do not settle."""
 
     def size_of(member: Symbol) -> int:
+        if member.recipe in (divided, windows):
+            dividend, divisor = (estimated(operand, sizes, guess) for operand in member.operands)
+            return dividend // max(divisor, 1) + (member.recipe is windows)
         bounds = [*member.either, member.at_most] if member.at_most is not None else member.either
         return sizes.get(member.name, max((estimated(bound, sizes, guess) for bound in bounds), default=guess))
 
-    return max(0, sum(factor * math.prod(map(size_of, symbols)) for symbols, factor in _terms(dim)))
+    return max(0, sum(factor * math.prod(map(size_of, symbols)) for symbols, factor in terms_of(dim)))
 
 
-def _terms(dim: Dim) -> tuple[tuple[_Monomial, int], ...]:
+def terms_of(dim: Dim) -> tuple[tuple[_Monomial, int], ...]:
     if isinstance(dim, Polynomial):
         return dim.terms
     return (((), int(dim)),)
@@ -161,15 +214,16 @@ def _short(name: str) -> str:
     return name if len(name) < 100 else hashlib.sha256(name.encode(errors="replace")).hexdigest()
 
 
-def _alone(member: Symbol) -> Dim:
+def alone(member: Symbol) -> Dim:
     return Polynomial((((member,), 1),))
 
 
-def _as_symbol(dim: Dim) -> Symbol:
-    (symbols, factor), *others = _terms(dim)
+def as_symbol(dim: Dim) -> Symbol:
+    """The symbol that the size is; one without a name if it is anything more."""
+    (symbols, factor), *others = terms_of(dim)
     return symbols[0] if len(symbols) == 1 and factor == 1 and not others else Symbol("")
 
 
 def alternatives(dim: Dim) -> frozenset[Dim]:
     """The sizes that were broadcast to give this one, or else itself."""
-    return _as_symbol(dim).either or frozenset([dim])
+    return as_symbol(dim).either or frozenset([dim])

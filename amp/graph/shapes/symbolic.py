@@ -1,24 +1,39 @@
 """Every tensor's shape in terms of the inputs' axes, and the values of the arithmetic on shapes.
 
-Only what the inputs declare is trusted: a number, or that axes of one name have one size. Annotations of
-inner tensors are not, since they are often left over from the sizes that the model was exported with.
+A name proves nothing: exporters give one name to unrelated axes, and different names to the same one. So each dynamic
+axis of an input is a symbol of its own. Two are equal where a node could not run otherwise, or where `sequences.py`
+assumes it, which the result then states. Annotations of inner tensors are not trusted either, since they are often
+left over from the sizes that the model was exported with.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, TypeProto, ValueInfoProto, defs, helper
+from onnx import TensorProto, TensorShapeProto, TypeProto, defs, helper
 
+from amp.graph.assumptions import Assumption
 from amp.graph.nodes import Node, Scope
 from amp.graph.ops import OPS
 from amp.graph.ops.record import Call
-from amp.graph.shapes.dims import Dim, Dims, divided, follows_from_inputs, is_never_negative, origins, symbol
+from amp.graph.shapes.dims import (
+    Dim,
+    Dims,
+    Polynomial,
+    as_symbol,
+    divided,
+    follows_from_inputs,
+    is_never_negative,
+    origins,
+    symbol,
+)
+from amp.graph.shapes.equations import Equations
 from amp.graph.shapes.evaluate import CANNOT_EVALUATE, EVALUATED, evaluate
+from amp.graph.shapes.sequences import Sequences, axis_name
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.model.checker import ONNX_ERRORS
@@ -26,7 +41,6 @@ from amp.model.formats import Array
 
 _FOLLOWED = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _LONGEST = 16  # elements; a longer tensor is no shape
-_NO_NAMES = ("", "?", "None", "-1")
 
 
 def symbolic(view: View) -> Symbolic:
@@ -38,6 +52,10 @@ class Symbolic:
         self._view = view
         self.shapes: dict[str, Dims] = {name: tuple(tensor.dims) for name, tensor in view.constants.items()}
         self._values: dict[str, Array | None] = {}
+        self.assumed: list[Assumption] = []
+        """What these shapes take for granted."""
+        self._sequences = Sequences(view, _declared_inputs(view.root))
+        self._equations: list[Equations] = []  # for the graph that is being read, and for those around it
         self._scope(view.root)
 
     def value(self, name: str) -> Array | None:
@@ -66,11 +84,13 @@ class Symbolic:
 
     def lengths(self, input_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
         """How long each dynamic axis is, in inputs of these shapes."""
-        lengths: dict[str, int] = {}
+        own: dict[str, int] = {}
+        bounds: dict[str, int] = {}  # a mask's length, for its cache and its ids
         for name, shape in input_shapes.items():
             for dim, length in zip(self.shapes.get(name, ()), shape, strict=False):
+                lengths = own if as_symbol(dim).name else bounds
                 lengths.update({axis: max(lengths.get(axis, 1), length) for axis in origins(dim)})
-        return lengths
+        return bounds | own
 
     def _is_small(self, name: str) -> bool:
         shape = self.shapes.get(name)
@@ -79,25 +99,58 @@ class Symbolic:
         return all(isinstance(size, int) and size <= _LONGEST for size in shape)
 
     def _scope(self, scope: Scope) -> None:
-        for value in scope.graph.input:
-            if value.type.tensor_type.HasField("shape"):
-                self.shapes[value.name] = _declared(value, trust_names=scope.owner is None)
+        """What a subgraph forces holds only inside it, since it may never run."""
+        self.shapes.update(_declared_inputs(scope))
+        self._equations.append(Equations(list(self._sequences.axes), *self._equations[-1:]))
         for node in scope.nodes:
-            for body in node.bodies:
+            # Of a merged decoder's branches, the one that reads the cache shows best how long the mask is.
+            for body in sorted(node.bodies, key=self._count_inputs_read, reverse=True):
                 self._scope(body)
             if node.op == "If":
                 self._branch_results(node)
             elif node.outputs and not node.bodies and node.outputs[0] not in self.shapes:
                 self._node(node)
+        made = (name for node in scope.nodes for name in node.outputs)
+        self._resolve([*self.shapes, *self._values] if scope.owner is None else made)
+        self._equations.pop()
+
+    def _count_inputs_read(self, body: Scope) -> int:
+        inputs = {value.name for value in self._view.root.graph.input}
+        return len(inputs.intersection(name for node in body.nodes for name in node.inputs))
+
+    def _resolve(self, names: Iterable[str]) -> None:
+        for name in names if self._equations[-1].solved else ():
+            if name in self.shapes:
+                self.shapes[name] = self._shape_here(name)
+            if name in self._values:
+                self._values[name] = self._value_here(name)
+
+    def _shape_here(self, name: str) -> Any:
+        shape, known = self.shapes.get(name), self._equations[-1]
+        return tuple(map(known.resolved, shape)) if shape and known.solved else shape
+
+    def _value_here(self, name: str) -> Array | None:
+        value, known = self.value(name), self._equations[-1]
+        if value is None or not known.solved or not any(isinstance(size, Polynomial) for size in value.flat):
+            return value
+        return np.array([size and known.resolved(size) for size in value.flat], object).reshape(value.shape)
+
+    def _assume(self, assumption: Assumption) -> None:
+        """It is about the inputs, so it holds in every graph."""
+        own, *others = (self._sequences.declared[name][axis] for name, axis in zip(*assumption[1:], strict=True))
+        if self._equations[-1].resolved(own - sum(others)) != 0:
+            self.assumed.append(assumption)
+            for known in self._equations:
+                known.equate((own,), (sum(others),))
 
     def _branch_results(self, node: Node) -> None:
         for lane in node.lanes:
-            shapes = {self.shapes.get(name) for name in lane.reads}
+            shapes = set(map(self._shape_here, lane.reads))
             if len(shapes) == 1 and None not in shapes:
-                self.shapes.update(dict.fromkeys(lane.writes, self.shapes[lane.reads[0]]))
+                self.shapes.update(dict.fromkeys(lane.writes, shapes.pop()))
 
     def _node(self, node: Node) -> None:
-        call = Call(node, [self.shapes.get(name) for name in node.inputs], [self.value(name) for name in node.inputs])
+        call = Call(node, list(map(self._shape_here, node.inputs)), list(map(self._value_here, node.inputs)))
         result = node.outputs[0]
         if node.op == "Shape" and call.shapes[0] is not None:
             sizes = call.shapes[0][attribute(node.proto, "start", 0) : attribute(node.proto, "end")]
@@ -111,6 +164,10 @@ class Symbolic:
         for name, shape in zip(node.outputs, found if isinstance(found, list) else [found], strict=False):
             if name and shape is not None:
                 self.shapes[name] = shape
+        for assumption in self._sequences.assumed_at(call, self.shapes.get(result), self._equations[-1]):
+            self._assume(assumption)
+        for first, second in call.forced:
+            self._equations[-1].equate(first, second)
         if node.op in EVALUATED and self._is_small(result):
             with suppress(*CANNOT_EVALUATE):
                 self._values[result] = np.asarray(self._evaluate(call), object).reshape(self.shapes[result])  # type: ignore[arg-type]
@@ -157,18 +214,15 @@ class Symbolic:
             self.shapes[name] = tuple(sizes)
 
 
-def _declared(value: ValueInfoProto, *, trust_names: bool) -> Dims:
-    dims = value.type.tensor_type.shape.dim
-    names = [dim.dim_param for dim in dims]
-    shape: list[Dim] = []
-    for axis, dim in enumerate(dims):
-        # Some exporters give every dynamic axis one name, which then says nothing.
-        is_named = trust_names and dim.dim_param not in _NO_NAMES and names.count(dim.dim_param) == 1
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            shape.append(dim.dim_value)
-        else:
-            shape.append(symbol(dim.dim_param if is_named else f"{value.name}[{axis}]"))
-    return tuple(shape)
+def _declared_inputs(scope: Scope) -> dict[str, Dims]:
+    def size(name: str, axis: int, dim: TensorShapeProto.Dimension) -> Dim:
+        return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else symbol(axis_name(name, axis))
+
+    return {
+        value.name: tuple(size(value.name, *place) for place in enumerate(value.type.tensor_type.shape.dim))
+        for value in scope.graph.input
+        if value.type.tensor_type.HasField("shape")
+    }
 
 
 def _as_type(elem: int, shape: Dims | None) -> TypeProto:
