@@ -9,7 +9,7 @@ import numpy as np
 
 from amp.graph.nodes import Node
 from amp.graph.ops.record import Call, Flow, Op, by_reference, like_first
-from amp.graph.shapes.dims import Dims, broadcast_shapes, divided, is_never_negative, product, sliced
+from amp.graph.shapes.dims import Dims, broadcast_shapes, divided, is_never_negative, last, product, sliced
 
 _MOVES = Flow.MOVES | Flow.KEEPS_WHOLE | Flow.KEEPS_HUGE
 _REORDERS = _MOVES | Flow.REORDERS
@@ -91,10 +91,14 @@ def _slice(call: Call) -> Dims:
         size = shape[axis]
         if all(isinstance(number, int) for number in (size, start, end)):
             shape[axis] = len(range(size)[start:end:step])
-        elif step != 1 or None in (start, end) or not (is_never_negative(start) and is_never_negative(end)):
+        elif step != 1 or start is None or end is None or not is_never_negative(end):
             shape[axis] = call.fresh(axis)
-        else:
+        elif is_never_negative(start):
             shape[axis] = sliced(size, start, end)
+        elif is_never_negative(-start) and sliced(size, 0, end) == size:
+            shape[axis] = last(size, -start)
+        else:
+            shape[axis] = call.fresh(axis)
     return tuple(shape)
 
 

@@ -126,6 +126,14 @@ def sliced(size: Dim, start: Dim, end: Dim) -> Dim:
     return alone(Symbol(name, origins(*operands), at_most=length, recipe=sliced, operands=operands))
 
 
+def last(size: Dim, count: Dim) -> Dim:
+    """The length of `[-count:]`."""
+    if size == count or (isinstance(count, int) and is_never_negative(size - count)):
+        return count
+    name, operands = _short(f"({size})[-({count}):]"), (size, count)
+    return alone(Symbol(name, origins(*operands), at_most=count, recipe=last, operands=operands))
+
+
 def windows(span: Dim, stride: Dim) -> Dim:
     """How many places a window takes, where it can move on by `span` from the first."""
     count = divided(span, stride) + 1
@@ -159,8 +167,10 @@ def _broadcast_all(*dims: Dim) -> Dim:
 def is_never_stretched(size: Dim, result: Dim) -> bool:
     """Whether broadcasting an axis of this size to `result` leaves each element in its place, or it is always 1."""
     part = as_symbol(size)
-    is_part_of_table = part.recipe is sliced and isinstance(part.operands[0], int) and part.at_most == result
-    return size == result or isinstance(size, int) or is_part_of_table
+    if part.at_most == result:  # a part of something, which is cut short only where that has run out
+        whole = part.operands[0]
+        return whole > 1 if isinstance(whole, int) else part.recipe is last and is_never_negative(whole - result)
+    return size == result or isinstance(size, int)
 
 
 def broadcast_shapes(first: Dims, second: Dims) -> Dims:

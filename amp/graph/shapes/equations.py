@@ -44,11 +44,7 @@ class Equations:
             self._resolved[dim] = sum(terms)
         return self._resolved[dim]
 
-    def define(self, name: str, value: Dim) -> None:
-        self.solved[name] = value
-        self._resolved.clear()
-
-    def equate(self, first: Dims, second: Dims) -> None:
+    def equate(self, first: Dims, second: Dims, *, solve_for: str = "") -> None:
         """Learn that the two have one product. What cannot be solved yet is tried again when more is known."""
         if first == second or (first, second) in self._seen:
             return
@@ -58,21 +54,23 @@ class Equations:
             gap = self.resolved(waiting.pop())
             if isinstance(gap, int):
                 continue
-            if self._solve(_without_common_factors(gap)):
+            if self._solve(_without_common_factors(gap), solve_for):
                 waiting, self._unsolved = waiting + self._unsolved, []
             else:
                 self._unsolved = [*self._unsolved[-_MOST_UNSOLVED:], gap]
 
-    def _solve(self, gap: Dim) -> bool:
+    def _solve(self, gap: Dim, wanted: str) -> bool:
         """Sizes that the graph computes give way before the inputs' axes."""
         linear = [(symbols[0], factor) for symbols, factor in terms_of(gap) if len(symbols) == 1 and abs(factor) == 1]
-        for unknown, factor in sorted(linear, key=lambda term: -self._ranks.get(term[0].name, len(self._ranks))):
+        linear.sort(key=lambda term: (term[0].name != wanted, -self._ranks.get(term[0].name, len(self._ranks))))
+        for unknown, factor in linear:
             value = alone(unknown) - gap * factor
             is_axis = unknown.name in self._ranks
             if is_axis and not all(s.name in self._ranks for symbols, _ in terms_of(value) for s in symbols):
                 continue
             if is_never_negative(value) and not _mentions(value, unknown, set()):
-                self.define(unknown.name, value)
+                self.solved[unknown.name] = value
+                self._resolved.clear()
                 return True
         return False
 

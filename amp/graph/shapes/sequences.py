@@ -131,11 +131,13 @@ class Sequences:
         caches = [axis for axis in axes if axis and axis[1] and len(self.declared[axis[0]]) > 2]
         if len(caches) != 2 or sorted(factor for _, factor in terms_of(gap)) != [-1, 1]:
             return []
-        is_of_keys = call.node.outputs[0] in self._in_scores or len(terms_of(own)) > 1
+        has_heads = all(len(self.declared[name]) == 4 and axis == 2 for name, axis in caches)
+        is_of_keys = call.node.outputs[0] in self._in_scores or (call.node.op == "MatMul" and has_heads)
         if not is_of_keys or any(name in self._in_scores for name, _ in caches):
             return []
-        order = list(self.declared)
-        return [_assumption(Assumed.SAME_SIZE, *sorted(caches, key=lambda axis: -order.index(axis[0])))]
+        leader, follower = sorted(caches, key=lambda axis: list(self.declared).index(axis[0]))
+        batch = self._same_batch(follower[0], leader[0]) if has_heads else []
+        return [_assumption(Assumed.SAME_SIZE, follower, leader), *batch]
 
     def _same_batch(self, follower: str, leader: str) -> list[Assumption]:
         if isinstance(self.declared[follower][0], int):

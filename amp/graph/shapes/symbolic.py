@@ -141,7 +141,7 @@ class Symbolic:
         if self._equations[-1].resolved(own - sum(others)) != 0:
             self.assumed.append(assumption)
             for known in self._equations:
-                known.equate((own,), (sum(others),))
+                known.equate((own,), (sum(others),), solve_for=as_symbol(own).name)
 
     def _branch_results(self, node: Node) -> None:
         for lane in node.lanes:
