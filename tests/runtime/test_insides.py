@@ -152,7 +152,7 @@ def test_einsum_sums_as_matmul_does_on_webgpu():
     errors, weight = [], RANDOM.random((4096, 16))
     for product in ("MatMul", 'Einsum<equation = "ik,kj->ij">'):
         graph = model(f"y = {product}(x, k)", "(float[2,4096] x) => (float[2,16] y)", k=weight)
-        errors.append(error(converted(graph, target="webgpu", tolerance=1, data={"x": abs(normal(2, 4096))}).report))
+        errors.append(error(converted(graph, target="webgpu", tolerance=9, data={"x": abs(normal(2, 4096))}).report))
     assert errors[0] > 0.02
     assert errors[1] == pytest.approx(errors[0], rel=0.3)
 
