@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from amp.graph.masks.elements import Elements
+from amp.graph.masks.reach import MASKING as MASKING
 from amp.graph.nodes import Node
 from amp.graph.patterns.steps import is_read_only_by, made_by, other_input, readers_of, scalar
 from amp.graph.shapes.symbolic import symbolic
@@ -14,8 +15,7 @@ from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.model.builder import attribute
 
-MASKING = -5000.0
-"""A key whose score gets this or less added has no weight, unless its whole row is masked."""
+PRODUCTS = ("MatMul", "Einsum")
 _MOST_STEPS = 8
 
 
@@ -38,10 +38,13 @@ class Scores:
     """In the order in which they run."""
     guard: tuple[Node, ...]
     """The IsNaN and the Where that give zeros for a row of -inf, if there are any."""
+    capping: tuple[ScoreStep, ...] = ()
+    """If a soft cap comes before the steps: the scalings that lead to its Tanh, and the Tanh."""
 
     @property
     def source(self) -> str:
-        return self.steps[0].scores if self.steps else self.softmax.inputs[0]
+        steps = self.capping or self.steps
+        return steps[0].scores if steps else self.softmax.inputs[0]
 
     @property
     def weights(self) -> str:
@@ -54,7 +57,8 @@ def all_scores(view: View) -> list[Scores]:
         if node.op == "Softmax" and view.types.get(node.inputs[0]) == FP32:
             rank = len(symbolic(view).shapes.get(node.inputs[0], ()))
             if attribute(node.proto, "axis", -1 if view.model.opset >= 13 else 1) in (-1, rank - 1):
-                found.append(Scores(node, tuple(_steps_to(view, node.inputs[0], _MOST_STEPS)), _guard(view, node)))
+                scores = Scores(node, tuple(_steps_to(view, node.inputs[0], _MOST_STEPS)), _guard(view, node))
+                found.append(replace(scores, capping=_capping(view, scores.source)))
     return found
 
 
@@ -80,9 +84,10 @@ def _steps_to(view: View, name: str, most: int) -> list[ScoreStep]:
     if node is None or not most:
         return []
     ways = [[*_steps_to(view, step.scores, most - 1), step] for step in _possible_steps(view, node)]
-    for way in ways:
-        if len(ways) == 1 or made_by(view, way[0].scores, "MatMul"):
-            return way
+    for op in (*PRODUCTS, "Tanh"):  # a relative position bias is often an Einsum too
+        for way in ways:
+            if len(ways) == 1 or made_by(view, way[0].scores, op):
+                return way
     for way in ways:  # of two terms, the scores are the one that is no mask
         if view.once(Elements).cases(other_input(node, way[-1].scores)):
             return way
@@ -106,6 +111,18 @@ def _possible_steps(view: View, node: Node) -> Iterator[ScoreStep]:
             if (uniform_value(view, other) or 0) <= MASKING:
                 yield ScoreStep(node, scores)
                 return
+
+
+def _capping(view: View, name: str) -> tuple[ScoreStep, ...]:
+    tanh = made_by(view, name, "Tanh")
+    if tanh is None:
+        return ()
+    steps = _steps_to(view, tanh.inputs[0], _MOST_STEPS)
+    return (
+        ()
+        if any(step.is_masking or step.node.op == "Max" for step in steps)
+        else (*steps, ScoreStep(tanh, tanh.inputs[0]))
+    )
 
 
 def _guard(view: View, softmax: Node) -> tuple[Node, ...]:

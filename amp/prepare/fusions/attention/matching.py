@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 from amp.graph.nodes import Node
 from amp.graph.ops import SHAPE_READERS
@@ -14,8 +15,10 @@ from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.fusions.attention.arranging import FLAT, can_be_rearranged, needs_transpose
 from amp.prepare.fusions.attention.heads import Heads, Stop, follow
+from amp.prepare.fusions.attention.products import Spelt, queries_and_keys, values_and_result
+from amp.prepare.fusions.attention.stretching import stretch
 from amp.prepare.fusions.masking import Mask
-from amp.prepare.fusions.scores import Scores, scale_factor
+from amp.prepare.fusions.scores import PRODUCTS, Scores, scale_factor
 from amp.prepare.match import Obstacle
 
 
@@ -35,89 +38,149 @@ class Attention:
 
 
 def core_nodes(view: View, scores: Scores) -> list[Node]:
-    """From the first product to the second, in order; nothing if the Softmax does not lie between two."""
-    product = made_by(view, scores.source, "MatMul")
-    if product is None or any(name in view.constants for name in product.inputs):
+    """From the first product to the second, in order; nothing if other things than attention's lie between."""
+    product = made_by(view, scores.source, *PRODUCTS)
+    if product is None or not takes_no_weight(view, product):
         return []
-    nodes, weights = [product, *(step.node for step in scores.steps), scores.softmax, *scores.guard], scores.weights
-    shapes = symbolic(view).shapes
+    nodes = [product, *(step.node for step in (*scores.capping, *scores.steps)), scores.softmax, *scores.guard]
+    shapes, weights = symbolic(view).shapes, scores.weights
     for reader in readers_of(view, weights):
         if reader.op == "Reshape" and shapes.get(reader.outputs[0], ())[-2:] == shapes.get(weights, (None,))[-2:]:
             nodes.append(reader)
             weights = reader.outputs[0]
             break
     for reader in readers_of(view, weights):
-        if reader.op == "MatMul" and reader.inputs[0] == weights and reader.inputs[1] not in view.constants:
+        is_weighing = reader.op == "Einsum" or (reader.op == "MatMul" and reader.inputs[0] == weights)
+        if is_weighing and takes_no_weight(view, reader):
             return [*nodes, reader]
     return []
 
 
+def takes_no_weight(view: View, product: Node) -> bool:
+    """Whether it has two operands, and neither is a layer's matrix. Learned queries are stored with their heads."""
+    stored = [view.constants[name] for name in product.inputs if name in view.constants]
+    return len(product.inputs) == 2 and all(len(tensor.dims) > 2 for tensor in stored)
+
+
 def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
     product, weighing, shapes = nodes[0], nodes[-1], symbolic(view).shapes
+    _check_the_inside(view, nodes)
+    if scores.capping:
+        raise Obstacle("its scores have a soft cap")
+    spelt_queries, spelt_keys = queries_and_keys(view, product)
+    spelt_values, spelt_result = values_and_result(view, weighing, nodes[-2].outputs[0])
+    inner = [shapes[node.outputs[0]] for node in nodes[:-1]]
+    heads = _heads(view, inner, spelt_queries)
+
+    def operand(spelt: Spelt, reader: Node) -> Heads:
+        layout = Layout.of(spelt.axes, _sizes(view, spelt, heads))
+        return follow(view, Stop(spelt.name, layout), (reader,), may_scale=reader is product)
+
+    queries, keys, values = (
+        operand(spelt_queries, product),
+        operand(spelt_keys, product),
+        operand(spelt_values, weighing),
+    )
+    if queries.sizes["H"] != heads or queries.sizes["D"] != keys.sizes["D"] or keys.sizes["S"] == 1 != inner[-1][-1]:
+        raise Obstacle("its mask or its keys are larger than its queries and their scores")
+    mask = Mask(view, scores.steps, heads)
+    if None in mask.term_shapes():
+        raise Obstacle("the shape of its mask is not known")
+
+    # An axis that holds several heads is never 1, so nothing is broadcast along it.
+    is_joined = heads > 1 and all(len(shape) == 3 for shape in inner)
+    batch = queries.sizes["B"] if is_joined else _batch(view, spelt_result, inner, heads)
+
+    def at_full_size(found: Heads, **wanted: Dim) -> Heads:
+        if is_joined and found.sizes["H"] == heads:
+            del wanted["B"]
+        for letter, size in wanted.items():
+            if found.sizes[letter] != size:
+                found = found.stretched_by(stretch(view, letter, found.sizes[letter], size, weighing))
+        return found
+
+    queries = at_full_size(queries, B=batch, S=inner[-1][-2])
+    keys, values = at_full_size(keys, B=batch, H=heads), at_full_size(values, B=batch, H=heads)
+    made = Layout.of(spelt_result.axes, {**queries.sizes, "D": values.sizes["D"]})
+    after_cap = math.prod(step.factor for step in scores.steps)
+    return Attention(
+        queries,
+        keys,
+        values,
+        scale=math.prod(step.factor for step in scores.capping) * after_cap,
+        mask=mask,
+        zeroes_infinite_rows=bool(scores.guard),
+        result=_best_result(view, Stop(spelt_result.name, made)),
+        node=scores.softmax,
+        softcap=after_cap if scores.capping else 0.0,
+    )
+
+
+def _check_the_inside(view: View, nodes: list[Node]) -> None:
+    shapes, product, weighing = symbolic(view).shapes, nodes[0], nodes[-1]
     if any(node.scope is not weighing.scope for node in nodes):
         raise Obstacle("it lies in more than one graph")
     for node in nodes[:-1]:
         if not is_read_only_by(view, node.outputs[0], nodes):
             raise Obstacle(f"its inner tensor {node.outputs[0]!r} is read elsewhere")
-    inner = [shapes.get(node.outputs[0], ()) for node in nodes[:-1]]
-    operands = (*product.inputs, weighing.inputs[1])
-    if any(len(shape) not in (3, 4) for shape in (*inner, *(shapes.get(name, ()) for name in operands))):
+    ranks = [len(shapes.get(node.outputs[0], ())) for node in nodes]
+    operands = [shapes.get(name, ()) for name in (*product.inputs, *weighing.inputs)]
+    if not set(ranks) <= {3, 4} or any(len(shape) < 2 for shape in operands):
         raise Obstacle("its tensors are not known to have three or four axes")
-    batch, heads = _batch_and_heads(view, inner, product.inputs[0])
-    if not isinstance(heads, int):
+    if any(
+        before != after and node.op != "Reshape"
+        for (before, after), node in zip(pairwise(ranks), nodes[1:], strict=True)
+    ):
+        raise Obstacle("its mask or its values have more axes than its scores")
+
+
+def _heads(view: View, inner: list[Dims], queries: Spelt) -> int:
+    counts = {shape[1] for shape in inner if len(shape) == 4}
+    if len(counts) > 1:
+        raise Obstacle("its number of heads changes on the way")
+    heads = counts.pop() if counts else _joined_heads(view, queries)
+    if not isinstance(heads, int) or not heads:
         raise Obstacle("its number of heads is not fixed")
-    if any(_grows(shape, inner[0], batch, heads) for shape in inner):
-        raise Obstacle("its mask is larger than its scores")
-
-    def operand(name: str, reader: Node, last_axes: str) -> Heads:
-        sizes = {"B": batch, "H": heads, **dict(zip(last_axes.split(), shapes[name][-2:], strict=True))}
-        if shapes[name][:-2] not in ((batch, heads), (batch * heads,)) or len(shapes[name]) != len(
-            shapes[reader.inputs[0]]
-        ):
-            raise Obstacle("its keys and values are not known to have the batch and the heads of its queries")
-        if not isinstance(sizes["D"], int):
-            raise Obstacle("the size of its heads is not fixed")
-        layout = Layout.of(f"{'B H' if len(shapes[name]) == 4 else 'BH'} {last_axes}", sizes)
-        return follow(view, Stop(name, layout), (reader,), may_scale=reader is product)
-
-    queries, keys = operand(product.inputs[0], product, "S D"), operand(product.inputs[1], product, "D S")
-    values = operand(weighing.inputs[1], weighing, "S D")
-    mask = Mask(view, scores.steps, heads)
-    if None in mask.term_shapes():
-        raise Obstacle("the shape of its mask is not known")
-    sizes = {**queries.sizes, "D": values.sizes["D"]}
-    made = Layout.of("B H S D" if len(inner[-1]) == 4 else "BH S D", sizes)
-    scale = math.prod(step.factor for step in scores.steps)
-    result = _best_result(view, Stop(weighing.outputs[0], made))
-    return Attention(queries, keys, values, scale, mask, bool(scores.guard), result, scores.softmax)
+    return heads
 
 
-def _batch_and_heads(view: View, inner: list[Dims], queries: str) -> tuple[Dim, Dim]:
-    for shape in inner:
-        if len(shape) == 4:
-            return (inner[0] if len(inner[0]) == 4 else shape)[:2]
-    # The first axis holds both. Any split of it is right, and the one that the queries were made with is cheapest.
-    shapes, both = symbolic(view).shapes, inner[0][0]
-    size, source = shapes[queries][-1], queries
+def _joined_heads(view: View, queries: Spelt) -> int:
+    """One axis holds the batch and the heads. Any split is right, and the one that made the queries is cheapest."""
+    shapes, source = symbolic(view).shapes, queries.name
+    sizes = dict(zip(queries.axes.split(), shapes[source], strict=True))
     while source in view.producer:
         node = view.producer[source]
         scaling = scale_factor(view, node)
         if not scaling and node.op not in REARRANGING:
             break
         source = scaling[0] if scaling else node.inputs[0]
-    heads = divided((size, *shapes.get(source, ()))[-1], size)
-    if isinstance(heads, int) and heads > 0 and divided(both, heads) * heads == both:
-        return divided(both, heads), heads
-    return both, 1
+    made = shapes.get(source) or (1,)
+    side_by_side, apart = divided(made[-1], sizes["D"]), made[1] if len(made) == 4 else 1
+    for heads in (side_by_side, apart):
+        if isinstance(heads, int) and heads > 1 and divided(sizes.get("BH", 1), heads) * heads == sizes.get("BH"):
+            return heads
+    return 1
 
 
-def _grows(shape: Dims, first: Dims, batch: Dim, heads: int) -> bool:
-    """Whether broadcasting has repeated the scores."""
-    expected = (batch, heads, *first[-2:]) if len(shape) == 4 else (batch * heads, *first[-2:])
-    pairs = zip(expected, shape, strict=True)
-    return any(
-        before != now and (before == 1 or (isinstance(before, int) and isinstance(now, int))) for before, now in pairs
-    )
+def _batch(view: View, result: Spelt, inner: list[Dims], heads: int) -> Dim:
+    """What the batches of the queries, the keys, the mask and the values broadcast to."""
+    sizes = dict(zip(result.axes.split(), symbolic(view).shapes[result.name], strict=True))
+    if "B" in sizes or heads == 1:
+        return sizes["B" if "B" in sizes else "BH"]
+    return next(shape[0] for shape in reversed(inner) if len(shape) == 4)
+
+
+def _sizes(view: View, spelt: Spelt, heads: int) -> dict[str, Dim]:
+    sizes: dict[str, Dim] = {"B": 1, "H": 1}
+    sizes.update(zip(spelt.axes.split(), symbolic(view).shapes[spelt.name], strict=True))
+    both = sizes.pop("BH", 1)
+    if both != 1:
+        sizes.update(B=divided(both, heads), H=heads)
+    if sizes["H"] not in (1, heads) or both not in (1, sizes["B"] * heads):
+        raise Obstacle("its queries, keys and values are not known to have the heads of its scores")
+    if not isinstance(sizes["D"], int):
+        raise Obstacle("the size of its heads is not fixed")
+    return sizes
 
 
 def _best_result(view: View, stop: Stop) -> Stop:

@@ -1,0 +1,76 @@
+"""Which axis of each operand of attention's two products holds what, for a MatMul or an Einsum alike.
+
+The answers are spelt as layouts are: B is the batch, H the heads, S the tokens and D a head's size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from amp.graph.nodes import Node
+from amp.graph.shapes.symbolic import symbolic
+from amp.graph.view import View
+from amp.model.builder import attribute
+from amp.prepare.match import Obstacle
+
+_UNNAMED = "0123456789"  # letters for the axes that an equation leaves to "..."
+_NOT_ATTENTION = "its products do not pair the axes as attention does, with scores of [batch, heads, queries, keys]"
+
+
+class Spelt(NamedTuple):
+    name: str
+    axes: str
+    """Such as "B H S D". An axis on which the tensor is broadcast may be missing."""
+
+
+def queries_and_keys(view: View, product: Node) -> tuple[Spelt, Spelt]:
+    operands, scores = _equation(view, product)
+    row, column = scores[-2], scores[-1]
+    (queries, query_letters), (keys, key_letters) = operands if row in operands[0][1] else operands[::-1]
+    shared = {**_leading(scores), _only_other(query_letters, scores): "D"}
+    return _spelt(queries, query_letters, {**shared, row: "S"}), _spelt(keys, key_letters, {**shared, column: "S"})
+
+
+def values_and_result(view: View, product: Node, weights: str) -> tuple[Spelt, Spelt]:
+    operands, result = _equation(view, product)
+    (_, scores), (values, letters) = operands if operands[0][0] == weights else operands[::-1]
+    row, column = scores[-2], scores[-1]
+    shared = {**_leading(scores), _only_other(letters, scores): "D"}
+    if len(result) != len(scores) or len(set(scores)) != len(scores):
+        raise Obstacle(_NOT_ATTENTION)
+    return _spelt(values, letters, {**shared, column: "S"}), _spelt(product.outputs[0], result, {**shared, row: "S"})
+
+
+def _equation(view: View, product: Node) -> tuple[list[tuple[str, str]], str]:
+    """Each operand with a letter for each of its axes, and the letters of the result."""
+    text = attribute(product.proto, "equation", b"...ij,...jk->...ik").decode().replace(" ", "")
+    left, arrow, result = text.partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    operands, most_unnamed = [], ""
+    for name, letters in zip(product.inputs, left.split(","), strict=True):
+        count = len(symbolic(view).shapes[name]) - len(letters.replace("...", ""))
+        unnamed = _UNNAMED[:count][::-1]  # they line up at the right, as in broadcasting
+        operands.append((name, letters.replace("...", unnamed)))
+        most_unnamed = max(most_unnamed, unnamed, key=len)
+    return operands, result.replace("...", most_unnamed)
+
+
+def _leading(scores: str) -> dict[str, str]:
+    """Scores of three axes have the batch and the heads in one."""
+    return dict(zip(scores[:-2], ("B", "H") if len(scores) == 4 else ("BH",), strict=True))
+
+
+def _only_other(letters: str, known: str) -> str:
+    others = set(letters) - set(known)
+    if len(others) != 1:
+        raise Obstacle(_NOT_ATTENTION)
+    return others.pop()
+
+
+def _spelt(name: str, letters: str, meanings: Mapping[str, str]) -> Spelt:
+    axes = [meanings[letter] for letter in letters if letter in meanings]
+    if len(set(axes)) != len(letters) or not {"S", "D"} <= set(axes):
+        raise Obstacle(_NOT_ATTENTION)
+    return Spelt(name, " ".join(axes))
