@@ -17,6 +17,7 @@ from amp.model.load import ModelSource
 from amp.pipeline.destinations import check_destinations
 from amp.pipeline.references import References
 from amp.pipeline.reporting.assembly import conversion_report
+from amp.pipeline.reporting.speed import speed_advice
 from amp.pipeline.request import Request
 from amp.pipeline.result import Result
 from amp.pipeline.stages.answers import with_answers
@@ -28,6 +29,7 @@ from amp.plan.hazard import Facts
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.inlining import open_model
 from amp.runtime.sessions import start_worker
+from amp.samples.padding import SequenceInputs
 from amp.verification.reference import Reference
 from amp.verification.verifier import Outcome, Verifier
 
@@ -49,6 +51,8 @@ def convert(source: ModelSource, request: Request) -> Result:
         check_fits(saved, original)
     else:
         brief.policy.check_patterns(original)
+    if settings.converting.eval_data and references.for_verdict:
+        original.once(SequenceInputs.find).check(references.for_verdict.samples, brief.preparing.padding)
 
     # 2 to 4. Prepare, calibrate, plan and rewrite. If no pin repairs a fused model, a fused op may be at fault.
     tried_on = references.for_tuning if settings.converting.tune else references.for_verdict
@@ -65,6 +69,10 @@ def convert(source: ModelSource, request: Request) -> Result:
     outcome = outcome and sized_conversion(outcome, conversion)
     report = conversion_report(original, draft, conversion, outcome, request)
     report = with_answers(report, original, conversion.view, request.target, tried_on)
+    if report.verdict is not Verdict.FAILED and not saved:
+        report = replace(
+            report, advice=(*report.advice, *speed_advice(original, draft, conversion, references.samples))
+        )
     result = Result(original, conversion, report, settings)
     _log.debug("verdict: %s", result.report.verdict)
 

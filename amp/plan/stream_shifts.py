@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import networkx as nx
+
 from amp.graph.patterns.streams import Stream, find_streams
 from amp.graph.view import View
 from amp.graph.work.costs import Measures
@@ -19,14 +21,23 @@ def stream_shifts(view: View, measures: Measures, fmt: Format) -> dict[str, int]
     if all(seen.largest <= top for seen in measures.ranges.values()):
         return {}
     shifts = {}
-    for stream in filter(_is_worth_scaling, find_streams(view)):
-        peaks = [measures.ranges[name].largest for name in stream.values if name in measures.ranges]
-        peaks += [measures.inside.get(node.outputs[0], 0.0) for node in stream.norms]  # a skip norm's own sum
+    for streams in _sharing_weights(view):
+        peaks = [measures.ranges[name].largest for s in streams for name in s.values if name in measures.ranges]
+        peaks += [measures.inside.get(node.outputs[0], 0.0) for s in streams for node in s.norms]  # a skip norm's sum
         if max(peaks) > top:
             shift = math.ceil(math.log2(max(peaks) / top))
             if math.ldexp(min(filter(None, peaks)), -shift) >= bottom:
-                shifts[stream.values[0]] = shift
+                shifts.update({stream.values[0]: shift for stream in streams})
     return shifts
+
+
+def _sharing_weights(view: View) -> list[list[Stream]]:
+    """Streams that share a weight, as the branches of a merged decoder do, get one shift, so that it is stored once."""
+    streams = list(filter(_is_worth_scaling, find_streams(view)))
+    sharing: nx.Graph[int | str] = nx.Graph()
+    for index, stream in enumerate(streams):
+        nx.add_star(sharing, [index, *stream.weights(view)])
+    return [[streams[m] for m in members if isinstance(m, int)] for members in nx.connected_components(sharing)]
 
 
 def _is_worth_scaling(stream: Stream) -> bool:

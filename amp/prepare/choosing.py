@@ -122,6 +122,8 @@ class Chooser:
 
     def _why_no_form(self, match: Match) -> str:
         target, opset = self._policy.target, self._opset
+        if match.kind is Kind.ATTENTION and target.fusion.own_attention:
+            return f"{target.name} fuses it by itself"
         if any((form.id, match.result) in self._brief.refused for form in match.forms):
             return "fused, it did not give the original's results"
         if any(form.ops and self._has(form.ops[0]) for form in match.forms):

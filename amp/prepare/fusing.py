@@ -10,14 +10,22 @@ from dataclasses import replace
 from amp.prepare.choosing import Choice, Chooser
 from amp.prepare.draft import Brief, Draft, Fused
 from amp.prepare.editing import edit
-from amp.prepare.fusions import activations, attention, masks, norms, rotary
+from amp.prepare.fusions import activations, attention, batch_norms, masks, norms, other_norms, rotary
 from amp.prepare.match import Finder, Kind
 from amp.prepare.record import Rewrite
 
 _log = logging.getLogger(__name__)
 
 # Where two matches share a node, the earlier finder has it.
-_FINDERS: tuple[Finder, ...] = (attention.find, masks.find, rotary.find, norms.find, activations.find)
+_FINDERS: tuple[Finder, ...] = (
+    attention.find,
+    masks.find,
+    rotary.find,
+    norms.find,
+    activations.find,
+    batch_norms.find,
+    other_norms.find,
+)
 
 
 def fuse(draft: Draft, brief: Brief) -> Draft:

@@ -17,6 +17,7 @@ from amp.prepare.record import FormId
 class Kind(Word):
     ATTENTION = "attention"
     NORM = "norm"
+    BATCH_NORM = "batch norm"
     ACTIVATION = "activation"
     ROTARY = "rotary embedding"
     MASK = "mask"

@@ -13,7 +13,6 @@ from functools import partial
 
 import numpy as np
 
-from amp.errors import InputError
 from amp.graph.nodes import Node
 from amp.graph.ops import SKIP_NORMS
 from amp.graph.patterns.streams import Stream, find_streams
@@ -25,23 +24,23 @@ from amp.prepare.editing import Emitter, edit
 
 def scale_streams(draft: Draft, brief: Brief) -> Draft:
     shifts = brief.recorded.stream_shifts if brief.recorded else brief.stream_shifts
+    view, notes = draft.view, []
+    scalers: dict[Node, _Scaler] = {}
     for name in sorted(shifts):
-        view = draft.view
         stream = next((stream for stream in find_streams(view) if name in stream.values), None)
-        if stream is None:
-            raise InputError(
-                f"the graph has changed since the plan was made: {name!r} is no longer part of a residual stream; "
-                "convert without --plan to make a new one"
-            )
-        scaler = _Scaler(stream, shifts[name])
-        changed = [node for node in view.nodes if node in stream.ports]
-        model = edit(view, brief.policy.fmt, [(node, partial(scaler.remake, node)) for node in changed])
-        draft = draft.after(model, replace(draft.record, stream_shifts=dict(shifts)))
-        draft = draft.noting(
+        if stream is None or not scalers.keys().isdisjoint(stream.ports):
+            notes.append(f"{name!r} is no longer part of a residual stream of its own, so it is not scaled")
+            continue
+        scalers.update(dict.fromkeys(stream.ports, _Scaler(stream, shifts[name])))
+        notes.append(
             f"the residual stream that {len(stream.norms)} norms read, from {name!r} on, is divided by "
             f"{2 ** shifts[name]} to fit {brief.policy.fmt.name}; the outputs keep their scale"
         )
-    return draft
+    if not scalers:
+        return draft.noting(*notes)
+    changes = [(node, partial(scalers[node].remake, node)) for node in view.nodes if node in scalers]
+    record = replace(draft.record, stream_shifts=dict(sorted(shifts.items())))
+    return draft.after(edit(view, brief.policy.fmt, changes), record).noting(*notes)
 
 
 class _Scaler:
@@ -69,7 +68,7 @@ class _Scaler:
 
     def _scaled(self, out: Emitter, name: str) -> str:
         if name in self._stream.entering:
-            return out.shared(name, lambda: out.op("Mul", name, out.constant(2.0**-self._shift)))
+            return out.shared((name, self._shift), lambda: out.op("Mul", name, out.constant(2.0**-self._shift)))
         if name in out.view.constants:
             return _scaled_constant(out, name, self._shift)
         return self._renamed.get(name, name)
@@ -82,8 +81,5 @@ def _scaled_constant(out: Emitter, name: str, shift: int) -> str:
         for chunk in model.float_chunks(tensor):
             yield np.ldexp(chunk, -shift).tobytes()
 
-    def make() -> str:
-        size = 4 * math.prod(tensor.dims)
-        return out.weight(out.names.fresh(f"{name}_scaled"), tensor.dims, Computed(size, content))
-
-    return out.shared((name, shift), make)
+    scaled = Computed(4 * math.prod(tensor.dims), content)
+    return out.weight_once((name, shift), f"{name}_scaled", tensor.dims, scaled)

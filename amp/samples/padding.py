@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from amp.choices import Padding
 from amp.errors import InputError
-from amp.graph.assumptions import Assumed, Assumption
+from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
 from amp.model.formats import Array
 from amp.samples.samples import Samples
@@ -29,11 +28,11 @@ class SequenceInputs:
     """The other inputs of [batch, tokens] or more, the likeliest to hold the new tokens first."""
 
     @classmethod
-    def find(cls, view: View, assumptions: Iterable[Assumption], state: Collection[str]) -> SequenceInputs:
+    def find(cls, view: View) -> SequenceInputs:
+        state = {pair.input for pair in find_pairs(view)}
         ranks = {value.name: len(view.shapes.get(value.name, ())) for value in view.root.graph.input}
         rows = [name for name, rank in ranks.items() if rank == 2 and name not in view.defaults]
-        flags = {name for assumption in assumptions if assumption.kind is Assumed.FLAGS for name in assumption.inputs}
-        masks = [name for name in rows if name in flags or "attention_mask" in name or name == "mask"]
+        masks = [name for name in rows if "attention_mask" in name or name == "mask"]
         positions = [name for name in rows if "position" in name and name not in masks]
         caches = [name for name in ranks if name in state and ranks[name] == 4 and "encoder" not in name]
         known = {*masks, *positions, *state, *view.defaults}

@@ -17,7 +17,6 @@ _SCALE_ALL = {"Add", "Sub", "Sum", "Concat"}
 _SCALE_FIRST = VIEWS | LOOKUPS | {"Transpose", "Slice", "Split", "Expand", "Tile", "Neg", "Cast", "Dropout"}
 # The inputs that an op's result is proportional to, if they are all stored.
 _WEIGHTS = {"MatMul": (1,), "Gemm": (1, 2), "Conv": (1, 2), "Gather": (0,)}
-_SMALL = 1 << 16  # elements of a constant that may be stored twice
 
 Ports = tuple[int, ...]
 
@@ -34,6 +33,11 @@ class Stream:
     """Values that take a Mul to enter the stream, since no weight can be scaled for them."""
     leaving: frozenset[str]
     """Values that something reads at their own scale, so that a Mul must undo the scaling."""
+
+    def weights(self, view: View) -> set[str]:
+        """The matrices that are scaled with it."""
+        read = (node.inputs[port] for node, ports in self.ports.items() for port in ports)
+        return {name for name in read if name in view.constants and _is_matrix(view, name)}
 
 
 def find_streams(view: View) -> list[Stream]:
@@ -137,11 +141,20 @@ def _weight_ports(view: View, name: str) -> Ports:
 
 
 def _can_be_scaled(view: View, name: str) -> bool:
-    """A large weight with another use, such as an embedding tied to the output layer, is not stored twice."""
+    """A matrix with another use, such as an embedding tied to the output layer, is not stored twice."""
     if name not in view.constants:
         return False
-    is_small = len(view.model.blob(view.constants[name]) or ()) <= 4 * _SMALL
-    return is_small or (len(view.readers[name]) == 1 and name not in view.outputs)
+    if not _is_matrix(view, name):
+        return True
+    # The branches of a merged decoder each make the same use of it, and share the scaled weight too.
+    readers = view.readers[name]
+    has_one_use = len({node.scope for node in readers}) == len(readers) and len({node.op for node in readers}) == 1
+    return has_one_use and name not in view.outputs
+
+
+def _is_matrix(view: View, name: str) -> bool:
+    tensor = view.constants[name]
+    return len(tensor.dims) > 1 and view.model.blob(tensor) is not None
 
 
 def _is_read_unscaled(view: View, name: str, ports: dict[Node, Ports]) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from amp.choices import Level, Origin
 from amp.graph.assumptions import Assumed, Assumption
-from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
 from amp.graph.work.costs import Measures
 from amp.measure.calibrate import calibrate
@@ -22,23 +21,19 @@ from amp.samples.samples import Samples
 from amp.verification.reference import Bench, Reference
 
 
-def sequence_inputs(original: View) -> SequenceInputs:
-    return SequenceInputs.find(original, (), {pair.input for pair in find_pairs(original)})
-
-
 def prepared(
     original: View, brief: Brief, samples: Samples | None, reference: Reference | None, bench: Bench
 ) -> tuple[Draft, Measures]:
     """Fuse, check the fusions, calibrate, and scale the residual streams that turn out too large."""
     draft, measures = prepare(original, brief), None
     if samples and samples.origin is not Origin.MADE_UP:
-        sequence_inputs(original).check(samples, brief.preparing.padding)
-        while contradicted := _contradicted(draft.record.assumes, samples) - brief.refuted:
-            brief = replace(brief, refuted=brief.refuted | contradicted)
-            draft = prepare(original, brief)
+        original.once(SequenceInputs.find).check(samples, brief.preparing.padding)
+    while samples and (contradicted := _contradicted(draft.record.assumes, samples) - brief.refuted):
+        brief = replace(brief, refuted=brief.refuted | contradicted)
+        draft = prepare(original, brief)
     if draft.rewrites and samples:
         reference = reference or Reference(original, samples, bench)
-        probes = Probes(reference, _by_name(original), sequence_inputs(original), brief.preparing.padding)
+        probes = Probes(reference, _by_name(original), original.once(SequenceInputs.find), brief.preparing.padding)
         check = FusionCheck(original, reference, probes)
         draft = check.checked(draft, brief)
     elif draft.rewrites and not brief.recorded:
@@ -65,7 +60,7 @@ def _by_name(original: View) -> list[Assumption]:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             if dim.dim_param:
                 axes.setdefault(dim.dim_param, []).append((value.name, axis))
-    found = [Assumption(Assumed.FLAGS, (name,)) for name in sequence_inputs(original).masks]
+    found = [Assumption(Assumed.FLAGS, (name,)) for name in original.once(SequenceInputs.find).masks]
     return found + [
         Assumption(Assumed.SAME_SIZE, tuple(n for n, _ in a), tuple(n for _, n in a)) for a in axes.values()
     ]
