@@ -161,12 +161,13 @@ class _Sayer(logging.Handler):
 
 
 @contextmanager
-def _log(wanted: bool) -> Iterator[None]:
-    logger, handler = logging.getLogger("amp"), _Sayer()
+def _log(debug: bool) -> Iterator[None]:
+    """Each decision with --debug. Otherwise the tuner's progress, where no progress bar shows it."""
+    logger, handler = logging.getLogger("amp" if debug else "amp.tuning"), _Sayer()
     level = logger.level
-    if wanted:
+    if debug or not sys.stderr.isatty():
         logger.addHandler(handler)
-        logger.setLevel(logging.DEBUG)
+        logger.setLevel(logging.DEBUG if debug else logging.INFO)
     try:
         yield
     finally:

@@ -9,6 +9,7 @@ from amp.choices import Verdict
 from amp.graph.work.census import Census
 from amp.graph.work.traffic import Traffic
 from amp.prepare.draft import Fused, Unfused
+from amp.runtime.engine import Engine
 from amp.verification.findings import Tuning, Verification
 from amp.version import __version__
 
@@ -91,3 +92,5 @@ class Report:
     """Why the result is no faster or no smaller than the original, if that is so."""
     minor_notes: tuple[str, ...] = ()
     """Those of `notes` that ask nothing of the user, which the summary leaves to the full reports."""
+    engine: Engine | None = None
+    """What TensorRT's or OpenVINO's builder made of the converted model."""

@@ -93,6 +93,8 @@ def _gain(report: Report) -> list[Line]:
         lines.append(Line(label, f"{_size_change(census.size, report.original_size)}; {_work(census)}"))
     if report.traffic:
         lines.append(Line("kernels", _traffic(report.traffic, report.original_traffic)))
+    if report.engine:
+        lines.append(Line("engine", report.engine.describe()))
     if report.verification and report.verification.provider:
         lines.append(Line("provider", _provider(report.verification.provider)))
     return lines
@@ -126,6 +128,8 @@ def _provider(run: ProviderRun) -> str:
 
 def _tuning(tuning: Tuning) -> str:
     text = f"{count(tuning.trials, 'trial')} moved {count(tuning.nodes_moved, 'node')} to fp32"
+    if tuning.fp32_sums:
+        text += f", and gave {count(tuning.fp32_sums, 'product')} fp32 sums"
     if tuning.work_share_before is not None:
         text += f"; work in 16 bits was {percent(tuning.work_share_before)} before"
     return text

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
@@ -19,7 +18,6 @@ OnProgress = Callable[[str, int, int | None], None]
 _MAX_LINES = 3
 _MAX_ROWS = 25
 _MAX_REASONS = 8
-_SECONDS_BETWEEN_LINES = 30
 
 
 def print_summary(report: Report, file: TextIO) -> None:
@@ -42,22 +40,13 @@ def progress(file: TextIO) -> Iterator[OnProgress]:
 
 
 def _announcer(file: TextIO) -> OnProgress:
-    """A line for each stage, and now and then another for a long one, so that a log shows that amp is alive."""
-    announced: set[str] = set()
-    last_line = time.monotonic()
+    announced = set()
 
     def announce(stage: str, done: int, total: int | None) -> None:
-        nonlocal last_line
         if stage not in announced:
-            text = stage
-        elif time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            text = f"{stage}: {done:,} of {total:,}" if total else stage
-        else:
-            return
-        announced.add(stage)
-        last_line = time.monotonic()
-        with suppress(OSError):  # a log that is full is no reason to stop
-            print(f"amp: {_safe(text, file)}", file=file, flush=True)
+            announced.add(stage)
+            with suppress(OSError):  # a log that is full is no reason to stop
+                print(f"amp: {_safe(stage, file)}", file=file, flush=True)
 
     return announce
 

@@ -146,7 +146,11 @@ def with_caches_folded(report: Report, checks: Iterable[OutputCheck]) -> list[Ou
 
 
 def worst_first(checks: Iterable[OutputCheck]) -> list[OutputCheck]:
-    return sorted(checks, key=lambda check: (check.passed, check.tolerance is None, -magnitude(check.error)))
+    def rank(check: OutputCheck) -> tuple[bool, bool, float, float]:
+        used = [magnitude(figure.value / figure.limit) for figure in check.figures if figure.limit]
+        return check.passed, check.tolerance is None, -max(used, default=0), -magnitude(check.error)
+
+    return sorted(checks, key=rank)
 
 
 def magnitude(value: float) -> float:
@@ -170,9 +174,18 @@ def in_users_units(check: OutputCheck) -> list[str]:
     return parts
 
 
+def other_rules(check: OutputCheck) -> list[str]:
+    """Each figure beside its limit. The first rule's are the error and the tolerance."""
+    return [
+        f"{figure.rule} {number(figure.value)}" + ("" if figure.limit is None else f" (limit {number(figure.limit)})")
+        for figure in check.figures[1:]
+        if figure.value
+    ]
+
+
 def output_result(check: OutputCheck) -> str:
     tolerance = "" if check.tolerance is None else f" (tolerance {number(check.tolerance)})"
-    parts = [f"error {number(check.error)}{tolerance}", f"max abs {number(check.max_abs_error)}"]
+    parts = [f"error {number(check.error)}{tolerance}", *other_rules(check), f"max abs {number(check.max_abs_error)}"]
     if check.kind is not OutputKind.TENSOR:
         parts[0] = f"{check.kind}, {parts[0]}"
     if check.cosine is not None and check.kind in (OutputKind.TENSOR, OutputKind.EMBEDDINGS):
@@ -216,3 +229,10 @@ def range_result(report: Report) -> str:
 
 def precision(report: Report, low: bool) -> str:
     return report.dtype if low else "fp32"
+
+
+def closing_words_of_emulation(told: Iterable[str]) -> list[str]:
+    """Each line once, however many sessions a model had."""
+    return list(dict.fromkeys(told)) or [
+        "warning: nothing was emulated, as the application's own process loaded no 16-bit model"
+    ]

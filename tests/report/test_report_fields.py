@@ -12,9 +12,17 @@ from amp.report.html_page import to_html
 from amp.report.junit import to_junit
 from amp.report.markdown import to_markdown
 from amp.report.terminal import print_summary
+from amp.runtime.engine import Engine
+from amp.verification.findings import Figure, Tuning
 
 OUTPUTS = (
-    replace(LOGITS, name="sound", kind="audio", decibels=41.25),
+    replace(
+        LOGITS,
+        name="sound",
+        kind="audio",
+        decibels=41.25,
+        figures=(Figure("size", 0.0031, 0.02), Figure("spread", 0.012, 0.2)),
+    ),
     replace(LOGITS, name="rows", kind="detections", boxes=12, matched_boxes=11),
 )
 REPORT = replace(
@@ -26,6 +34,8 @@ REPORT = replace(
     traffic=Traffic(47, 31_000_000),
     census=replace(PASSED.census, quantised_share=0.25),
     kernels=("6 attentions get the flash kernel",),
+    engine=Engine("TensorRT-RTX 1.7", "SM 89", 63, 6, 32, 0),
+    tuning=Tuning(12, 3, 1.0, fp32_sums=9),
     no_gain="the target casts every node back",
 )
 
@@ -41,6 +51,9 @@ def to_terminal(reports):
     "text",
     [
         "audio",
+        "spread 0.012 (limit 0.2)",
+        "63 layers, 6 fused attentions",
+        "gave 9 products fp32 sums",
         "SNR 41.2 dB",
         "11 of 12 boxes matched",
         "fed back for 20 steps, fewer than the 32 wanted",

@@ -1,7 +1,6 @@
 import io
 import re
 import sys
-import time
 from dataclasses import replace
 
 import pytest
@@ -142,16 +141,6 @@ def test_progress_in_a_log_is_one_line_a_stage():
             show("tuning", done, None)
             show("verifying", done, 3)
     assert file.getvalue() == "amp: tuning\namp: verifying\n"
-
-
-def test_a_long_stage_shows_in_a_log_how_far_it_is(monkeypatch):
-    file, clock = io.StringIO(), [0]
-    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    with progress(file) as show:
-        for done in range(8):
-            show("tuning", done, 200)
-            clock[0] += 10
-    assert file.getvalue().splitlines() == ["amp: tuning", "amp: tuning: 3 of 200", "amp: tuning: 6 of 200"]
 
 
 def test_progress_on_a_terminal_is_erased_and_leaves_stdout_alone():
