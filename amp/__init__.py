@@ -10,10 +10,11 @@ from amp.version import __version__
 
 if TYPE_CHECKING:
     from amp.api import convert, inspect, twin, verify
+    from amp.pipeline.emulate import emulate
     from amp.pipeline.result import Result, VerificationError
     from amp.report.json_format import load_reports
     from amp.report.report import Report
-    from amp.samples.recorder import record
+    from amp.samples.listening import record
 
 __all__ = [
     "AmpError",
@@ -23,6 +24,7 @@ __all__ = [
     "VerificationError",
     "__version__",
     "convert",
+    "emulate",
     "inspect",
     "load_reports",
     "record",
@@ -31,7 +33,11 @@ __all__ = [
 ]
 
 # Imported on first use, so that `amp --help` does not wait for onnx.
-_HOMES = {"load_reports": "amp.report.json_format", "record": "amp.samples.recorder"}
+_HOMES = {
+    "load_reports": "amp.report.json_format",
+    "record": "amp.samples.listening",
+    "emulate": "amp.pipeline.emulate",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -153,6 +153,14 @@ def _is_still_at(file: BinaryIO, path: Path) -> bool:
         return False
 
 
+def absolute(path: Path) -> Path:
+    """Unlike `Path.absolute`, this does not raise if the working folder has been deleted."""
+    try:
+        return path.absolute()
+    except OSError:
+        return path
+
+
 def is_folder(path: PathLike) -> bool:
     """Unlike `Path.is_dir`, this does not raise on a name that is too long, or in a folder that cannot be read."""
     return os.path.isdir(path)  # noqa: PTH112

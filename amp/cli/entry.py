@@ -13,12 +13,12 @@ from typing import NoReturn
 import click
 
 from amp.cli.exits import BAD_INPUT, INTERNAL, INTERRUPTED, report_bug, say
-from amp.cli.grammar import amp, with_long_output_flag
+from amp.cli.grammar import amp
 from amp.errors import AmpError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = with_long_output_flag(sys.argv[1:] if argv is None else list(argv))
+    arguments = sys.argv[1:] if argv is None else list(argv)
     try:
         with _termination_as_interrupt(), _rare_collections():
             return int(amp.main(arguments, prog_name="amp", standalone_mode=False))

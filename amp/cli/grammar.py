@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from amp.cli.exits import INTERRUPTED
+from amp.cli.launch import Program
 from amp.options import Option, flag_of
 from amp.settings import Command, options_for, options_of, sections_for
 from amp.version import __version__
@@ -34,6 +34,10 @@ class _ModelCommand(click.Command):
         )
         flags = [_flag(name, option) for name, option in self._options.items()]
         super().__init__(command, params=[*arguments, *flags, config], help=summary, epilog=_EXIT_CODES)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        return super().parse_args(ctx, [*map(_with_long_output_flag, args[:end]), *args[end:]])
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = {parameter.name: parameter.get_help_record(ctx) for parameter in self.get_params(ctx)}
@@ -95,25 +99,55 @@ amp.add_command(_ModelCommand("inspect", "Show a model's precisions, and why nod
 amp.add_command(_ModelCommand("lists", "Print the op lists in force."))
 
 
-@amp.command(context_settings={"allow_interspersed_args": False})
+class _ScriptCommand(click.Command):
+    """A command that runs a Python program. All that follows the program's name is the program's, as under python."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.allow_interspersed_args = False
+        self.params += [
+            click.Option(["-m", "is_module"], is_flag=True, help="run a module, as `python -m MODULE` does"),
+            click.Argument(["script"], type=click.Path(readable=False), metavar="(SCRIPT | -m MODULE)"),
+            click.Argument(["arguments"], nargs=-1, type=click.UNPROCESSED, metavar="[ARG]..."),
+        ]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own, rest = list[str](), list(args)
+        while rest and rest[0].startswith("-") and rest[0] != "--":
+            word = rest.pop(0)
+            if word.startswith("-m"):  # python also takes -mMODULE
+                return super().parse_args(ctx, [*own, "-m", "--", *filter(None, [word[2:]]), *rest])
+            takes_value = any(word in option.opts for option in self.params if option.metavar)
+            own += [_with_long_output_flag(word), *([rest.pop(0)] if takes_value and rest else [])]
+        return super().parse_args(ctx, [*own, *rest])
+
+
+@amp.command(cls=_ScriptCommand)
 @click.option("-o", "--output", type=click.Path(readable=False), metavar="DIR", default="samples", show_default=True)
-@click.argument("script", type=click.Path(readable=False))
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
-def record(output: str, script: str, arguments: tuple[str, ...]) -> int:
+def record(output: str, is_module: bool, script: str, arguments: tuple[str, ...]) -> int:
     """Run a Python script, and save samples of what it feeds to its models.
 
     DIR gets a folder for each model file, and is what `amp convert --data` takes. The samples hold the data
-    that the script was given. The exit code is the script's own, or 2 if nothing was recorded.
+    that the script was given. The exit code is the script's own, or 2 if nothing was recorded or saved.
     """
     from amp.cli.script import record_script
 
-    return record_script(Path(output), script, arguments)
+    return record_script(output, Program(script, arguments, is_module))
 
 
-def with_long_output_flag(arguments: Sequence[str]) -> list[str]:
+@amp.command(cls=_ScriptCommand)
+@click.option("--target", metavar="NAME", help="whose arithmetic; default: the target of each model's conversion")
+def emulate(target: str | None, is_module: bool, script: str, arguments: tuple[str, ...]) -> int:
+    """Run a Python script with its 16-bit models really in 16 bits, on a CPU.
+
+    Each fp16 or bf16 model that the script loads is replaced by an emulation that rounds as the target does.
+    fp32 models run as they are. The exit code is the script's own.
+    """
+    from amp.cli.script import emulate_script
+
+    return emulate_script(target, Program(script, arguments, is_module))
+
+
+def _with_long_output_flag(word: str) -> str:
     """`-o=FILE` names FILE, but click would take the equals sign for a part of the name."""
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    if list(arguments[:1]) == ["record"]:  # what follows the script's name is the script's
-        end = 2
-    flags = [f"--output={word[3:]}" if word.startswith("-o=") else word for word in arguments[:end]]
-    return [*flags, *arguments[end:]]
+    return f"--output={word[3:]}" if word.startswith("-o=") else word

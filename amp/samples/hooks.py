@@ -1,14 +1,9 @@
-"""Listening to what an application feeds to its onnxruntime sessions.
-
-The methods are replaced on onnxruntime's classes, so sessions that already exist are heard too.
-"""
+"""Copying what an application feeds to its onnxruntime sessions, whichever way it runs them."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,96 +13,55 @@ import numpy as np
 import onnxruntime
 from onnx import helper
 
+from amp.samples.patching import Arguments, patched, unhooked
+
 Feeds = dict[str, Any]
 Listener = Callable[[Any, Feeds | Exception], None]
 """Called with the session and a copy of its inputs, or with the reason why they could not be copied."""
 
 _CPU = "CPUExecutionProvider"
-_Arguments = Mapping[str, Any]
-_Reader = Callable[[_Arguments], Feeds]
-
-_lock = threading.Lock()
-_listeners: list[Listener] = []
-_replaced = ExitStack()
-_bound: WeakKeyDictionary[Any, Feeds] = WeakKeyDictionary()
+_Reader = Callable[[Arguments], Feeds]
+_Bound = WeakKeyDictionary[Any, Feeds]
 """The inputs of each IOBinding, which onnxruntime does not give back."""
 
-
-class _Thread(threading.local):
-    is_copying = False
-    """Reading a buffer takes a session of amp's own, which must not be heard."""
-
-
-_thread = _Thread()
+WAYS_TO_RUN = ("run", "run_async", "run_with_ort_values", "run_with_ortvaluevector", "run_with_iobinding")
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """Blocks may nest, or overlap in threads. onnxruntime is as it was once the last of them ends."""
-    try:
-        with _lock:
-            _listeners.append(listener)
-            if len(_listeners) == 1:
-                _replace_methods()
-        yield
-    finally:
-        with _lock:
-            _listeners.remove(listener)
-            if not _listeners:
-                _replaced.close()
-                _bound.clear()
-
-
-def _replace_methods() -> None:
+def hearing_feeds(listener: Listener) -> Iterator[None]:
+    """Sessions that already exist are heard too."""
+    bound: _Bound = WeakKeyDictionary()
     readers: dict[str, _Reader] = {
         "run": lambda given: dict(given["input_feed"]),
         "run_async": lambda given: dict(given["input_feed"]),
         "run_with_ort_values": lambda given: dict(given["input_dict_ort_values"]),
         "run_with_ortvaluevector": _vector_feeds,
-        "run_with_iobinding": _bound_feeds,
+        "run_with_iobinding": functools.partial(_bound_feeds, bound),
     }
-    for name, reader in readers.items():
-        _replace(onnxruntime.InferenceSession, name, functools.partial(_run, reader))
-    for name in ("bind_cpu_input", "bind_ortvalue_input", "bind_input", "clear_binding_inputs"):
-        _replace(onnxruntime.IOBinding, name, _bind)
+    with ExitStack() as patches:
+        for name in WAYS_TO_RUN:
+            hook = functools.partial(_run, readers[name], listener)
+            patches.enter_context(patched(onnxruntime.InferenceSession, name, hook))
+        for name in ("bind_cpu_input", "bind_ortvalue_input", "bind_input", "clear_binding_inputs"):
+            patches.enter_context(patched(onnxruntime.IOBinding, name, functools.partial(_bind, bound)))
+        yield
 
 
-def _replace(owner: type, name: str, hook: Callable[[Callable[[], Any], _Arguments], Any]) -> None:
-    method = getattr(owner, name)
-    signature = inspect.signature(method)
-
-    @functools.wraps(method)
-    def hooked(*arguments: Any, **keywords: Any) -> Any:
-        call = functools.partial(method, *arguments, **keywords)
-        if _thread.is_copying or not _listeners:  # the application may have kept this method beyond the block
-            return call()
-        return hook(call, signature.bind(*arguments, **keywords).arguments)
-
-    if name in vars(owner):
-        _replaced.callback(setattr, owner, name, method)
-    else:
-        _replaced.callback(delattr, owner, name)
-    setattr(owner, name, hooked)
-
-
-def _run(reader: _Reader, call: Callable[[], Any], given: _Arguments) -> Any:
+def _run(reader: _Reader, listener: Listener, call: Callable[[], Any], given: Arguments) -> Any:
     """The inputs are copied first, since an output may be written over them, and count only if the run succeeds."""
     copied = _attempt(lambda: {name: _copy(value) for name, value in reader(given).items()})
     result = call()
-    for listener in list(_listeners):
-        listener(given["self"], copied)
+    listener(given["self"], copied)
     return result
 
 
 def _attempt(copy: Callable[[], Any]) -> Any:
     """Whatever goes wrong in copying, the application goes on."""
-    _thread.is_copying = True
     try:
-        return copy()
+        with unhooked():  # reading a buffer takes a session of amp's own
+            return copy()
     except Exception as error:
         return error
-    finally:
-        _thread.is_copying = False
 
 
 def _copy(value: Any) -> Any:
@@ -120,13 +74,13 @@ def _copy(value: Any) -> Any:
     return None if value is None else np.array(value)
 
 
-def _vector_feeds(given: _Arguments) -> Feeds:
+def _vector_feeds(given: Arguments) -> Feeds:
     return {name: given["feeds"][index] for index, name in enumerate(given["feed_names"])}
 
 
-def _bind(call: Callable[[], Any], given: _Arguments) -> Any:
+def _bind(bound: _Bound, call: Callable[[], Any], given: Arguments) -> Any:
     result = call()
-    inputs = _bound.setdefault(given["self"], {})
+    inputs = bound.setdefault(given["self"], {})
     if "name" not in given:
         inputs.clear()
     elif "buffer_ptr" in given:
@@ -139,9 +93,9 @@ def _bind(call: Callable[[], Any], given: _Arguments) -> Any:
     return result
 
 
-def _bound_feeds(given: _Arguments) -> Feeds:
+def _bound_feeds(bound: _Bound, given: Arguments) -> Feeds:
     providers = given["self"].get_providers()
-    feeds = dict(_bound.get(given["iobinding"], {}))
+    feeds = dict(bound.get(given["iobinding"], {}))
     for name, value in feeds.items():
         if isinstance(value, _Buffer):
             # A session on a GPU takes its copy of the CPU's memory on binding, and that may be freed by now.

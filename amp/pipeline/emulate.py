@@ -1,0 +1,180 @@
+"""Running an application with each 16-bit model replaced by its twin."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+import onnx
+import onnxruntime
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+from onnxruntime import InferenceSession, IOBinding, OrtValue, SessionOptions
+
+from amp.errors import InputError
+from amp.files import PathLike
+from amp.graph.view import View
+from amp.model.load import parse
+from amp.policy.targets import Target, load_target, shipped_targets
+from amp.prepare.inlining import open_model
+from amp.report.escaping import log_text
+from amp.report.wording import closing_words_of_emulation
+from amp.rewrite.stamp import read_stamp
+from amp.runtime.providers import CPU
+from amp.runtime.sessions import staged
+from amp.runtime.stand_in import low_formats_in, stand_in
+from amp.samples.hooks import WAYS_TO_RUN
+from amp.samples.patching import Arguments, patched, unhooked
+
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_KEPT_OPTIONS = ("intra_op_num_threads", "inter_op_num_threads", "log_severity_level", "logid")
+_Call = Callable[[], Any]
+
+
+@contextmanager
+def emulate(target: PathLike | None = None) -> Iterator[None]:
+    """onnxruntime's sessions that are made inside the block run their 16-bit models as twins, on the CPU.
+
+    The arithmetic is that of `target`, or else of the target that each model was converted for. The sessions keep
+    the file's input and output types, and fp32 models run as they are. On leaving, stderr says what was emulated.
+    """
+    told: list[str] = []
+    with emulating(target, told.append):
+        try:
+            yield
+        finally:
+            for line in closing_words_of_emulation(told):
+                print(log_text(f"amp: {line}", getattr(sys.stderr, "encoding", None) or "utf-8"), file=sys.stderr)
+
+
+@contextmanager
+def emulating(target: PathLike | None, tell: Callable[[str], None]) -> Iterator[None]:
+    """`tell` gets a line for each model that is emulated, and a warning for each that should be and is not."""
+    emulator = _Emulator(None if target is None else load_target(target), tell)
+    patches = [
+        patched(InferenceSession, "__init__", emulator.create),
+        patched(InferenceSession, "set_providers", emulator.set_providers),
+        patched(SessionOptions, "register_custom_ops_library", emulator.register, like=lambda self, library: None),
+        *(patched(InferenceSession, name, emulator.run) for name in WAYS_TO_RUN),
+    ]
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        patches += [patched(IOBinding, name, _in_host_memory) for name in ("bind_input", "bind_output")]
+        patches += [patched(OrtValue, f"ortvalue_from_{what}", _in_host_memory) for what in ("numpy", "shape_and_type")]
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield
+
+
+_twins: WeakSet[Any] = WeakSet()
+"""The sessions that run a twin. They go on doing so after their block."""
+
+
+class _Emulator:
+    """Its public methods are hooks on onnxruntime's."""
+
+    def __init__(self, target: Target | None, tell: Callable[[str], None]) -> None:
+        self._target, self._tell = target, tell
+        self._seen: WeakSet[Any] = WeakSet()
+        self._libraries: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
+        """The custom ops of each SessionOptions, which onnxruntime does not give back."""
+
+    def create(self, call: _Call, given: Arguments) -> None:
+        session, source, options = given["self"], given["path_or_bytes"], given.get("sess_options")
+        self._seen.add(session)
+        formats = _formats_of(source)
+        if not formats:
+            call()
+            if formats is None:
+                self._tell(f"warning: {_label(source)} was not emulated: it is not an ONNX file that amp can read")
+            return
+        view = open_model(_with_its_weights(source, options) if isinstance(source, bytes) else source)
+        target = self._target or _target_of(view)
+        # The weights' temporary file can go at once, as onnxruntime has mapped it into memory.
+        with ExitStack() as stack, unhooked():
+            content, weights_folder, _ = staged(stand_in(view, target.arithmetic), stack)
+            InferenceSession.__init__(session, content, self._options_for_twin(options, weights_folder), [CPU])
+        # Libraries read these to find a model's other files, and `amp.record` to name it.
+        is_path = not isinstance(source, bytes)
+        session._model_path, session._model_bytes = (os.fspath(source), None) if is_path else (None, source)
+        session._sess_options = options or SessionOptions()
+        _twins.add(session)
+        self._tell(f"emulated {_label(source)} in {' and '.join(formats)}, for the target {target.name}")
+
+    def set_providers(self, call: _Call, given: Arguments) -> None:
+        if given["self"] not in _twins:  # onnxruntime would load the file itself
+            call()
+
+    def register(self, call: _Call, given: Arguments) -> None:
+        call()
+        self._libraries.setdefault(given["self"], []).append(given["library"])
+
+    def run(self, call: _Call, given: Arguments) -> Any:
+        session = given["self"]
+        if session not in self._seen and session not in _twins:
+            self._seen.add(session)
+            source = getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
+            if source and _formats_of(source):
+                self._tell(f"warning: {_label(source)} was not emulated: its session was made before the block")
+        return call()
+
+    def _options_for_twin(self, theirs: Any, weights_folder: Path | None) -> Any:
+        """New ones, since the application may give its own to other sessions too."""
+        options = SessionOptions()
+        options.log_severity_level = 3
+        if theirs is not None:
+            for name in _KEPT_OPTIONS:
+                setattr(options, name, getattr(theirs, name))
+            for library in self._libraries.get(theirs, ()):
+                options.register_custom_ops_library(library)
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it drops roundings
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # widens each weight only when it is read
+        if weights_folder:
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(weights_folder.absolute()))
+        return options
+
+
+def _in_host_memory(call: _Call, given: Arguments) -> Any:
+    """Where there is no CUDA, what a script would put on its GPU stays with the twin, on the CPU."""
+    if given.get("device_type") == "cuda":
+        given |= {"device_type": "cpu", "device_id": 0}
+        if "numpy_obj" in given:  # a GPU gets a copy
+            given["numpy_obj"] = np.array(given["numpy_obj"])
+    return call()
+
+
+def _formats_of(source: Any) -> list[str] | None:
+    """None if it cannot be read, in which case onnxruntime has the last word."""
+    try:
+        return low_formats_in(ModelProto.FromString(source) if isinstance(source, bytes) else parse(Path(source)))
+    except (InputError, DecodeError, TypeError):
+        return None
+
+
+def _with_its_weights(content: bytes, options: Any) -> ModelProto:
+    """For bytes, onnxruntime looks for external data where the options say, or else in the current folder."""
+    proto, folder = ModelProto.FromString(content), "."
+    if options is not None:
+        with suppress(RuntimeError):  # it is not set
+            folder = options.get_session_config_entry(_WEIGHTS_FOLDER)
+    onnx.load_external_data_for_model(proto, folder)
+    return proto
+
+
+def _target_of(view: View) -> Target:
+    stamp = read_stamp(view.model)
+    if stamp and stamp.target not in shipped_targets():
+        raise InputError(
+            f"{view.model.label}: it was converted for the target {stamp.target!r}; pass its file to --target"
+        )
+    return load_target(stamp.target if stamp else "onnx")
+
+
+def _label(source: Any) -> str:
+    return f"a model of {len(source):,} bytes" if isinstance(source, bytes) else os.fspath(source)
