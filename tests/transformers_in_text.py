@@ -12,7 +12,7 @@ from amp.prepare.passes import prepare
 from amp.settings import Settings
 
 LOWEST = float(np.finfo(np.float32).min)
-WIDTH, HEADS, SIZE = 32, 4, 8
+WIDTH, HEADS, SIZE = 64, 4, 16
 
 _PADDING = "flags = Unsqueeze(mask, one_two) kept = Cast<to = 9>(flags) "
 _POSITIONS = (
@@ -33,8 +33,19 @@ MASKS = {
     "half = Add(scores, a) masked = Add(half, b)",
     "a window": _POSITIONS + "start = Sub(rows, i2) near = Greater(columns, start) both = And(near, earlier) "
     "added = Where(both, zero, lowest) masked = Add(scores, added)",
+    "a window and padding": _PADDING + _POSITIONS + "start = Sub(rows, i3) near = Greater(columns, start) "
+    "seen = And(near, earlier) both = And(seen, kept) added = Where(both, zero, lowest) masked = Add(scores, added)",
+    "alibi from the end": _POSITIONS + "gap = Sub(columns, total) far = Cast<to = 1>(gap) slope = Mul(far, slopes) "
+    "a = Where(earlier, zero, lowest) biased = Add(scores, slope) masked = Add(biased, a)",
     "position bias and padding": _PADDING + _POSITIONS + "gap = Sub(columns, rows) far = Cast<to = 1>(gap) "
     "slope = Mul(far, slopes) a = Where(kept, zero, lowest) added = Add(slope, a) masked = Add(scores, added)",
+}
+
+
+_ANGLES = {
+    "stored": "xs = Shape(x) n = Slice(xs, axis1, axis2) cos = Slice(cosines, axis0, n) sin = Slice(sines, axis0, n) ",
+    "computed": "pf = Cast<to = 1>(position_ids) pu = Unsqueeze(pf, one_three) half_angles = Mul(pu, frequencies) "
+    "angles = Concat<axis = -1>(half_angles, half_angles) cos = Cos(angles) sin = Sin(angles) ",
 }
 
 
@@ -53,10 +64,12 @@ def _weights(kv_heads):
         "ungrouped": [0, HEADS, -1, SIZE],
         "cosines": np.tile(np.cos(angles), 2),
         "sines": np.tile(np.sin(angles), 2),
+        "frequencies": 1 / 10 ** np.linspace(0, 2, SIZE // 2),
         "slopes": np.linspace(0.1, 0.4, HEADS).reshape(1, HEADS, 1, 1),
-        **{"i0": 0, "i1": 1, "i2": 2, "axis0": [0], "axis1": [1], "axis2": [2], "axis3": [3], "one_two": [1, 2]},
+        **{"i0": 0, "i1": 1, "i2": 2, "i3": 3, "axis0": [0], "axis1": [1], "axis2": [2], "axis3": [3]},
+        **{"one_two": [1, 2], "one_three": [1, 3]},
         **{"middle": [SIZE // 2], "end": [SIZE], "root": SIZE**0.5, "fourth_root": SIZE**-0.25},
-        **{"zero": 0.0, "one": 1.0, "lowest": LOWEST, "billion": -1e9, "mild": -1e4},
+        **{"zero": 0.0, "one": 1.0, "lowest": LOWEST, "billion": -1e9, "mild": -1e4, "cap": 1.5},
     }
 
 
@@ -68,14 +81,16 @@ def _turned(name):
     )
 
 
-def attention(mask="none", *, kv_heads=HEADS, rotary=False, past=False, cross=False, split_scale=False, opset=18):
-    """One attention layer with dynamic batch and lengths."""
+def attention(
+    mask="none", *, kv_heads=HEADS, rotary=False, past=False, cross=False, split_scale=False, softcap=False, opset=18
+):
+    """One attention layer with dynamic batch and lengths. With `rotary="computed"`, it takes position ids."""
     inputs, outputs = [f"float[batch,length,{WIDTH}] x"], [f"float[batch,length,{WIDTH}] y"]
     inputs += [f"float[batch,keys,{WIDTH}] memory"] if cross else []
     keys = "keys" if cross else "all" if past else "length"
     inputs += [f"int64[batch,{keys}] mask"] if "mask," in MASKS[mask] else []
-    body = "xs = Shape(x) n = Slice(xs, axis1, axis2) cos = Slice(cosines, axis0, n) sin = Slice(sines, axis0, n) "
-    body *= rotary
+    inputs += ["int64[batch,length] position_ids"] if rotary == "computed" else []
+    body = _ANGLES.get(rotary, _ANGLES["stored"]) if rotary else ""
     for name, source in (("q", "x"), ("k", "memory" if cross else "x"), ("v", "memory" if cross else "x")):
         body += f"{name}_p = MatMul({source}, w{name}) {name}_f = Add({name}_p, b{name}) "
         body += f"{name}_r = Reshape({name}_f, {'q_shape' if name == 'q' else 'kv_shape'}) "
@@ -100,6 +115,9 @@ def attention(mask="none", *, kv_heads=HEADS, rotary=False, past=False, cross=Fa
     body += "columns_first = Transpose<perm = [0, 1, 3, 2]>(keys) "
     if split_scale:
         body += "left = Mul(queries, fourth_root) right = Mul(columns_first, fourth_root) scores = MatMul(left, right) "
+    elif softcap:
+        body += "product = MatMul(queries, columns_first) scaled = Div(product, root) "
+        body += "small = Div(scaled, cap) bent = Tanh(small) scores = Mul(bent, cap) "
     else:
         body += "product = MatMul(queries, columns_first) scores = Div(product, root) "
     body += f"{MASKS[mask]} shares = Softmax<axis = -1>(masked) mixed = MatMul(shares, values) "
@@ -112,11 +130,20 @@ def attention(mask="none", *, kv_heads=HEADS, rotary=False, past=False, cross=Fa
 def feeds(proto, batch, length, padding="none", before=3):
     """`padding` is none, right, left, or whole: the first row of the batch has no key at all."""
     random = np.random.default_rng(length)
-    sizes = {"batch": batch, "length": length, "keys": length + 2, "before": before, "all": before + length}
+    sizes = {
+        "batch": batch,
+        "rows": batch,
+        "length": length,
+        "keys": length + 2,
+        "before": before,
+        "all": before + length,
+    }
     sample = {}
     for value in proto.graph.input:
         shape = [dim.dim_value or sizes[dim.dim_param] for dim in value.type.tensor_type.shape.dim]
         sample[value.name] = random.standard_normal(shape).astype(np.float32)
+    if "position_ids" in sample:
+        sample["position_ids"] = np.tile(np.arange(length), (batch, 1)) + before * ("past_k" in sample)
     if "mask" in sample:
         sample["mask"] = np.ones(sample["mask"].shape, np.int64)
         masked = {"none": slice(0), "right": slice(-2, None), "left": slice(2), "whole": slice(None)}[padding]

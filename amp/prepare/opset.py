@@ -1,4 +1,4 @@
-"""Choosing the opset: as late as the format needs, and no later than the runtimes can follow."""
+"""Choosing the opset: as late as the format and the attention need, and no later than the runtimes can follow."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from onnx import defs
 from amp.choices import Level
 from amp.errors import InputError
 from amp.graph.nodes import Node
+from amp.graph.patterns.fused_attention import STANDARD
 from amp.graph.patterns.norms import find_norms
 from amp.graph.schemas import runs_on_cpu, signature
 from amp.graph.sites import takes
@@ -16,8 +17,13 @@ from amp.graph.view import View
 from amp.model.formats import FLOAT, FP16
 from amp.model.model import Model
 from amp.policy.policy import Policy
+from amp.prepare.choosing import Chooser
+from amp.prepare.cleaning import clean_up
 from amp.prepare.draft import Brief, Draft
+from amp.prepare.fusions import attention
 from amp.prepare.upgrading import UpgradeRefused, upgrade_opset
+
+_ATTENTION_OPSET = 23
 
 
 def raise_opset(draft: Draft, brief: Brief) -> Draft:
@@ -32,6 +38,34 @@ def raise_opset(draft: Draft, brief: Brief) -> Draft:
     else:
         return draft
     return draft.after(model, replace(draft.record, opset=model.opset)).noting(*notes)
+
+
+def clean_up_at_best_opset(draft: Draft, brief: Brief) -> Draft:
+    """Only a clean graph shows whether its attention needs the standard op. If it does, the clean-up is done again.
+
+    A replay raises the opset first too, so that it makes the same graph.
+    """
+    clean, model = clean_up(draft, brief), draft.view.model
+    if not _attention_needs_opset(clean.view, brief):
+        return clean
+    try:
+        _check_kernels(draft.view, brief.policy, _ATTENTION_OPSET)
+        raised = upgrade_opset(model, _ATTENTION_OPSET)
+    except UpgradeRefused as refusal:
+        return clean.noting(f"attention would be faster from opset {_ATTENTION_OPSET}, but {refusal}")
+    note = (
+        f"opset raised from {model.opset} to {_ATTENTION_OPSET}, whose Attention op is the fastest for this model on "
+        f"{brief.policy.target.name}; --opset {model.opset} keeps it"
+    )
+    return clean_up(draft.after(raised, replace(draft.record, opset=raised.opset)).noting(note), brief)
+
+
+def _attention_needs_opset(view: View, brief: Brief) -> bool:
+    is_free = brief.policy.target.fusion.raises_opset and not (brief.recorded or brief.preparing.opset)
+    if not (is_free and brief.preparing.fuse and 0 < view.model.opset < _ATTENTION_OPSET):
+        return False
+    choices = Chooser(view, brief, opset=_ATTENTION_OPSET).fastest(attention.find(view))
+    return any(form.id.op == STANDARD for _, form in choices)
 
 
 def _with_asked_opset(draft: Draft, brief: Brief) -> Draft:
@@ -55,7 +89,7 @@ def _with_targets_opset(draft: Draft, brief: Brief) -> Draft:
     opset, fuses = target.fusion.opset, brief.preparing.fuse and brief.preparing.fuse_norms
     if not (fuses and 0 < model.opset < opset) or brief.policy.level is Level.WEIGHTS:
         return draft
-    if not any(len(norm.nodes) > 1 for norm in draft.view.once(find_norms)):
+    if not any(len(norm.nodes) > 1 for norm in find_norms(draft.view)):
         return draft
     try:
         _check_kernels(draft.view, brief.policy, opset)

@@ -5,18 +5,24 @@ from __future__ import annotations
 import logging
 
 from amp.graph.view import View
-from amp.prepare.cleaning import clean_up
 from amp.prepare.draft import Brief, Draft, Pass
 from amp.prepare.freezing import freeze_initializers
 from amp.prepare.fusing import fuse
 from amp.prepare.loss_scaling import add_loss_scaling
-from amp.prepare.opset import raise_opset
+from amp.prepare.opset import clean_up_at_best_opset, raise_opset
 from amp.prepare.record import Preparation
 from amp.prepare.streams import scale_streams
 
 _log = logging.getLogger(__name__)
 
-_PASSES: tuple[Pass, ...] = (freeze_initializers, raise_opset, clean_up, fuse, add_loss_scaling, scale_streams)
+_PASSES: tuple[Pass, ...] = (
+    freeze_initializers,
+    raise_opset,
+    clean_up_at_best_opset,
+    fuse,
+    add_loss_scaling,
+    scale_streams,
+)
 
 
 def prepare(original: View, brief: Brief) -> Draft:

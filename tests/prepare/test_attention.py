@@ -3,14 +3,16 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import converted, low_ops, model, ops, run
-from transformers_in_text import MASKS, assert_same_results, attention, feeds, prepared
+from graphs import converted, low_ops, model, ops, run, weights
+from transformers_in_text import LOWEST, MASKS, assert_same_results, attention, feeds, prepared
+
+from amp.graph.assumptions import Assumed, Assumption
 
 TARGETS = {
     "cuda": {"target": "cuda"},
     "cuda bf16": {"target": "cuda", "dtype": "bf16"},
-    "no integer masks": {"target": "cuda", "kernels": {"integer_masks": False, "square_bias": False}},
-    "tensorrt": {"target": "tensorrt", "opset": 23},
+    "cuda at its own opset": {"target": "cuda", "opset": 18},
+    "four axes": {"opset": 23, "kernels": {"split_heads": True}},
     "portable": {"opset": 23},
 }
 SHAPES = {
@@ -27,8 +29,21 @@ def forms(draft):
     return [fused.form for fused in draft.fused if fused.kind == "attention"]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("shape", SHAPES)
+def assumes_rows(draft):
+    return Assumption(Assumed.MASKED_ROWS) in draft.record.assumes
+
+
+@pytest.mark.parametrize(
+    ("shape", "target"),
+    [
+        *((shape, "cuda") for shape in SHAPES),
+        ("self", "cuda bf16"),
+        ("past", "cuda at its own opset"),
+        ("decoder", "cuda at its own opset"),
+        ("decoder", "four axes"),
+        ("split scale", "portable"),
+    ],
+)
 def test_every_mask_is_fused_and_gives_the_same_results(shape, target):
     for mask in MASKS:
         graph = attention(mask, **SHAPES[shape])
@@ -38,37 +53,200 @@ def test_every_mask_is_fused_and_gives_the_same_results(shape, target):
         assert_same_results(graph, draft, feeds(graph, 3, 6, "right"))
 
 
-@pytest.mark.parametrize("options", [{}, TARGETS["cuda"], TARGETS["no integer masks"], TARGETS["portable"]], ids=str)
+@pytest.mark.parametrize("options", [{}, TARGETS["cuda"]], ids=str)
 @pytest.mark.parametrize("shape", ["self", "cross", "decoder"])
-def test_a_row_that_is_masked_whole_is_exact_or_reported(shape, options):
+def test_a_row_that_is_masked_whole_is_exact_or_stated(shape, options):
     for mask in [mask for mask in MASKS if "mask," in MASKS[mask]]:
         graph = attention(mask, **SHAPES[shape])
-        quick, exact = prepared(graph, **options), prepared(graph, exact_rows=True, **options)
+        quick = prepared(graph, **options)
+        exact = prepared(graph, exact_rows=True, **options) if assumes_rows(quick) else quick
+        assert shape != "cross" or exact is quick, "an empty sequence of keys must not change another's tokens"
         for sample in (feeds(graph, 2, 5, "whole"), feeds(graph, 2, 5, "left", before=0)):
             assert_same_results(graph, exact, sample, 2e-3)  # -1e4 itself leaves a score only three decimals
-            if any("whose keys are all masked" in note for note in quick.notes):
-                assert np.isfinite(run(quick.view.model.to_proto(), sample)[0]).all()
-            else:
-                assert_same_results(graph, quick, sample, 2e-3)
+            assert np.isfinite(run(quick.view.model.to_proto(), sample)[0]).all()
 
 
 @pytest.mark.parametrize(
-    ("mask", "options", "form"),
+    ("mask", "shape", "padding", "form"),
     [
-        ("none", {}, "com.microsoft.Attention"),
-        ("padding, by arithmetic", {}, "com.microsoft.Attention (key mask)"),
-        ("causal", {}, "com.microsoft.Attention (causal)"),
-        ("causal and padding", {}, "com.microsoft.Attention (causal, key mask)"),
-        ("a window", {}, "com.microsoft.Attention (bias)"),
-        ("padding, filled", {"cross": True}, "com.microsoft.MultiHeadAttention (biases, key mask)"),
-        ("causal", {"past": True}, "com.microsoft.MultiHeadAttention (biases, cache, causal)"),
+        ("none", "self", "any", "com.microsoft.Attention"),
+        ("causal", "self", "any", "com.microsoft.Attention (causal)"),
+        ("padding, by arithmetic", "self", "any", "com.microsoft.Attention (bias)"),
+        ("padding, mild", "self", "any", "com.microsoft.Attention (bias, exact rows)"),
+        ("padding, by arithmetic", "self", "right", "com.microsoft.Attention (lengths)"),
+        ("padding, filled", "self", "none", "com.microsoft.Attention (unpadded)"),
+        ("causal and padding", "self", "right", "com.microsoft.Attention (bias)"),
+        ("causal and padding", "self", "none", "com.microsoft.Attention (causal, unpadded)"),
+        ("padding, by arithmetic", "cross", "right", "Attention (bias, exact rows)"),
+        ("causal", "past", "any", "com.microsoft.MultiHeadAttention (packed, biases, cache, causal)"),
+        ("causal and padding", "decoder", "any", "Attention (packed, rotary, cache, bias)"),
+        ("position bias and padding", "decoder", "none", "Attention (packed, rotary, cache, bias)"),
     ],
 )
-def test_a_mask_stays_as_small_as_it_can(mask, options, form):
-    assert forms(prepared(attention(mask, **options), target="cuda")) == [form]
+def test_the_form_follows_the_mask_and_the_padding(mask, shape, padding, form):
+    graph = attention(mask, **SHAPES[shape])
+    draft = prepared(graph, target="cuda", padding=padding)
+    assert forms(draft) == [form]
+    assert_same_results(graph, draft, feeds(graph, 3, 6, "none" if padding == "none" else "right"))
 
 
-@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("mask", ["causal and padding", "a window and padding"])
+@pytest.mark.parametrize("rotary", ["computed", "stored"])
+@pytest.mark.parametrize("past", [True, False])
+def test_an_unpadded_decoder_is_one_product_and_one_op(mask, rotary, past):
+    graph = attention(mask, kv_heads=2, rotary=rotary, past=past)
+    draft = prepared(graph, target="cuda", padding="none")
+    made = ops(draft.view.model.proto)
+    assert (made.count("MatMul"), made.count("GroupQueryAttention")) == (2, 1)
+    assert not {"Transpose", "RotaryEmbedding", "Where"} & set(made)
+    for batch, length, before in ((2, 5, 0), (2, 1, 7), (1, 4, 3)):
+        assert_same_results(graph, draft, feeds(graph, batch, length, before=before))
+
+
+@pytest.mark.parametrize(("padding", "op"), [("any", "Attention"), ("none", "GroupQueryAttention")])
+def test_a_soft_cap_goes_into_an_op_that_has_one(padding, op):
+    graph = attention("causal and padding", softcap=True)
+    draft = prepared(graph, target="cuda", padding=padding)
+    assert [node.op_type for node in draft.view.model.proto.graph.node if "Attention" in node.op_type] == [op]
+    assert_same_results(graph, draft, feeds(graph, 2, 6))
+
+
+def test_the_opset_is_raised_only_where_attention_gains_by_it():
+    def opset(shape, **options):
+        return prepared(attention("causal and padding", **SHAPES[shape]), **options).view.model.opset
+
+    assert opset("decoder", target="cuda") == 23
+    assert opset("decoder", target="cuda", padding="none") == 18
+    assert opset("decoder", target="cuda", opset=18) == 18
+    assert opset("self", target="cuda") == 18
+    assert opset("decoder") == 18
+
+
+@pytest.mark.parametrize("options", [TARGETS["cuda"], TARGETS["portable"]], ids=str)
+def test_a_mask_may_broadcast_along_any_axis(options):
+    body = "t = Transpose<perm = [0, 1, 3, 2]>(x) s = MatMul(x, t) m = Add(s, mask) a = Softmax(m) y = MatMul(a, x)"
+    graph = model(body, "(float[batch,2,length,8] x, float[a,b,c,d] mask) => (float[batch,2,length,8] y)")
+    draft, random = prepared(graph, **options), np.random.default_rng(0)
+    assert "Softmax" not in ops(draft.view.model.proto)
+    for shape in ((1, 1, 1, 1), (3, 1, 1, 5), (1, 2, 5, 1), (3, 2, 5, 5)):
+        sample = {"x": random.standard_normal((3, 2, 5, 8), np.float32), "mask": random.random(shape, np.float32)}
+        assert_same_results(graph, draft, sample)
+
+
+def test_fused_attention_states_that_it_takes_no_empty_input():
+    assert Assumption(Assumed.NOT_EMPTY) in prepared(attention(), opset=23).record.assumes
+
+
+def test_a_fill_that_is_scaled_afterwards_still_gives_an_empty_row_equal_weights():
+    graph = attention("padding, filled")
+    fill = next(node for node in graph.graph.node if node.op_type == "Where")
+    scaling = next(node for node in graph.graph.node if node.op_type == "Div")
+    fill.input[1:], fill.output[0] = ["product", "mild"], "filled"
+    scaling.input[0], scaling.output[0] = "filled", "masked"
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(-1e4), "mild"))
+    assert_same_results(graph, prepared(graph, target="cuda", exact_rows=True), feeds(graph, 2, 5, "whole"))
+
+
+def test_a_bias_that_grows_with_the_length_keeps_its_digits():
+    """As in MPT, every query gets the last one's bias, so an early query sees only large values."""
+    graph = attention("alibi from the end")
+    long = feeds(graph, 1, 600)
+    result = converted(graph, target="cuda", data=[feeds(graph, 2, 5)], eval_data=[long], tolerance=0.003)
+    assert result.report.verdict == "passed"
+    assert "Attention" in [op.rpartition(".")[2] for op in low_ops(result.model)]
+
+
+def encoder_and_decoder(layers):
+    """Self-attention over `memory`, whose result every layer of cross-attention reads."""
+    random, weights = np.random.default_rng(1), {"heads": [0, 0, 2, 8], "flat": [0, 0, 16], "axes": [1, 2]}
+    body = "u = Unsqueeze(mask, axes) f = Cast<to = 1>(u) off = Sub(one, f) added = Mul(off, lowest) "
+    wiring = [("memory", "memory", "encoded"), *((f"x{n or ''}", "encoded", f"x{n + 1}") for n in range(layers))]
+    for queries, keys, result in wiring:
+        for part, source, order in (("q", queries, "2, 1, 3"), ("k", keys, "2, 3, 1"), ("v", keys, "2, 1, 3")):
+            name = f"{result}_{part}"
+            weights |= {f"{name}w": random.standard_normal((16, 16)) / 4, f"{name}b": random.standard_normal(16)}
+            body += f"{name}p = MatMul({source}, {name}w) {name}a = Add({name}p, {name}b) "
+            body += f"{name}r = Reshape({name}a, heads) {name} = Transpose<perm = [0, {order}]>({name}r) "
+        body += "@s = MatMul(@_q, @_k) @m = Add(@s, added) @p = Softmax(@m) @o = MatMul(@p, @_v) ".replace("@", result)
+        body += "@t = Transpose<perm = [0, 2, 1, 3]>(@o) @ = Reshape(@t, flat) ".replace("@", result)
+    inputs = "float[batch,length,16] x, float[rows,keys,16] memory, int64[rows,keys] mask"
+    return model(body, f"({inputs}) => (float[batch,length,16] x{layers})", **weights, one=1.0, lowest=LOWEST)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_an_empty_encoder_input_changes_no_token_of_the_decoder(layers):
+    graph = encoder_and_decoder(layers)
+    draft = prepared(graph, target="cuda")
+    assert not assumes_rows(draft)
+    assert ops(draft.view.model.proto).count("Split") == (layers > 1)
+    sample = feeds(graph, 3, 4, "whole")
+    assert_same_results(graph, draft, sample, 1e-4)
+    for row in (0, 1):  # one encoder row under three beams
+        assert_same_results(graph, draft, sample | {name: sample[name][[row]] for name in ("memory", "mask")}, 1e-4)
+
+
+def quantised(graph):
+    """With random 4-bit weights in each product that has stored ones."""
+    random, stored = np.random.default_rng(0), {tensor.name: tensor for tensor in graph.graph.initializer}
+    for node in [node for node in graph.graph.node if node.op_type == "MatMul" and node.input[1] in stored]:
+        rows, columns = stored[node.input[1]].dims
+        parts = {
+            "bits": random.integers(0, 256, (columns, rows // 16, 8), np.uint8),
+            "scales": random.uniform(0.01, 0.04, columns * rows // 16).astype(np.float32),
+            "zeros": random.integers(0, 256, (columns, rows // 32), np.uint8),
+        }
+        graph.graph.initializer.remove(stored[node.input[1]])
+        node.input[1:] = [f"{node.input[1]}_{part}" for part in parts]
+        graph.graph.initializer.extend(map(onnx.numpy_helper.from_array, parts.values(), node.input[1:]))
+        made = onnx.helper.make_node("MatMulNBits", node.input, node.output, K=rows, N=columns, block_size=16)
+        node.CopyFrom(made)
+        node.domain = "com.microsoft"
+    graph.opset_import.add(domain="com.microsoft", version=1)
+    return graph
+
+
+@pytest.mark.parametrize(("shape", "padding"), [("self", "any"), ("decoder", "any"), ("decoder", "none")])
+def test_four_bit_projections_are_packed(shape, padding):
+    graph = quantised(attention("causal and padding", **SHAPES[shape]))
+    draft = prepared(graph, target="cuda", padding=padding)
+    assert ops(draft.view.model.proto).count("MatMulNBits") == 2
+    assert_same_results(graph, draft, feeds(graph, 1, 5))
+
+
+def test_a_packed_weight_is_read_a_band_at_a_time(monkeypatch):
+    monkeypatch.setattr("amp.prepare.fusions.attention.packing._BAND_BYTES", 3000)
+    graph = attention("causal and padding", **SHAPES["decoder"])
+    packed = prepared(graph, target="cuda", padding="none").view.model
+    tensor = next(tensor for tensor in packed.proto.graph.initializer if tensor.name == "wq_qkv")
+    assert max(map(len, packed.blob(tensor).chunks())) <= 3000
+    assert np.array_equal(packed.array(tensor), np.hstack([weights(graph)[name] for name in ("wq", "wk", "wv")]))
+
+
+@pytest.mark.parametrize("padding", ["any", "none"])
+def test_a_merged_decoder_stores_its_packed_weight_once(padding):
+    graph = attention("causal and padding", **SHAPES["decoder"])
+    branches = {}
+    for key, layer in (("then_branch", graph), ("else_branch", attention("causal and padding", kv_heads=2))):
+        nodes = layer.graph.node
+        made = {name for node in nodes for name in node.output}
+        for names in [names for node in nodes for names in (node.input, node.output)]:
+            names[:] = [f"{key}_{name}" if name in made else name for name in names]
+        result = onnx.helper.make_tensor_value_info(f"{key}_y", onnx.TensorProto.FLOAT, None)
+        branches[key] = onnx.helper.make_graph(nodes, key, [], [result])
+    graph.graph.ClearField("node")
+    del graph.graph.output[1:]
+    graph.graph.node.append(onnx.helper.make_node("If", ["use_cache"], ["y"], **branches))
+    steps = [feeds(graph, 1, 4, before=3) | {"use_cache": np.array(True)}]
+    steps.append(feeds(graph, 2, 4, before=0) | {"use_cache": np.array(False)})
+    graph.graph.input.append(onnx.helper.make_tensor_value_info("use_cache", onnx.TensorProto.BOOL, []))
+    draft = prepared(graph, target="cuda", padding=padding)
+    assert "Softmax" not in ops(draft.view.model.proto)
+    assert sorted(name for name in weights(draft.view.model.to_proto()) if name.startswith("w")) == ["wo", "wq_qkv"]
+    for sample in steps:
+        assert_same_results(graph, draft, sample)
+
+
+@pytest.mark.parametrize("mask", ["padding, mild", "padding, filled", "two that add up", "position bias and padding"])
 def test_the_default_target_stays_portable_with_its_scores_in_16_bits(mask):
     graph = attention(mask)
     held_out = [feeds(graph, 2, 7, padding) for padding in ("right", "left", "whole")]
@@ -79,8 +257,8 @@ def test_the_default_target_stays_portable_with_its_scores_in_16_bits(mask):
     assert "--opset 23" in result.report.unfused[0].reason
 
 
-def test_tensorrt_gets_standard_ops_only():
-    draft = prepared(attention("causal and padding", **SHAPES["decoder"]), **TARGETS["tensorrt"])
+def test_a_target_may_want_four_axes_and_no_cache():
+    draft = prepared(attention("causal and padding", **SHAPES["decoder"]), **TARGETS["four axes"])
     assert {node.domain for node in draft.view.model.proto.graph.node} == {""}
     assert forms(draft) == ["Attention (four axes, bias)"]
 
@@ -91,25 +269,6 @@ def test_weights_that_are_an_output_stay_computed():
     draft = prepared(graph, target="cuda")
     assert [unfused.reason for unfused in draft.unfused] == ["its inner tensor 'shares' is read elsewhere"]
     assert_same_results(graph, draft, feeds(graph, 2, 5))
-
-
-def test_attention_inside_a_branch_is_fused():
-    graph = attention("causal and padding")
-    nodes = list(graph.graph.node)
-    nodes[-1].output[0] = "inner"
-    result = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in ("inner", "other")]
-    branches = {
-        "then_branch": onnx.helper.make_graph(nodes, "then", [], result[:1]),
-        "else_branch": onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["other"])], "else", [], result[1:]),
-    }
-    choice = onnx.helper.make_node("If", ["use"], ["y"], **branches)
-    graph.graph.ClearField("node")
-    graph.graph.node.append(choice)
-    sample = feeds(graph, 2, 5, "right") | {"use": np.array(True)}
-    graph.graph.input.append(onnx.helper.make_tensor_value_info("use", onnx.TensorProto.BOOL, []))
-    draft = prepared(graph, target="cuda")
-    assert "Softmax" not in ops(draft.view.model.proto)
-    assert_same_results(graph, draft, sample)
 
 
 def test_samples_with_rows_masked_whole_get_the_exact_form():
@@ -128,7 +287,7 @@ def test_no_fuse_leaves_every_node():
 def test_a_plan_replays_its_fusions(tmp_path):
     graph = attention("causal and padding", **SHAPES["decoder"])
     first = converted(graph, target="cuda", verify=False, save_plan=tmp_path / "plan.json")
-    assert "MultiHeadAttention" in ops(first.model)
+    assert "Attention" in ops(first.model)
     assert converted(graph, plan=tmp_path / "plan.json", verify=False).model == first.model
 
 

@@ -9,21 +9,21 @@ from functools import cached_property
 import numpy as np
 
 from amp.graph.masks.cases import Cases, combined
-from amp.graph.masks.elements import ARITHMETIC, Elements, position
-from amp.graph.ops import MOVES
-from amp.graph.patterns.steps import other_input
+from amp.graph.masks.elements import Elements, position
+from amp.graph.masks.reach import MASKING, stays_huge
+from amp.graph.ops import FORMULAS, LOOKUPS
+from amp.graph.patterns.steps import made_by, other_input
 from amp.graph.shapes.dims import Dims
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import Step, View
 from amp.model.formats import FLOAT, FP16
 from amp.prepare.editing import Emitter
-from amp.prepare.fusions.scores import MASKING, ScoreStep, uniform_value
+from amp.prepare.fusions.scores import ScoreStep, uniform_value
 
 SWALLOWING = -1e8
 """Added to a score in fp32, this leaves nothing of it, so a row that is masked whole is uniform."""
 BATCH, HEAD, QUERY, KEY = map(position, ("batch", "head", "query", "key"))
 _LOWEST = float(np.finfo(np.float32).min)
-_PASS_ON = MOVES | {"Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Cast", "CastLike", "ScatterND"}
 
 
 class Mask:
@@ -47,10 +47,10 @@ class Mask:
                 if name == step.scores:
                     operands.append(total)
                 elif self._is_soft_fill(step, name):
-                    operands.append(Cases.always(2 * SWALLOWING))
+                    operands.append(Cases.always(self._swallowing_fill(step)))
                 else:
-                    operands.append(self._view.once(Elements).cases(name, self._index(step)))
-            total = combined(ARITHMETIC[step.node.op], operands)
+                    operands.append(self._cases_of(name, step))
+            total = combined(FORMULAS[step.node.op], operands)
         return total
 
     @cached_property
@@ -78,6 +78,26 @@ class Mask:
     @property
     def may_be_infinite(self) -> bool:
         return self.may_hold(-math.inf, -math.inf)
+
+    @cached_property
+    def masking_cases(self) -> Cases | None:
+        """The table of what masks: of the whole, or of the one term that masks in a sum with biases."""
+        if self.cases or any(step.node.op != "Add" for step in self.steps):
+            return self.cases
+        masking = self._view.once(_possibly_masking)
+        found = [(term, step) for step in self.steps for term in step.node.inputs if term != step.scores]
+        while len(found := [(term, step) for term, step in found if term in masking]) == 1:
+            term, step = found[0]
+            add = made_by(self._view, term, "Add")
+            if add is None:
+                return self._cases_of(term, step)
+            found = [(read, step) for read in add.inputs]
+        return None
+
+    @property
+    def grows_with_length(self) -> bool:
+        """Whether it may hold a bias such as ALiBi, so large on a long input that 16 bits lose what sets keys apart."""
+        return self.cases is None and not self._view.once(_growing_with_length).isdisjoint(self.terms)
 
     @property
     def terms(self) -> list[str]:
@@ -157,9 +177,13 @@ class Mask:
                 parts.append(None if name == step.scores else name if stored is None else (stored.shape, *stored.flat))
         return tuple(parts)
 
+    def _cases_of(self, name: str, step: ScoreStep) -> Cases | None:
+        within = symbolic(self._view).shapes.get(step.node.outputs[0])
+        return self._view.once(Elements).cases(name, self._index(step), within=within)
+
     def _term(self, out: Emitter, step: ScoreStep, name: str) -> str:
         if self._is_soft_fill(step, name):
-            return out.constant(2 * SWALLOWING)
+            return out.constant(self._swallowing_fill(step))
         if self._has_joined_heads(name):
             sizes = out.op("Concat", out.ints([-1, self._heads]), out.sizes(name, [1, 2]), axis=0)
             return out.op("Reshape", name, sizes)
@@ -169,6 +193,10 @@ class Mask:
         """A fill replaces a score, which only a swallowing value does by being added."""
         is_fill = step.node.op == "Where" and name != step.node.inputs[0]
         return is_fill and (uniform_value(self._view, name) or 0) > SWALLOWING
+
+    def _swallowing_fill(self, step: ScoreStep) -> float:
+        """A value that still swallows after the scalings that follow."""
+        return 2 * SWALLOWING / math.prod(later.factor for later in self.steps[self.steps.index(step) :])
 
     def _has_joined_heads(self, name: str) -> bool:
         shapes = symbolic(self._view).shapes
@@ -195,11 +223,26 @@ def _possibly_masking(view: View) -> set[str]:
     sources = [value.name for scope in view.scopes for value in scope.graph.input if view.elem(value.name) == FLOAT]
     sources += [node.outputs[0] for node in view.nodes if node.op in ("Log", "ConstantOfShape")]
     for name, tensor in view.constants.items():
-        is_read_whole = any(reader.op in _PASS_ON - {"Gather"} for reader in view.readers.get(name, []))
+        is_read_whole = any(node.op != "Gather" and stays_huge(node, name) for node in view.readers.get(name, []))
         if tensor.data_type == FLOAT and is_read_whole and np.abs(view.model.array(tensor)).max(initial=0) >= -MASKING:
             sources.append(name)
 
     def passes_on(edge: Step) -> bool:
-        return edge.node.op in _PASS_ON and view.elem(edge.result) == FLOAT
+        return stays_huge(edge.node, edge.source) and view.elem(edge.result) == FLOAT
+
+    return view.downstream(sources, passes_on)
+
+
+def _growing_with_length(view: View) -> set[str]:
+    """The values that are computed from positions, from a float input, or from a stored table cut to the length."""
+    sources = [value.name for value in view.root.graph.input if view.elem(value.name) == FLOAT]
+    for node in view.nodes:
+        is_cut = node.op == "Slice" and node.inputs[0] in view.constants and view.elem(node.inputs[0]) == FLOAT
+        if is_cut or node.op in ("Range", "CumSum"):
+            sources.append(node.outputs[0])
+
+    def passes_on(edge: Step) -> bool:
+        is_index = edge.node.op in LOOKUPS and edge.source != edge.node.inputs[0]
+        return stays_huge(edge.node, edge.source) and not is_index
 
     return view.downstream(sources, passes_on)

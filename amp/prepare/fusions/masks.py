@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from amp.graph.masks.reach import MASKING
 from amp.graph.patterns.steps import is_read_only_by, made_by
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.masking import SWALLOWING, Mask
-from amp.prepare.fusions.scores import MASKING, Scores, ScoreStep, all_scores, uniform_value
+from amp.prepare.fusions.scores import Scores, ScoreStep, all_scores, uniform_value
 from amp.prepare.match import Form, Kind, Match
 from amp.prepare.record import FormId
 

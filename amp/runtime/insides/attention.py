@@ -6,12 +6,11 @@ from onnx import NodeProto
 
 from amp.graph.patterns.fused_attention import FusedAttention, KeyMask
 from amp.model.builder import Builder
-from amp.model.formats import FLOAT
+from amp.model.formats import ENDLESS, FLOAT
 from amp.policy.targets import Inside
 from amp.runtime.insides.kernel import Kernel
 
 _LOWEST = -3.4028234663852886e38
-_END = 2**31 - 1
 
 
 def write_attention(kernel: Kernel, node: NodeProto, attention: FusedAttention, inside: Inside | None = None) -> None:
@@ -46,7 +45,7 @@ def _operands(kernel: Kernel, attention: FusedAttention) -> list[str]:
 def _three_parts(out: Builder, joined: str, widths: tuple[int, ...]) -> list[str]:
     if widths:
         middle = widths[0] + widths[1]
-        return [out.slice(joined, 2, *span) for span in ((0, widths[0]), (widths[0], middle), (middle, _END))]
+        return [out.slice(joined, 2, *span) for span in ((0, widths[0]), (widths[0], middle), (middle, ENDLESS))]
     stacked = out.reshape(joined, [0, 0, 3, -1])
     return [out.op("Gather", stacked, out.ints(part), axis=2) for part in range(3)]
 

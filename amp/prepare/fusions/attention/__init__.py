@@ -1,4 +1,8 @@
-"""Attention as one op: `matching` finds it, `heads` follows its operands, and `forms` offers the ops for it."""
+"""Attention as one op.
+
+`matching` finds it, and `heads` follows its operands. `forms` offers each of the `wirings` with each of the
+`mask_inputs`, and `building` emits the one that is chosen.
+"""
 
 from amp.prepare.fusions.attention.forms import find
 

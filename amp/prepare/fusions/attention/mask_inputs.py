@@ -2,168 +2,177 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
 from onnx import TensorProto, helper
 
-from amp.graph.masks.cases import Element, Fact, NotNegative, combined
-from amp.graph.shapes.dims import Dims
+from amp.choices import Padding
+from amp.graph.patterns.fused_attention import GROUPED, STANDARD
+from amp.graph.view import View
 from amp.model.formats import FLOAT
-from amp.policy.targets import Fusion
+from amp.policy.fusion import Fusion
 from amp.prepare.editing import Emitter
+from amp.prepare.fusions.attention.mask_parts import MaskParts, PaddingFlags, given_as, swallowing_padding
 from amp.prepare.fusions.attention.matching import Attention
-from amp.prepare.fusions.masking import BATCH, KEY, QUERY
-from amp.prepare.fusions.scores import MASKING
+from amp.prepare.fusions.masking import KEY
 
 
 @dataclass(frozen=True)
-class Queries:
-    """A tensor from which to read the batch and the number of queries, at run time."""
+class OpSizes:
+    """Reads a fused op's sizes from its operands at run time, each as a vector of one element."""
 
-    name: str
-    axis: int
+    out: Emitter
+    queries: str
+    keys: str
+    axes: tuple[int, int]
+    """Those of the queries and of the keys along which the tokens lie."""
+    past: str
+    """The keys in the cache, if the op takes it."""
+
+    def batch(self) -> str:
+        return self.out.sizes(self.queries, [0])
+
+    def query_count(self) -> str:
+        return self.out.sizes(self.queries, [self.axes[0]])
+
+    def key_count(self) -> str:
+        new = self.out.sizes(self.keys, [self.axes[1]])
+        return self.out.op("Add", self.out.sizes(self.past, [2]), new) if self.past else new
 
 
-Make = Callable[[Emitter, Queries], str]
+Make = Callable[[Emitter, OpSizes], str]
 
 
 @dataclass(frozen=True)
 class MaskInputs:
     features: tuple[str, ...]
+    version: int = 1
     causal: bool = False
+    window: int = 0
+    lengths: Make | None = None
+    """For each row of the batch, how many keys are kept."""
     integers: Make | None = None
     """1 for each key that is kept, as [batch, keys] or [batch, queries, keys]."""
     bias: Make | None = None
     suits: Callable[[Fusion], bool] = lambda target: True
+    padding: Padding = Padding.ANY
     inexact_rows: bool = False
-    for_exact_rows: bool = False
+    """Whether a query whose keys are all masked gets another result than in the original."""
+    zeroes_rows: bool = False
+    """Whether such a query, or its result, is set to 0 to prevent that."""
+    empty_sequences: PaddingFlags | None = None
+    """If it is prevented before the projections: the flags that tell which sequences are empty."""
 
 
-def ways_to_mask(attention: Attention, *, standard: bool, with_past: bool) -> Iterator[MaskInputs]:
-    mask = attention.mask
-    if not mask.steps or (mask.cases and not mask.cases.facts and not mask.may_mask):
-        yield MaskInputs(())
-        return
+def ways_to_mask(
+    view: View, attention: Attention, parts: MaskParts | None, op: str, *, with_past: bool
+) -> Iterator[MaskInputs]:
     is_square = attention.queries.sizes["S"] == attention.keys.sizes["S"]
-    causal, keys = _as_flags(attention)
-    if causal and not (is_square or with_past):
-        causal, keys = False, None
-    if causal and not keys:
-        yield MaskInputs(("causal",), causal=True)
-    if keys and not standard:
-        # The kernels add their own value in fp32, as the original does.
-        is_exact = not causal and len(mask.masking_levels) == 1 and not mask.may_be_infinite
-        features = ("causal", "key_mask") if causal else ("key_mask",)
-        yield MaskInputs(features, causal, keys, suits=lambda target: target.integer_masks, inexact_rows=not is_exact)
-    if all(shape and shape[3] == 1 for shape in mask.term_shapes()) and attention.keys.sizes["S"] != 1:
-        return  # the kernels do not broadcast along the keys
-    for exact in (False, True) if mask.may_mask else (False,):
-        yield from _general_ways(attention, is_square=is_square or standard, exact=exact)
+    # The ops count a query's position on from their own cache.
+    if parts is not None and (is_square or with_past or not parts.causal):
+        yield from _named_ways(view, attention, parts, op)
+    if op != GROUPED and parts != MaskParts():
+        yield from _bias_ways(view, attention, parts, is_square=is_square or op == STANDARD)
 
 
-def filter_value(attention: Attention) -> float:
-    """What a kernel is to add for a 0 in a mask of integers. It must stay finite when it is added twice."""
-    return max((-math.inf, *attention.mask.masking_levels)[-1], -1e30)
-
-
-def _general_ways(attention: Attention, *, is_square: bool, exact: bool) -> Iterator[MaskInputs]:
-    mask, sizes = attention.mask, attention.queries.sizes
-    shapes: list[Dims] = [shape for shape in mask.term_shapes() if shape]
-    key = (exact, sizes["B"], sizes["S"])
-
-    def bias(out: Emitter, queries: Queries) -> str:
-        def make() -> str:
-            fitting = mask.levelled(out) if exact else mask.clipped(out)
-            if mask.rank == 4 and any(shape[2] == sizes["S"] for shape in shapes):
-                return fitting
-            # The kernels do not broadcast along the queries.
-            wanted = out.op("Concat", out.ints([1, 1]), out.sizes(queries.name, [queries.axis]), out.ints([1]), axis=0)
-            return out.op("Expand", fitting, wanted)
-
-        return mask.shared(out, ("bias", key), make)
-
-    def rows(out: Emitter, queries: Queries) -> str:
-        def make() -> str:
-            kept = out.op("Greater", mask.levelled(out) if exact else mask.total(out), out.constant(MASKING))
-            flags = out.cast(out.on_axes("Squeeze", kept, [1]) if mask.rank == 4 else kept, TensorProto.INT32)
-            return out.op(
-                "Expand", flags, out.op("Concat", out.sizes(queries.name, [0, queries.axis]), out.ints([1]), axis=0)
+def _named_ways(view: View, attention: Attention, parts: MaskParts, op: str) -> Iterator[MaskInputs]:
+    inputs = [given_as(view, flags) for flags in parts.padding]
+    if not all(inputs):
+        return
+    features = ("causal",) * parts.causal + ("window",) * bool(parts.window)
+    unpadded = MaskInputs((*features, "unpadded"), causal=parts.causal, window=parts.window, padding=Padding.NONE)
+    if op == GROUPED:  # whatever the mask, it counts the positions itself
+        yield from [unpadded] * parts.causal
+    elif not parts.window:
+        yield unpadded if parts.padding else MaskInputs(features, causal=parts.causal)
+        # An image's mask is padded along two axes, so that its flags do not end in the padding.
+        is_of_a_sequence = len(inputs) == 1 and len(view.shapes.get(inputs[0], ())) == 2
+        if op != STANDARD and not parts.causal and is_of_a_sequence and parts.padding[0].is_of_keys:
+            yield MaskInputs(
+                ("lengths",),
+                lengths=lambda out, sizes: _lengths(out, sizes, attention, parts.padding[0]),
+                suits=lambda target: target.integer_masks,
+                padding=Padding.RIGHT,
+                inexact_rows=True,
             )
 
-        return mask.shared(out, ("rows", key), make)
 
-    def all_keys(out: Emitter, queries: Queries) -> str:
-        def make() -> str:
-            wanted = out.op("Concat", out.sizes(queries.name, [0]), out.sizes(bias(out, queries), [3]), axis=0)
-            return out.op("ConstantOfShape", wanted, value=helper.make_tensor("one", TensorProto.INT32, [1], [1]))
-
-        return mask.shared(out, ("all keys", key), make)
-
-    def way(
-        features: tuple[str, ...], integers: Make | None, bias: Make | None, suits: Callable[[Fusion], bool]
-    ) -> MaskInputs:
-        return MaskInputs(
-            features + ("exact_rows",) * exact, False, integers, bias, suits, mask.may_mask and not exact, exact
-        )
-
-    yield way(("bias",), None, bias, lambda target: is_square or not target.square_bias)
-    if not is_square:
-        if mask.masking_levels and all(shape[1] == 1 for shape in shapes):
-            yield way(("row_mask",), rows, None, lambda target: target.integer_masks)
-        # A mask of integers, though it masks nothing, steers to the kernel that takes any bias.
-        yield way(("bias", "key_mask"), all_keys, bias, lambda target: target.integer_masks)
-
-
-def _as_flags(attention: Attention) -> tuple[bool, Make | None]:
-    """Whether the mask is causal, and its padding of the keys; neither, if it is anything more than those."""
+def _bias_ways(view: View, attention: Attention, parts: MaskParts | None, *, is_square: bool) -> Iterator[MaskInputs]:
     mask = attention.mask
-    kept = combined(lambda values: values == 0, [mask.cases]) if mask.masking_levels else None
-    if kept is None or np.count_nonzero(kept.values) != 1:
-        return False, None
-    causal, keys = False, None
-    for fact, place in zip(kept.facts, np.argwhere(kept.values)[0], strict=True):
-        if _is_causal(attention, fact, holds=bool(place)):
-            causal = True
-        elif isinstance(fact, Element) and _is_of_keys(fact) and keys is None:
-            keys = _key_mask(attention, fact, keeps_higher=bool(place))
-        else:
-            return False, None
-    return causal, keys
+    may_mask_a_row = mask.may_mask and not (parts and not parts.padding)  # an order leaves each query its own key
+    plain = MaskInputs(("bias",), 2, bias=_bias(attention, levelled=mask.grows_with_length))
+    ways = [replace(plain, inexact_rows=may_mask_a_row)]
+    if may_mask_a_row:
+        if view.model.opset >= 9 and (flags := swallowing_padding(attention)):
+            ways.append(replace(plain, features=("bias", "exact_sequences"), empty_sequences=flags))
+        zeroes = mask.may_swallow or (attention.zeroes_infinite_rows and mask.may_be_infinite)
+        exact = MaskInputs(("bias", "exact_rows"), 2, bias=_bias(attention, levelled=True), zeroes_rows=zeroes)
+        ways = [*ways, exact] if zeroes else [exact, *ways]  # first, if it costs a layer nothing
+    for way in ways:
+        yield replace(way, suits=lambda target: is_square or not target.square_bias)
+        if not is_square:
+            # A mask of integers, though it masks nothing, steers to the one kernel that takes any bias.
+            yield replace(
+                way,
+                features=(*way.features, "key_mask"),
+                integers=lambda out, sizes: _all_keys(out, sizes, attention),
+                suits=lambda target: target.integer_masks,
+            )
 
 
-def _is_causal(attention: Attention, fact: Fact, *, holds: bool) -> bool:
-    if not isinstance(fact, NotNegative):
-        return False
-    earlier = attention.keys.sizes["S"] - attention.queries.sizes["S"]
-    return (fact.amount if holds else -fact.amount - 1) == QUERY + earlier - KEY
+def _bias(attention: Attention, *, levelled: bool) -> Make:
+    mask, queries, keys = attention.mask, attention.queries.sizes["S"], attention.keys.sizes["S"]
+    shapes = [shape for shape in mask.term_shapes() if shape]
+    is_whole = any(shape[2] == queries for shape in shapes) and any(shape[3] == keys for shape in shapes)
+
+    def make(out: Emitter, sizes: OpSizes) -> str:
+        bias = mask.levelled(out) if levelled else mask.clipped(out)
+        if is_whole and mask.rank == 4:
+            return bias
+        # The kernels broadcast along the batch and the heads only.
+        wanted = out.op("Concat", out.ints([1, 1]), sizes.query_count(), sizes.key_count(), axis=0)
+        return out.op("Expand", bias, wanted)
+
+    return lambda out, sizes: mask.shared(out, ("whole bias", levelled, queries, keys), lambda: make(out, sizes))
 
 
-def _is_of_keys(fact: Element) -> bool:
-    places = [place for place in fact.index or () if place != 0]
-    return len(fact.levels) == 2 and places in ([KEY], [BATCH, KEY])
+def _all_keys(out: Emitter, sizes: OpSizes, attention: Attention) -> str:
+    def make() -> str:
+        one = helper.make_tensor("one", TensorProto.INT32, [1], [1])
+        return out.op("ConstantOfShape", out.op("Concat", sizes.batch(), sizes.key_count(), axis=0), value=one)
+
+    return out.shared(("all keys", attention.queries.sizes["B"], attention.keys.sizes["S"]), make)
 
 
-def _key_mask(attention: Attention, fact: Element, *, keeps_higher: bool) -> Make | None:
-    batch = attention.queries.sizes["B"]
+def _lengths(out: Emitter, sizes: OpSizes, attention: Attention, flags: PaddingFlags) -> str:
+    def make() -> str:
+        kept = key_flags(out, sizes, attention, flags)
+        if out.opset < 13:
+            return out.op("ReduceSum", kept, axes=[1], keepdims=0)
+        return out.op("ReduceSum", kept, out.ints([1]), keepdims=0)
 
-    def emit(out: Emitter, queries: Queries) -> str:
-        flags, shape = fact.tensor, out.shape(fact.tensor)
+    return out.shared(("lengths", flags, attention.queries.sizes["B"], attention.keys.sizes["S"]), make)
+
+
+def key_flags(out: Emitter, sizes: OpSizes, attention: Attention, flags: PaddingFlags) -> str:
+    """As 32-bit integers of shape [batch, keys], with 1 for a key that is kept."""
+    fact, wanted = flags.element, (attention.queries.sizes["B"], attention.keys.sizes["S"])
+
+    def make() -> str:
+        kept, shape = fact.tensor, out.shape(fact.tensor)
         assert fact.index is not None
-        if fact.levels != (0, 1) or not keeps_higher:
-            middle = out.constant((max(fact.levels[0], -3e38) + fact.levels[1]) / 2)
-            flags = out.op("Greater" if keeps_higher else "Less", out.cast(flags, FLOAT), middle)
-        if flags != fact.tensor or out.view.elem(flags) != TensorProto.INT32:
-            flags = out.cast(flags, TensorProto.INT32)
-        spare = [axis for axis, place in enumerate(fact.index) if place == 0]
+        if fact.levels != (0, 1) or not flags.keeps_higher:
+            middle = out.constant(flags.middle)
+            kept = out.op("Greater" if flags.keeps_higher else "Less", out.cast(kept, FLOAT), middle)
+        if kept != fact.tensor or out.view.elem(kept) != TensorProto.INT32:
+            kept = out.cast(kept, TensorProto.INT32)
         if len(shape) != 2 or fact.index[1] != KEY:
-            flags = out.on_axes("Squeeze", flags, spare) if spare else flags
-        elif shape[0] == batch:
-            return flags
-        if BATCH in fact.index and shape[fact.index.index(BATCH)] == batch:
-            return flags
-        return out.op("Expand", flags, out.op("Concat", out.sizes(queries.name, [0]), out.ints([1]), axis=0))
+            spare = [axis for axis, place in enumerate(fact.index) if place == 0]
+            kept = out.on_axes("Squeeze", kept, spare) if spare else kept
+            shape = tuple(size for size, place in zip(shape, fact.index, strict=True) if place != 0)
+        if shape == wanted:
+            return kept
+        return out.op("Expand", kept, out.op("Concat", sizes.batch(), sizes.key_count(), axis=0))
 
-    return lambda out, queries: out.shared((fact, keeps_higher, batch), lambda: emit(out, queries))
+    return out.shared((flags, wanted), make)

@@ -65,8 +65,6 @@ def takes_no_weight(view: View, product: Node) -> bool:
 def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
     product, weighing, shapes = nodes[0], nodes[-1], symbolic(view).shapes
     _check_the_inside(view, nodes)
-    if scores.capping:
-        raise Obstacle("its scores have a soft cap")
     spelt_queries, spelt_keys = queries_and_keys(view, product)
     spelt_values, spelt_result = values_and_result(view, weighing, nodes[-2].outputs[0])
     inner = [shapes[node.outputs[0]] for node in nodes[:-1]]

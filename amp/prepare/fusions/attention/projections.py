@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+from onnx import helper
 
 from amp.graph.nodes import Node
+from amp.graph.ops import DOT_PRODUCTS, SHAPE_READERS
 from amp.graph.patterns.steps import is_read_only_by, made_by, readers_of
-from amp.graph.view import View
-from amp.model.blobs import Computed
+from amp.graph.shapes.layouts import REARRANGING
+from amp.graph.view import Step, View
+from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
+from amp.prepare.fusions.attention.arranging import FLAT
 from amp.prepare.fusions.attention.heads import Operand
+from amp.prepare.fusions.attention.packing import side_by_side, stacked
 from amp.prepare.fusions.biases import split_bias
 
-# Elements of one weight. Larger products fill a GPU on their own, and joining them takes memory.
-_LARGEST_JOINED = 1 << 22
+QUANTISED = "com.microsoft.MatMulNBits"
+_GROUP_INDEX = 4  # the one input of MatMulNBits that does not have a row for each column of the result
 
 
 class Projection(NamedTuple):
@@ -27,60 +31,138 @@ class Projection(NamedTuple):
     nodes: tuple[Node, ...]
 
 
-def projections(view: View, operands: Sequence[Operand]) -> list[Projection]:
-    """Each operand apart from its bias; nothing unless the op can read all three just as they were made."""
-    found = []
-    for operand in operands:
-        if not operand.is_as_it_stands or not operand.stop.is_private:
-            return []
-        name, sizes = operand.stop.name, operand.stop.layout.sizes
-        width, biased = sizes["H"] * sizes["D"], split_bias(view, name, readers_of(view, name))
-        assert isinstance(width, int)
-        found.append(
-            Projection(biased.value, biased.bias, width, (biased.node,)) if biased else Projection(name, "", width, ())
-        )
-    return found
+def projection(view: View, operand: Operand) -> Projection | None:
+    """The operand, before any rotary embedding, apart from its bias. None unless it was made in the op's layout."""
+    if not operand.stop.layout.is_as(operand.spelt) or operand.repeats > 1 or not operand.stop.is_private:
+        return None
+    name, sizes = operand.stop.name, operand.stop.layout.sizes
+    width, biased = sizes["H"] * sizes["D"], split_bias(view, name, readers_of(view, name))
+    assert isinstance(width, int)
+    return Projection(biased.value, biased.bias, width, (biased.node,)) if biased else Projection(name, "", width, ())
 
 
-def shared_input_products(view: View, parts: Sequence[Projection]) -> list[Node]:
-    """The three MatMuls, if they can be one: they read the same tensor, and weights of the same shape."""
-    products = []
-    for part in parts:
-        product = made_by(view, part.unbiased, "MatMul")
-        if product is None or product.inputs[1] not in view.constants:
-            return []
-        if part.nodes and not is_read_only_by(view, part.unbiased, part.nodes):
-            return []
-        if any(reader.scope is not product.scope for reader in view.readers[product.inputs[1]]):
-            return []  # the weight would be stored twice
-        products.append(product)
-    kinds = {(product.inputs[0], view.shapes[product.inputs[1]], product.scope) for product in products}
-    dims = view.constants[products[0].inputs[1]].dims
-    return products if len(kinds) == 1 and len(dims) == 2 and dims[0] * dims[1] <= _LARGEST_JOINED else []
+def product_of(view: View, part: Projection) -> Node | None:
+    """The product with stored weights that makes this projection and nothing else."""
+    product = made_by(view, part.unbiased, "MatMul", QUANTISED)
+    if product is None or not _has_stored_weights(view, product):
+        return None
+    return product if not part.nodes or is_read_only_by(view, part.unbiased, part.nodes) else None
+
+
+def sole_product(view: View, operand: Operand) -> Node | None:
+    """The product that makes the operand, with at most a bias after it, if it goes once the operand is made anew."""
+    part = projection(view, operand) if operand.spelt == FLAT and not operand.turn else None
+    return product_of(view, part) if part and part.unbiased not in view.once(_measured) else None
+
+
+def _measured(view: View) -> set[str]:
+    """The values that stay computed for the sake of a size, read from them or from their heads."""
+    sized = [node.inputs[0] for node in view.nodes if node.op in SHAPE_READERS]
+    return view.upstream(sized, lambda edge: edge.node.op in REARRANGING or edge.node.op == "Add")
+
+
+def nearest_product(view: View, name: str) -> Node | None:
+    """The one product that the value is made from, by way of biases, norms and reshapes."""
+
+    def is_after_a_product(edge: Step) -> bool:
+        is_sum_of_tensors = edge.node.op == "Add" and not any(read in view.constants for read in edge.node.inputs)
+        return edge.node.op not in DOT_PRODUCTS and not is_sum_of_tensors
+
+    makers = {view.producer.get(value) for value in view.upstream([name], is_after_a_product)}
+    products = [node for node in makers if node and node.op in DOT_PRODUCTS]
+    return products[0] if len(products) == 1 else None
+
+
+def packable(view: View, candidates: Sequence[Node | None]) -> tuple[Node, ...]:
+    """The products, if they can be one: they read the same tensor, and weights that differ only in their width."""
+    products = tuple(node for node in dict.fromkeys(candidates) if node and _has_stored_weights(view, node))
+    if len(products) < len(candidates):
+        return ()
+
+    def kind(node: Node) -> tuple[object, ...]:
+        settings = sorted(given.SerializeToString() for given in node.proto.attribute if given.name != "N")
+        stored = [view.constants[name] for name in node.inputs[1:] if name]
+        layouts = [(tensor.data_type, len(tensor.dims)) for tensor in stored]
+        return node.op, node.inputs[0], node.scope, *map(bool, node.inputs), *settings, *layouts
+
+    return products if len(set(map(kind, products))) == 1 else ()
+
+
+def width_of(view: View, product: Node) -> int:
+    return int(attribute(product.proto, "N") or view.constants[product.inputs[1]].dims[1])
 
 
 def joined_bias(out: Emitter, parts: Sequence[Projection]) -> str:
-    return _side_by_side(out, [part.bias for part in parts], [part.width for part in parts], ())
+    return side_by_side(out, [part.bias for part in parts], [part.width for part in parts], ())
 
 
 def joined_weight(out: Emitter, products: Sequence[Node]) -> str:
     names = [product.inputs[1] for product in products]
-    rows, width = out.view.constants[names[0]].dims
-    return _side_by_side(out, names, [width] * len(names), (rows,))
+    rows = out.view.constants[names[0]].dims[0]
+    return side_by_side(out, names, [width_of(out.view, product) for product in products], (rows,))
 
 
-def _side_by_side(out: Emitter, names: list[str], widths: list[int], rows: tuple[int, ...]) -> str:
-    """Stored tensors joined along their last axis, with zeros for an empty name."""
-    model, constants, dims = out.view.model, out.view.constants, (*rows, sum(widths))
+def packed_product(out: Emitter, products: Sequence[Node], source: str) -> str:
+    """Their results side by side, from one product."""
+    first = products[0]
+    if first.op != QUANTISED:
+        return out.op("MatMul", source, joined_weight(out, products))
+    ports = zip(*(product.inputs[1:] for product in products), strict=True)
+    weights = [stacked(out, names) if names[0] else "" for names in ports]
+    settings = {given.name: helper.get_attribute_value(given) for given in first.proto.attribute}
+    settings["N"] = sum(width_of(out.view, product) for product in products)
+    return out.op(QUANTISED, source, *weights, **settings)
 
-    def content() -> Iterator[bytes]:
-        pieces = []
-        for name, width in zip(names, widths, strict=True):
-            pieces.append(model.array(constants[name]) if name else np.zeros((*rows, width), np.float32))
-        yield np.concatenate(pieces, axis=-1).tobytes()
 
-    def make() -> str:
-        name = out.names.fresh(f"{next(filter(None, names), 'amp_bias')}_qkv")
-        return out.weight(name, dims, Computed(4 * int(np.prod(dims)), content))
+def remake_packed(out: Emitter, products: Sequence[Node], *, with_biases: bool) -> None:
+    """Make their results anew, with one product and a Split. `with_biases` takes along the Adds after them."""
+    parts = [_with_its_bias(out.view, product) for product in products]
+    results = [part.nodes[0].outputs[0] if with_biases and part.bias else part.unbiased for part in parts]
+    _split(out, products, products[0].inputs[0], results, with_biases=with_biases)
+    out.annotate(*results)
 
-    return out.shared(("joined", *names, *widths), make)
+
+def one_of_packed(out: Emitter, product: Node, products: Sequence[Node], source: str, *, with_biases: bool) -> str:
+    """What one of the products makes of another tensor. They are all made together, the first time."""
+
+    key = ("packed", source, with_biases, *products)
+    results = [out.shared((key, node), lambda: out.names.fresh("amp_projection")) for node in products]
+    out.shared(key, lambda: _split(out, products, source, results, with_biases=with_biases))
+    return results[products.index(product)]
+
+
+def _split(out: Emitter, products: Sequence[Node], source: str, results: list[str], *, with_biases: bool) -> str:
+    packed, parts = packed_product(out, products, source), [_with_its_bias(out.view, node) for node in products]
+    if with_biases and any(part.bias for part in parts):
+        packed = out.op("Add", packed, joined_bias(out, parts))
+    widths = [part.width for part in parts]
+    if out.opset < 13:
+        out.define("Split", [packed], results, axis=-1, split=widths)
+    else:
+        out.define("Split", [packed, out.ints(widths)], results, axis=-1)
+    return results[0]
+
+
+def made_from(out: Emitter, product: Node, source: str) -> str:
+    """The same product, of another tensor."""
+    settings = {given.name: helper.get_attribute_value(given) for given in product.proto.attribute}
+    return out.op(product.op, source, *product.inputs[1:], **settings)
+
+
+def _with_its_bias(view: View, product: Node) -> Projection:
+    name, width = product.outputs[0], width_of(view, product)
+    for add in readers_of(view, name):
+        result = add.outputs[0]
+        biased = split_bias(view, result, readers_of(view, result))
+        if biased and add.scope is product.scope and is_read_only_by(view, name, [add]):
+            return Projection(name, biased.bias, width, (add,))
+    return Projection(name, "", width, ())
+
+
+def _has_stored_weights(view: View, product: Node) -> bool:
+    if not all(name in view.constants for name in product.inputs[1:] if name):
+        return False
+    if product.op == QUANTISED:
+        is_reordered = any(product.inputs[_GROUP_INDEX : _GROUP_INDEX + 1])
+        return not is_reordered and not attribute(product.proto, "weight_prepacked")
+    return product.op == "MatMul" and len(view.constants[product.inputs[1]].dims) == 2

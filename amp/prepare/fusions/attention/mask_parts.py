@@ -1,0 +1,93 @@
+"""Taking a mask apart into what fused ops know by name: a causal order, a window, and padding."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from amp.graph.masks.cases import Element, NotNegative, combined
+from amp.graph.ops import LOOKUPS, VIEWS
+from amp.graph.shapes.dims import Dim
+from amp.graph.view import View
+from amp.prepare.fusions.attention.matching import Attention
+from amp.prepare.fusions.masking import BATCH, KEY, QUERY, SWALLOWING
+
+_HANDS_ON = VIEWS | LOOKUPS | {"Cast", "Expand", "Slice", "Transpose", "Tile", "Resize", "Not", "Equal", "Greater"}
+
+
+class PaddingFlags(NamedTuple):
+    """A tensor of two values, one of which marks the tokens that are kept."""
+
+    element: Element
+    keeps_higher: bool
+
+    @property
+    def is_of_keys(self) -> bool:
+        return [place for place in self.element.index or () if place != 0] in ([KEY], [BATCH, KEY])
+
+    @property
+    def middle(self) -> float:
+        return (max(self.element.levels[0], -3e38) + self.element.levels[1]) / 2
+
+
+@dataclass(frozen=True)
+class MaskParts:
+    """A query sees a key only if every part lets it."""
+
+    causal: bool = False
+    window: int = 0
+    """How many keys a query sees, its own among them; 0 for no limit."""
+    padding: tuple[PaddingFlags, ...] = ()
+
+
+def mask_parts(attention: Attention) -> MaskParts | None:
+    """None if the mask is anything more than those parts."""
+    mask, parts = attention.mask, MaskParts()
+    if not mask.steps or (mask.cases and not mask.cases.facts and not mask.may_mask):
+        return parts
+    kept = combined(lambda values: values == 0, [mask.cases]) if mask.masking_levels else None
+    if kept is None or np.count_nonzero(kept.values) != 1:
+        return None
+    # How far the key lies behind the query. The queries are the last of the keys.
+    behind = QUERY + attention.keys.sizes["S"] - attention.queries.sizes["S"] - KEY
+    for fact, place in zip(kept.facts, np.argwhere(kept.values)[0], strict=True):
+        if isinstance(fact, NotNegative):
+            margin: Dim = fact.amount if place else -fact.amount - 1
+            furthest = margin + behind
+            if margin == behind:
+                parts = replace(parts, causal=True)
+            elif isinstance(furthest, int) and furthest >= 0 and not parts.window:
+                parts = replace(parts, window=furthest + 1)
+            else:
+                return None
+        elif _is_by_token(fact):
+            parts = replace(parts, padding=(*parts.padding, PaddingFlags(fact, keeps_higher=bool(place))))
+        else:
+            return None
+    return parts
+
+
+def swallowing_padding(attention: Attention) -> PaddingFlags | None:
+    """The padding of the keys, if nothing else masks, and if its value leaves nothing of a score in fp32."""
+    cases = attention.mask.masking_cases
+    if cases is None or len(cases.facts) != 1 or not isinstance(fact := cases.facts[0], Element):
+        return None
+    flags = PaddingFlags(fact, keeps_higher=bool(cases.values[-1] == 0))
+    swallows = -math.inf < cases.levels[0] <= SWALLOWING and cases.levels[1:] == (0,)
+    return flags if swallows and len(fact.levels) == 2 and flags.is_of_keys else None
+
+
+def given_as(view: View, flags: PaddingFlags) -> str:
+    """The model's input that the flags are read from; empty for computed ones, of which --padding says nothing."""
+    name = flags.element.tensor
+    while name in view.producer and view.producer[name].op in _HANDS_ON:
+        name = view.producer[name].inputs[0]
+    return name if any(value.name == name for value in view.root.graph.input) else ""
+
+
+def _is_by_token(fact: Element) -> bool:
+    places = [place for place in fact.index or () if place != 0]
+    return len(fact.levels) == 2 and places in ([KEY], [BATCH, KEY], [QUERY], [BATCH, QUERY])

@@ -1,0 +1,197 @@
+"""The ways to hand an attention's queries, keys and values to each op, with what the op takes over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from amp.graph.nodes import Node
+from amp.graph.patterns.fused_attention import GROUPED, JOINED, MULTI_HEAD, STANDARD
+from amp.graph.view import View
+from amp.prepare.fusions import rotary
+from amp.prepare.fusions.attention import projections
+from amp.prepare.fusions.attention.heads import Heads, Operand, flat, split
+from amp.prepare.fusions.attention.matching import Attention
+from amp.prepare.fusions.attention.projections import Projection
+
+Memory = Mapping[str, tuple[Node, ...]]
+"""For a tensor such as an encoder's states, the products that make the keys and values of cross-attention from it."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    op: str
+    operands: tuple[Operand, Operand, Operand]
+    caches: tuple[Node, ...] = ()
+    """The Concats of the keys and of the values, whose work the op takes over."""
+    parts: tuple[Projection, ...] = ()
+    """If the biases are added as one, by the op or just before it."""
+    products: tuple[Node, ...] = ()
+    """If the op makes its operands itself, or takes them side by side from one product."""
+    split_products: tuple[Node, ...] = ()
+    """If one product and a Split stand in for three products."""
+    memory: Memory = field(default_factory=dict)
+    """If the keys and values of several layers come from one product."""
+    turns_inside: bool = False
+    """Whether the op applies the rotary embedding itself."""
+    plain: bool = False
+    """Whether it is for the targets that want four axes, no cache and no groups."""
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        features = {
+            "four_axes": self.plain,
+            "packed": self.split_products or (self.op == GROUPED and self.products),
+            "packed_memory": self.memory,
+            "biases": self.op == MULTI_HEAD and self.parts,
+            "rotary": self.rotary_op or self.turns_inside,
+            "cache": self.caches,
+        }
+        return tuple(name for name, is_taken in features.items() if is_taken)
+
+    @property
+    def rotary_op(self) -> str:
+        if self.turns_inside or not any(operand.turn for operand in self.operands):
+            return ""
+        return rotary.STANDARD if self.op == STANDARD else rotary.CONTRIB
+
+    @property
+    def absorbs(self) -> list[Node]:
+        nodes = [*self.caches, *self.products, *self.split_products]
+        for operand in self.operands:
+            nodes += operand.turn.nodes if operand.turn else ()
+        for part in self.parts:
+            nodes += part.nodes
+        return nodes
+
+    def copies(self, attention: Attention) -> int:
+        """How often all the keys are copied on their way to the op: to append to a cache, and to repeat groups."""
+        keys = attention.keys
+        is_repeated = bool(keys.grouped) and (self.plain or self.op == MULTI_HEAD)
+        return is_repeated + (bool((keys.grouped or keys).cache) and not self.caches)
+
+
+def shared_memory(view: View, cross_attentions: Iterable[Attention]) -> Memory:
+    by_source: dict[str, list[Node]] = {}
+    for attention in cross_attentions:
+        for heads in (attention.keys, attention.values):
+            product = projections.sole_product(view, flat(heads, turning=False))
+            if product and product.scope is attention.node.scope:
+                by_source.setdefault(product.inputs[0], []).append(product)
+    # One product and a Split are no fewer launches than two products.
+    return {name: group for name, nodes in by_source.items() if len(group := projections.packable(view, nodes)) > 2}
+
+
+def wirings(view: View, attention: Attention, memory: Memory) -> Iterator[Wiring]:
+    """For each op, the one that takes most in comes first."""
+    queries, keys, values = attention.queries, attention.keys, attention.values
+    yield Wiring(STANDARD, (split(queries), split(keys), split(values)), plain=True)
+    ungrouped = keys, values
+    if keys.grouped and values.grouped and keys.grouped.sizes["H"] == values.grouped.sizes["H"]:
+        ungrouped = keys.grouped, values.grouped
+    pairs = {STANDARD: ungrouped, GROUPED: ungrouped} | ({} if attention.softcap else {MULTI_HEAD: (keys, values)})
+    for op, pair in pairs.items():
+        for caches, new in _with_and_without_cache(view, attention, *pair):
+            products = _products_to_split(view, attention, queries, *new, has_cache=bool(caches))
+            for turning in (True, False):
+                must_be_flat = op == GROUPED or (op == MULTI_HEAD and bool(caches))
+                wiring = Wiring(op, _operands(op, queries, new, turning=turning, must_be_flat=must_be_flat), caches)
+                for way in _with_projections(view, attention, wiring):
+                    if products and not way.products:
+                        yield replace(way, split_products=products)
+                    product = projections.sole_product(view, way.operands[2])
+                    if product and product in memory.get(product.inputs[0], ()) and not way.products:
+                        yield replace(way, memory=memory)
+                    yield way
+
+
+def _with_projections(view: View, attention: Attention, wiring: Wiring) -> Iterator[Wiring]:
+    found = [projections.projection(view, operand) for operand in wiring.operands]
+    parts = tuple(filter(None, found)) if all(found) else ()
+    products = projections.packable(view, [projections.product_of(view, part) for part in parts])
+    is_stretched = any(operand.is_stretched for operand in wiring.operands)
+    if products and (is_stretched or products[0].scope is not attention.node.scope):
+        products = ()
+    is_turned = any(operand.turn for operand in wiring.operands)
+    if wiring.op == GROUPED:
+        if not _fits_grouped(view, wiring):
+            return
+        wiring = replace(wiring, turns_inside=_can_turn_inside(wiring))
+        if products and not wiring.rotary_op:
+            yield replace(wiring, parts=parts, products=products)
+    elif wiring.op == MULTI_HEAD and not is_turned:
+        is_plain = products and products[0].op == "MatMul" and len({part.width for part in parts}) == 1
+        if is_plain and not wiring.caches:
+            yield replace(wiring, op=JOINED, parts=parts, products=products)
+        if any(part.bias for part in parts):
+            yield replace(wiring, parts=parts)
+    yield wiring
+
+
+def _fits_grouped(view: View, wiring: Wiring) -> bool:
+    queries, keys, values = (operand.stop.layout.sizes for operand in wiring.operands)
+    size = queries["D"]
+    is_regular = isinstance(size, int) and size % 8 == 0 and values["D"] == size
+    return is_regular and keys["S"] == queries["S"] and view.model.opset >= 11
+
+
+def _can_turn_inside(wiring: Wiring) -> bool:
+    """The op turns queries and keys by the same angles, and only heads that are a multiple of 16."""
+    first, second = (operand.turn for operand in wiring.operands[:2])
+    if first is None or second is None or (first.cos, first.sin) != (second.cos, second.sin):
+        return False
+    return isinstance(first.shape[3], int) and first.shape[3] % 16 == 0
+
+
+def _products_to_split(view: View, attention: Attention, *operands: Heads, has_cache: bool) -> tuple[Node, ...]:
+    """Where launches and weights take the time: with a cache, or with few bits.
+
+    The branch of a merged decoder that has no cache packs too, so that both read the one packed weight.
+    """
+    sources = [flat(heads, turning=True).stop.name for heads in operands]
+    products = projections.packable(view, [projections.nearest_product(view, name) for name in sources])
+    if not products or products[0].scope is not attention.node.scope:
+        return ()
+    is_shared = any(reader.scope is not products[0].scope for reader in view.readers[products[0].inputs[1]])
+    return products if has_cache or is_shared or products[0].op == projections.QUANTISED else ()
+
+
+def _with_and_without_cache(
+    view: View, attention: Attention, keys: Heads, values: Heads
+) -> Iterator[tuple[tuple[Node, ...], tuple[Heads, Heads]]]:
+    if keys.cache and values.cache and keys.inner and values.inner and keys.cache is not values.cache:
+        caches = keys.cache, values.cache
+        is_self_attention = keys.inner.sizes["S"] == attention.queries.sizes["S"]
+        needs = [*attention.mask.terms, attention.queries.stops[0].name, *keys.cache.inputs, *values.cache.inputs]
+        if is_self_attention and _can_take_over(view, attention, caches, needs):
+            yield caches, (keys.inner, values.inner)
+    yield (), (keys, values)
+
+
+def _can_take_over(view: View, attention: Attention, caches: tuple[Node, ...], needs: list[str]) -> bool:
+    """The op cannot make a tensor that its own inputs are made from, even by its shape alone."""
+    order = view.once(_order)
+    first = min(order[node] for node in caches)
+    if any(node.scope is not attention.node.scope for node in caches):
+        return False
+    dependent = {node.outputs[0] for node in caches}
+    for node in view.nodes[first : order[attention.node]]:
+        if node.bodies or not dependent.isdisjoint(node.inputs):
+            dependent.update(node.outputs)
+    return dependent.isdisjoint(needs)
+
+
+def _order(view: View) -> dict[Node, int]:
+    return {node: place for place, node in enumerate(view.nodes)}
+
+
+def _operands(
+    op: str, queries: Heads, pair: tuple[Heads, Heads], *, turning: bool, must_be_flat: bool
+) -> tuple[Operand, Operand, Operand]:
+    """With three axes or with four, whichever needs fewer Transposes."""
+    keys, values = pair
+    as_flat = flat(queries, turning=turning), flat(keys, turning=turning), flat(values, turning=False)
+    as_split = split(queries) if op == STANDARD else as_flat[0], split(keys), split(values)
+    if must_be_flat:
+        return as_flat
+    return min(as_flat, as_split, key=lambda operands: sum(operand.transposes for operand in operands))
