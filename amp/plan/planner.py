@@ -44,6 +44,8 @@ class Planner:
         self._hazards = survey(facts, all_hazards())
         self.repairs: dict[str, Why] = {}
         """Sites that were found to break the model, which every later plan keeps in fp32."""
+        self.fp32_sums: frozenset[str] = frozenset()
+        """Products that have fp32 sums in every later plan, as long as they are low."""
 
     def plan(self, tuned: Mapping[str, Why], exact_weights: Collection[str] | None = None) -> Plan:
         """Weights of fp32 nodes are stored in 16 bits unless `exact_weights` names the node, or is None."""
@@ -63,6 +65,7 @@ class Planner:
             low_io=self._low_io,
             stored_weights=frozenset() if exact_weights is None else self.storable(pins.fp32, exact_weights),
             forced=low & pins.forced,
+            fp32_sums=low & self.fp32_sums,
         )
 
     def _as_units(self, groups: Iterable[Iterable[Node]]) -> list[list[str]]:

@@ -37,6 +37,7 @@ class Rule(Word):
     NORM = "spelled-out norm"
     ANGLE = "angle"
     GROWTH = "grows with an axis"
+    QUANTISED = "quantised"
     LOOP_ENDING = "ends a loop"
 
 

@@ -19,6 +19,7 @@ from amp.model.formats import FLOAT
 from amp.model.model import Model
 from amp.plan.plan import Plan
 from amp.rewrite.naming import Naming
+from amp.rewrite.sums import widen_sums
 
 
 def apply_plan(sites: Sites, plan: Plan) -> Model:
@@ -104,6 +105,8 @@ class _Rewriter:
             self._graph(body, out.inside(graph))
         if low and not node.bodies:
             self._retype_attributes(node, new)
+            if low[0].key in self._plan.fp32_sums:
+                widen_sums(self._view, node, out, self._fmt)
 
     def _retype_attributes(self, node: Node, new: NodeProto) -> None:
         low_type = self._fmt.elem_type
@@ -155,7 +158,10 @@ class _Rewriter:
         new = out.keep(node.proto)
         new.input[:] = operands
         new.output[0] = self._names.fresh(f"{name}_scaled_{self._fmt.name}")
-        wide = out.cast(new.output[0], FLOAT, self._names.fresh(f"{name}_scaled"))
+        narrow = new.output[0]
+        if name in self._plan.fp32_sums:
+            widen_sums(self._view, node, out, self._fmt)
+        wide = out.cast(narrow, FLOAT, self._names.fresh(f"{name}_scaled"))
         out.op("Mul", wide, out.constant(math.ldexp(1, shifts[2])), to_name=naming.of(name, False))
         self._other_precision(name, out)
 

@@ -18,6 +18,8 @@ from amp.runtime.insides.recurrence import write_steps
 from amp.runtime.noise import Draws
 from amp.runtime.summing import summing_error
 
+_TERMS_IN_TENSOR_CORES = 8  # lists/targets/tensorrt.toml gives the evidence
+
 
 class Emulation:
     def __init__(self, view: View, root: Builder, arithmetic: Arithmetic) -> None:
@@ -37,7 +39,9 @@ class Emulation:
         normal = out.op("Not", out.op("Less", out.op("Abs", wide), out.constant(fmt.smallest_normal)))
         return out.op("Mul", wide, out.cast(normal, FLOAT), to_name=to_name)
 
-    def compute(self, out: Builder, node: NodeProto, fmt: Format | None, result: str = "") -> None:
+    def compute(
+        self, out: Builder, node: NodeProto, fmt: Format | None, result: str = "", *, fp32_sums: bool = False
+    ) -> None:
         """Append a node whose data is fp32 here, and in `fmt` (None for fp32) on the target.
 
         `result` is what the view calls the node's first output, under which its inner tensors are measured.
@@ -49,23 +53,26 @@ class Emulation:
                 operands = [_to_tf32(out, name) for name in operands]
             out.keep(node).input[:2] = operands
             return
+        is_product = op in SCALABLE or op == "Einsum"
         sums_low = fmt is FP16 and op in inside.sums_in_fp16
         if op in SCALABLE:
             sums_low = self._arithmetic.sums_in_16_bits(fmt)
-        if not (sums_low or op in inside.near_zero_error):
+        if sums_low and not fp32_sums:
+            self.sum_in_fp16(out, node, self._arithmetic.terms_at_once if is_product else 1, result)
+        elif op in inside.near_zero_error:
+            exact = _with_new_outputs(out, node)
+            self._kernel(out, exact, fmt, result)
+            for fine, name in zip(exact.output, node.output, strict=True):
+                if name:
+                    _on_grid(out, fine, inside.near_zero_error[op] * fmt.epsilon / FP16.epsilon, name)
+        else:
             self._kernel(out, node, fmt, result)
-            return
-        exact = NodeProto()
-        exact.CopyFrom(node)
-        exact.output[:] = [name and out.names.fresh("amp_exact") for name in node.output]
-        self._kernel(out, exact, fmt, result)
-        if sums_low:
-            error = summing_error(out, exact, self._draws, node.name or node.output[0])
-            out.op("Add", exact.output[0], error, to_name=node.output[0])
-            return
-        for fine, name in zip(exact.output, node.output, strict=True):
-            if name:
-                _on_grid(out, fine, inside.near_zero_error[op] * fmt.epsilon / FP16.epsilon, name)
+
+    def sum_in_fp16(self, out: Builder, node: NodeProto, terms_at_once: int, result: str = "") -> None:
+        exact = _with_new_outputs(out, node)
+        self._kernel(out, exact, FP16, result)
+        error = summing_error(out, exact, self._draws, node.name or node.output[0], terms_at_once)
+        out.op("Add", exact.output[0], error, to_name=node.output[0])
 
     def _kernel(self, out: Builder, node: NodeProto, fmt: Format, result: str) -> None:
         op, inside = walk.op_name(node), self._arithmetic.inside
@@ -81,15 +88,25 @@ class Emulation:
 class _RoundingKernel(Kernel):
     def __init__(self, emulation: Emulation, fmt: Format, out: Builder, result: str) -> None:
         super().__init__(emulation.view, out, result)
-        self._emulation, self._fmt = emulation, fmt
+        self._emulation, self.fmt = emulation, fmt
 
     def store(self, name: str) -> str:
-        return self._emulation.round(self.out, name, self._fmt)
+        return self._emulation.round(self.out, name, self.fmt)
 
-    def matmul(self, left: str, right: str) -> str:
+    def matmul(self, left: str, right: str, *, sums_in_fp16: bool = False) -> str:
         product = NodeProto(op_type="MatMul", input=[left, right], output=[self.out.names.fresh("amp_inside")])
-        self._emulation.compute(self.out, product, self._fmt)
+        if sums_in_fp16:
+            self._emulation.sum_in_fp16(self.out, product, _TERMS_IN_TENSOR_CORES)
+        else:
+            self._emulation.compute(self.out, product, self.fmt)
         return product.output[0]
+
+
+def _with_new_outputs(out: Builder, node: NodeProto) -> NodeProto:
+    exact = NodeProto()
+    exact.CopyFrom(node)
+    exact.output[:] = [name and out.names.fresh("amp_exact") for name in node.output]
+    return exact
 
 
 def _on_grid(out: Builder, name: str, error: float, to_name: str) -> None:

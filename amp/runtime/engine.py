@@ -3,6 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Profile(NamedTuple):
+    """What the samples show of each input. An engine is built for a range of sizes."""
+
+    shapes: dict[str, list[tuple[int, ...]]]
+    integers: dict[str, list[Any]]
+    """The values of small integer inputs, which may be sizes."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,8 @@ class Engine:
     fp32_products: int
     ran: bool = False
     """Whether the verdict comes from running it."""
+    is_native: bool = True
+    """False if the device only emulates the model's 16-bit format."""
 
     def describe(self) -> str:
         return (

@@ -11,10 +11,12 @@ import shutil
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple, NoReturn
 
-from amp.runtime.providers import CPU, NotStarted, create_session
+from amp.runtime import on_openvino, on_tensorrt
+from amp.runtime.engine import Engine, Profile
+from amp.runtime.providers import CPU, OPENVINO, NotStarted, create_session
 
 _PARENT_CHECK_SECONDS = 0.5
 
@@ -58,15 +60,42 @@ class Server:
 
     def load(self, load: Load) -> None:
         self.temporary_folder = load.weights_folder if load.temporary else None
+        if load.provider == OPENVINO:
+            self._session = on_openvino.Compiled(load.content, load.weights_folder, load.provider_options)
+            return
         self._session = create_session(load.content, _options(load), load.provider, load.provider_options)
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(self._session, on_openvino.Compiled):
+            return self._session.run(feeds)
         return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
 
     def cpu_nodes(self) -> tuple[str, ...]:
+        if isinstance(self._session, on_openvino.Compiled):
+            return ()
         groups = (group for group in self._session.get_provider_graph_assignment_info() if group.ep_name == CPU)
         return tuple(f"{node.name} ({node.op_type})".strip() for group in groups for node in group.get_nodes())
+
+    def build_tensorrt(self, load: Load, profile: Profile) -> Engine:
+        self.temporary_folder = load.weights_folder if load.temporary else None
+        return on_tensorrt.build(load.content, load.weights_folder, profile)
+
+    def build_openvino(self, load: Load, profile: Profile) -> Engine:
+        self.load(replace(load, provider=OPENVINO))
+        engine: Engine = self._session.engine()
+        return engine
+
+    def optimise(self, load: Load, path: str) -> None:
+        """Write the graph with onnxruntime's fusions, but without its changes of layout."""
+        import onnxruntime
+
+        self.temporary_folder = load.weights_folder if load.temporary else None
+        options = _options(load)
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = path
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        create_session(load.content, options, CPU, {})
 
     def close(self) -> None:
         self._session = self.temporary_folder = None

@@ -10,6 +10,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, TypeProto
 
 from amp.graph.nodes import Node, Scope
 from amp.graph.ops import MOVES
+from amp.graph.patterns.fp32_sums import has_fp32_sums
 from amp.graph.types import TYPE_ATTRIBUTES, tensor_type_of
 from amp.graph.view import View
 from amp.model import walk
@@ -92,7 +93,8 @@ class _Twin:
         raw = {name: out.names.fresh("amp_raw") for name in rounded}
         proto.output[:] = [raw.get(name, name) for name in node.outputs]
         first = next(filter(None, node.outputs), "")
-        if first in self._low or self._view.elem(first) == FLOAT:
+        is_float = first in self._low or self._view.elem(first) == FLOAT
+        if is_float and not has_fp32_sums(self._view, node):  # whose operands TF32 would hold exactly
             self._emulation.compute(out, proto, self._low.get(first), first)
         else:
             out.keep(proto)

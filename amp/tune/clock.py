@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 _log = logging.getLogger("amp.tuning")
 _SECONDS_BETWEEN_LINES = 8.0
+_SECONDS_ON_MADE_UP_INPUTS = 15.0
 
 
 class Clock:
@@ -18,7 +19,14 @@ class Clock:
 
     def __init__(self, limit: float | None = None) -> None:
         self.limit = math.inf if limit is None else limit
+        self.how_to_get_more = "--max-time allows more"
         self._used, self._started = 0.0, math.inf
+
+    def hurry(self) -> None:
+        """For made-up inputs, on which no amount of tuning gives a conclusive result."""
+        if self.limit == math.inf:
+            self.limit = _SECONDS_ON_MADE_UP_INPUTS
+            self.how_to_get_more = "it stops early on made-up inputs, so pass real ones with --data"
 
     @property
     def seconds_left(self) -> float:

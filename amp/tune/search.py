@@ -12,6 +12,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from amp.tune.clock import Clock
+
 _log = logging.getLogger(__name__)
 
 Trial = Callable[[frozenset[int]], float]
@@ -22,19 +24,30 @@ _NEGLIGIBLE = 1e-3
 _CHEAP = 5e-3  # of the cost of moving everything, which is about 1
 _WORTH_SPLITTING = 0.1  # of the squared goal, for a group that is to stay in 16 bits
 _CONFIRMATIONS = 3  # trials that are kept for the real result
+_TIME_TO_SELECT = 0.5  # the share of the time that ranking leaves
 
 
 class Budget:
-    def __init__(self, limit: int, on_trial: Callable[[int, int], None]) -> None:
-        self.limit, self.used, self._on_trial = limit, 0, on_trial
+    """Trials, and the time for them."""
+
+    def __init__(self, limit: int, on_trial: Callable[[int, int], None], clock: Clock | None = None) -> None:
+        self.limit, self.used, self._on_trial, self._clock = limit, 0, on_trial, clock or Clock()
 
     @property
     def left(self) -> int:
-        return self.limit - self.used
+        return self.limit - self.used if self._clock.seconds_left > 0 else 0
+
+    @property
+    def is_late(self) -> bool:
+        """Whether the time that is left is needed to choose among what is known."""
+        return self._clock.seconds_left <= _TIME_TO_SELECT * self._clock.limit < math.inf
 
     def spend(self) -> None:
         self._on_trial(self.used, self.limit)
         self.used += 1
+
+    def how_to_get_more(self) -> str:
+        return self._clock.how_to_get_more if self.is_late else "--max-trials allows more"
 
 
 @dataclass(frozen=True)
@@ -74,7 +87,7 @@ class Search:
         self.groups = [group(family, squared(family) - floor) for family in families]
         total = sum(each.squared for each in self.groups)
         whole = self._next_to_split(total, goal)
-        while whole and budget.left - 2 >= reserve:
+        while whole and budget.left - 2 >= reserve and not budget.is_late:
             middle = len(whole.members) // 2
             first = group(whole.members[:middle], squared(whole.members[:middle]) - floor)
             rest = whole.members[middle:]
@@ -162,6 +175,10 @@ class Search:
                 moved.append(group)
                 remaining, allowance = remaining - group.squared, allowance - group.cost
         return moved
+
+    def by_guilt(self) -> list[int]:
+        """The candidates, in the order in which they should move."""
+        return [member for group in self._order() for member in group.members]
 
     def _order(self) -> list[Group]:
         return sorted(self.groups, key=lambda group: (-group.squared / group.cost, group.cost, group.members))

@@ -55,7 +55,7 @@ def make_switchable(
                     inner, node.input[port], plan.fmt, shift=shifts[port] if shifts else 0
                 )
         copy.output[:] = [name and out.names.fresh("amp_result") for name in node.output]
-        emulation.compute(inner, copy, plan.fmt if low else None)
+        emulation.compute(inner, copy, plan.fmt if low else None, fp32_sums=site.key in plan.fp32_sums)
         for name, result in zip(node.output, list(copy.output), strict=True):
             if low and name in site.writes:
                 result = emulation.round(inner, result, plan.fmt, shift=shifts[2] if shifts else 0)

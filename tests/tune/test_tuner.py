@@ -26,8 +26,8 @@ def test_only_the_guilty_nodes_move_and_say_what_they_add():
 
 def test_trials_share_one_session_and_show_progress(monkeypatch):
     opened, stages = [], set()
-    real = sessions._staged
-    monkeypatch.setattr(sessions, "_staged", lambda *given: opened.append(1) or real(*given))
+    real = sessions.staged
+    monkeypatch.setattr(sessions, "staged", lambda *given: opened.append(1) or real(*given))
     report = converted(with_cancellation(), progress=lambda stage, done, total: stages.add(stage)).report
     assert report.tuning.trials > 12
     assert len(opened) <= 7

@@ -10,13 +10,25 @@ from __future__ import annotations
 from amp.graph.nodes import Node
 from amp.graph.ops import SCALABLE
 from amp.graph.view import View
+from amp.model.builder import attribute
 from amp.model.formats import FLOAT, LOW_TYPES
 
-WIDENABLE = SCALABLE | {"Einsum"}
+_PRODUCTS = SCALABLE | {"Einsum"}
+
+
+def can_have_fp32_sums(view: View, node: Node) -> bool:
+    """A bias must be able to leave the node, and be added afterwards."""
+    if node.op == "Einsum":
+        return len(node.inputs) == 2
+    if node.op not in _PRODUCTS or not any(node.inputs[2:]):
+        return node.op in _PRODUCTS
+    if node.op == "Gemm":
+        return view.model.opset >= 11 and attribute(node.proto, "beta", 1.0) == 1
+    return node.inputs[1] in view.shapes
 
 
 def has_fp32_sums(view: View, node: Node) -> bool:
-    if node.op not in WIDENABLE or len(list(filter(None, node.inputs))) != 2 or view.elem(node.outputs[0]) != FLOAT:
+    if node.op not in _PRODUCTS or len(list(filter(None, node.inputs))) != 2 or view.elem(node.outputs[0]) != FLOAT:
         return False
     makers = [view.producer.get(name) for name in node.inputs[:2]]
     readers = view.readers.get(node.outputs[0], [])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from amp.graph.nodes import Node
 from amp.graph.ops import INTEGER_PRODUCTS, SHAPE_READERS
+from amp.graph.patterns.fp32_sums import has_fp32_sums
 from amp.graph.view import View
 from amp.graph.work.costs import Costs, Measures
 from amp.model.formats import FLOAT, FLOAT_TYPES, LOW_TYPES, Format
@@ -35,15 +36,20 @@ class Census:
     """The share of multiply-adds done on integers."""
 
 
-def take_census(view: View, measures: Measures) -> Census:
+def take_census(view: View, measures: Measures, *, fp32_sums: bool = False) -> Census:
+    """`fp32_sums` says that the target makes one 16-bit layer of a product between Casts."""
     costs = Costs(view, measures)
     counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
     low_work = quantised_work = total = casts = 0
     measured = True
+    widened = [node for node in view.nodes if has_fp32_sums(view, node)] if fp32_sums else []
+    operand_types = {node: view.elem(view.producer[node.inputs[0]].inputs[0]) for node in widened}
+    merged = {view.producer[name] for node in widened for name in node.inputs[:2]}
+    merged.update(view.readers[node.outputs[0]][0] for node in widened)
     for node in view.nodes:
-        elem, work = precision_of(view, node), costs.work(node)
+        elem, work = operand_types.get(node) or precision_of(view, node), costs.work(node)
         if _is_float_cast(view, node):
-            casts += node.inputs[0] not in view.constants
+            casts += node.inputs[0] not in view.constants and node not in merged
         elif elem and node.op not in ("Constant", *SHAPE_READERS):
             counts[elem != FLOAT][node.op] += 1
         if work and (elem or node.op in INTEGER_PRODUCTS):

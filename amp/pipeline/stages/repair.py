@@ -1,4 +1,4 @@
-"""Repairing a conversion that is invalid, does not load, crashes, hangs, or is worse than its twin.
+"""Repairing a conversion that is invalid, does not load or build, crashes, hangs, or is worse than its twin.
 
 1. Name the trouble, with a test for whether it persists.
 2. Find the nodes at fault, by trying plans that keep some of them in fp32.
@@ -15,7 +15,7 @@ from amp.graph.loops import is_open_loop
 from amp.graph.nodes import Node
 from amp.graph.view import View
 from amp.pipeline.stages.attempts import attempted, rewritten
-from amp.pipeline.stages.troubles import Trouble, invalidity, trouble_in_running
+from amp.pipeline.stages.troubles import Trouble, invalidity, trouble_in_building, trouble_in_running
 from amp.plan.plan import Plan
 from amp.plan.planner import Planner
 from amp.plan.reasons import Rule, Why
@@ -50,10 +50,11 @@ class Repairer:
             plan = better
 
     def made_sound(self, attempt: Attempt, reference: Reference, *, with_results: bool) -> Attempt:
-        """Valid, and running. `with_results` also wants the file to do no worse than its twin explains."""
+        """Valid, running and building. `with_results` also wants the file to do no worse than its twin explains."""
         while True:
             trouble = invalidity(self._original, attempt.view)
             trouble = trouble or trouble_in_running(attempt, reference, with_results=with_results)
+            trouble = trouble or trouble_in_building(attempt.view, reference)
             better = self._cure(attempt.plan, trouble)
             if better is None:
                 return attempt

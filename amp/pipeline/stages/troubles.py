@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from amp.graph.view import View
+from amp.pipeline.stages.builds import built, lost_fusions
 from amp.runtime.worker import Hung
 from amp.tune.trials import Attempt
 from amp.tune.tuner import MARGIN
@@ -29,6 +30,16 @@ class Trouble:
 def invalidity(original: View, converted: View) -> Trouble | None:
     faults = file_faults(original, converted)
     return Trouble(faults[0], lambda view: bool(file_faults(original, view))) if faults else None
+
+
+def trouble_in_building(converted: View, reference: Reference) -> Trouble | None:
+    """No pin can help where the original does not build either."""
+    refusal = built(converted, reference)
+    if isinstance(refusal, str) and not isinstance(built(reference.view, reference), str):
+        return Trouble(refusal, lambda view: isinstance(built(view, reference), str))
+    if lost := lost_fusions(converted, reference):
+        return Trouble(lost, lambda view: lost_fusions(view, reference) is not None, is_fatal=False)
+    return None
 
 
 def trouble_in_running(attempt: Attempt, reference: Reference, *, with_results: bool) -> Trouble | None:

@@ -6,6 +6,7 @@ from onnx import NodeProto
 
 from amp.graph.view import View
 from amp.model.builder import Builder
+from amp.model.formats import FP16, Format
 
 _INSIDE_OF = "amp.inside_of"
 _WRITTEN_OUT = "amp.written_out"
@@ -13,6 +14,8 @@ _WRITTEN_OUT = "amp.written_out"
 
 class Kernel:
     """It computes exactly, and marks inner tensors for measuring. The twin's kernels also round."""
+
+    fmt: Format = FP16
 
     def __init__(self, view: View, out: Builder, result: str) -> None:
         """`result` is the op's first output, as the view calls it."""
@@ -32,7 +35,7 @@ class Kernel:
     def hold(self, name: str) -> str:
         return self.store(self.watch(name))
 
-    def matmul(self, left: str, right: str) -> str:
+    def matmul(self, left: str, right: str, *, sums_in_fp16: bool = False) -> str:
         return self.out.op("MatMul", left, right)
 
 

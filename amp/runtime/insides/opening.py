@@ -22,7 +22,7 @@ def write_opened(kernel: Kernel, node: NodeProto, inside: Inside) -> None:
     data = node.input[0] if node.input else ""
     attention = read_attention(kernel.view, node)
     if attention:
-        write_attention(kernel, node, attention)
+        write_attention(kernel, node, attention, inside)
     elif begins_with_sum(node):
         data = write_with_sum(kernel, node)
     else:

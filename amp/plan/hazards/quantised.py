@@ -1,0 +1,57 @@
+"""Nodes that a runtime merges with the quantising nodes around them. A Cast in between would prevent that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from amp.graph.nodes import Node
+from amp.graph.ops import SCALABLE, SHAPE_READERS
+from amp.graph.sites import Site
+from amp.graph.view import View
+from amp.plan.hazard import Facts, Finding, Hazard
+from amp.plan.reasons import Rule
+
+
+def find(facts: Facts) -> Iterator[Finding]:
+    view = facts.view
+    for key, site in facts.sites.all.items():
+        if site.node.op in SHAPE_READERS or not any(_is_dequantised(view, name) for name in site.reads):
+            continue
+        activations = _way_to_quantising(view, site.node)
+        is_between = activations is not None and all(
+            _is_dequantised(view, name) or name in view.constants for name in site.reads
+        )
+        if is_between or _is_quantised_product(view, site):
+            yield Finding(key, "a Cast would keep the runtime from merging it with its DequantizeLinear")
+            for node in activations or ():
+                yield Finding(node.outputs[0], "a Cast would keep the runtime from merging it with its QuantizeLinear")
+
+
+def _is_dequantised(view: View, name: str) -> bool:
+    """Runtimes move a DequantizeLinear past a Transpose, towards its reader."""
+    maker = view.producer.get(name)
+    if maker and maker.op == "Transpose":
+        return _is_dequantised(view, maker.inputs[0])
+    return maker is not None and maker.proto.op_type == "DequantizeLinear"
+
+
+def _is_quantised_product(view: View, site: Site) -> bool:
+    """Matrix products have kernels for quantised weights alone. A convolution needs both operands quantised."""
+    if site.node.op not in SCALABLE:
+        return False
+    data, weights = (_is_dequantised(view, name) for name in site.node.inputs[:2])
+    return weights and (data or site.node.op in ("MatMul", "Gemm"))
+
+
+def _way_to_quantising(view: View, node: Node) -> list[Node] | None:
+    """The activations between a node and the QuantizeLinear that takes its result; None if none does."""
+    readers = [reader for reader in view.readers.get(node.outputs[0], []) if reader.op not in SHAPE_READERS]
+    if readers and all(reader.proto.op_type == "QuantizeLinear" for reader in readers):
+        return []
+    if len(readers) == 1 and readers[0].op in ("Relu", "Clip"):
+        rest = _way_to_quantising(view, readers[0])
+        return None if rest is None else [readers[0], *rest]
+    return None
+
+
+HAZARD = Hazard(Rule.QUANTISED, find, precedence=5, exact_weights=True)
