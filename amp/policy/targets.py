@@ -26,6 +26,7 @@ _KEYS = {
     "source": str,
     "store_weights": bool,
     "builder": str,
+    "caches_in_place": bool,
     **dict.fromkeys(("arithmetic", "inside", "fusion", "releases", "kernels"), dict),
 }
 _ARITHMETIC = {"accumulate": str, "terms_at_once": int, "fp32_sums": bool, "flush_subnormals": bool, "tf32": bool}
@@ -103,6 +104,8 @@ class Target:
     """By dtype and op, the first onnxruntime that runs it as amp expects."""
     builder: str | None = None
     """The runtime that can be asked, with no accelerator, what it makes of a model for this target."""
+    caches_in_place: bool = False
+    """Whether its attention kernels may write a new cache over the old one."""
 
     def computes_in(self, dtype: str) -> bool:
         return self.kernels is None or bool(self.kernels.get(dtype))
@@ -150,6 +153,7 @@ def load_target(name_or_path: PathLike) -> Target:
         kernels=by_dtype("kernels", _opsets) if "kernels" in table else None,
         fusion=fusion,
         releases=by_dtype("releases", _release),
+        caches_in_place=table.get("caches_in_place", False),
         builder=choose("builder", table["builder"], _BUILDERS, str(path)) if "builder" in table else None,
     )
 

@@ -18,12 +18,15 @@ from amp.model.builder import Builder, Names, attribute, set_attribute
 from amp.model.formats import FLOAT
 from amp.model.model import Model
 from amp.plan.plan import Plan
+from amp.rewrite.caches import declare_longer_caches
 from amp.rewrite.naming import Naming
 from amp.rewrite.sums import widen_sums
 
 
 def apply_plan(sites: Sites, plan: Plan) -> Model:
-    return _Rewriter(sites, plan).run()
+    model = _Rewriter(sites, plan).run()
+    declare_longer_caches(model)
+    return model
 
 
 def _fusion_inputs(view: View, plan: Plan) -> set[str]:
