@@ -20,7 +20,7 @@ from amp.model.model import Model
 from amp.plan.plan import Plan
 from amp.rewrite.caches import declare_longer_caches
 from amp.rewrite.naming import Naming
-from amp.rewrite.sums import widen_sums
+from amp.rewrite.sums import Widener
 
 
 def apply_plan(sites: Sites, plan: Plan) -> Model:
@@ -51,6 +51,7 @@ class _Rewriter:
                 if shift and name in self._view.constants:
                     self._shifts.setdefault(name, {})[shift] = None
         self._scaled: dict[tuple[str, int], str] = {}
+        self._widener = Widener(self._view, self._fmt)
         self._guarded = _fusion_inputs(self._view, plan)
 
     def run(self) -> Model:
@@ -109,7 +110,7 @@ class _Rewriter:
         if low and not node.bodies:
             self._retype_attributes(node, new)
             if low[0].key in self._plan.fp32_sums:
-                widen_sums(self._view, node, out, self._fmt)
+                self._widener.widen(node, out)
 
     def _retype_attributes(self, node: Node, new: NodeProto) -> None:
         low_type = self._fmt.elem_type
@@ -163,7 +164,7 @@ class _Rewriter:
         new.output[0] = self._names.fresh(f"{name}_scaled_{self._fmt.name}")
         narrow = new.output[0]
         if name in self._plan.fp32_sums:
-            widen_sums(self._view, node, out, self._fmt)
+            self._widener.widen(node, out)
         wide = out.cast(narrow, FLOAT, self._names.fresh(f"{name}_scaled"))
         out.op("Mul", wide, out.constant(math.ldexp(1, shifts[2])), to_name=naming.of(name, False))
         self._other_precision(name, out)

@@ -33,6 +33,8 @@ class Load:
     weights_folder: str | None
     temporary: bool
     """Whether that folder was made for this session."""
+    extended: bool = False
+    """With `as_deployed`: stop the optimiser at ORT_ENABLE_EXTENDED, as many applications do."""
 
 
 class Reply(NamedTuple):
@@ -91,8 +93,7 @@ class Server:
         import onnxruntime
 
         self.temporary_folder = load.weights_folder if load.temporary else None
-        options = _options(load)
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options = _options(replace(load, extended=True))
         options.optimized_model_filepath = path
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         create_session(load.content, options, CPU, {})
@@ -111,6 +112,8 @@ def _options(load: Load) -> Any:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, amp needs the cores
         # It changes no result, and holds a second copy of the activations. Other providers are timed, so they keep it.
         options.enable_mem_pattern = load.provider != CPU
+        if load.extended:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     else:
         # The optimiser would fuse the roundings away.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
