@@ -152,9 +152,9 @@ def test_weights_only_does_not_advise_itself():
     assert "--dtype fp16" in advice
 
 
-def test_a_result_that_is_larger_than_the_original_says_so():
-    assert any("larger than the original" in note for note in converted(model("y = MatMul(x, w)")).report.notes)
-    assert not any("larger" in note for note in converted(mlp()).report.notes)
+def test_a_result_that_is_no_smaller_says_so():
+    assert "no smaller" in converted(model("y = MatMul(x, w)")).report.no_gain
+    assert converted(mlp()).report.no_gain is None
 
 
 def searched(errors, costs):
