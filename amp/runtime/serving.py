@@ -90,7 +90,6 @@ class Server:
 
     def optimise(self, load: Load, path: str) -> None:
         """Write the graph with onnxruntime's fusions, but without its changes of layout."""
-        import onnxruntime
 
         self.temporary_folder = load.weights_folder if load.temporary else None
         options = _options(replace(load, extended=True))
