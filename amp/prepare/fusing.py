@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from amp.graph.granted import assumptions
 from amp.prepare.choosing import Choice, Chooser
 from amp.prepare.draft import Brief, Draft, Fused
 from amp.prepare.editing import edit
@@ -53,7 +54,7 @@ def rewritten(draft: Draft, brief: Brief, choices: Sequence[Choice]) -> Draft:
     model = edit(view, brief.policy.fmt, [(node, forms[node].build) for node in view.nodes if node in forms])
 
     counts = Counter((match.kind, str(form.id)) for match, form in choices if match.kind is not Kind.SHORTCUT)
-    assumes = draft.record.assumes.union(*(form.assumes for _, form in choices))
+    assumes = draft.record.assumes.union(assumptions(view), *(form.assumes for _, form in choices))
     return replace(
         draft.after(model, replace(draft.record, assumes=assumes)),
         fused=(*draft.fused, *(Fused(kind.value, name, count) for (kind, name), count in counts.items())),

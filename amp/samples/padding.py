@@ -8,6 +8,7 @@ import numpy as np
 
 from amp.choices import Padding
 from amp.errors import InputError
+from amp.graph.masks.flags import flag_inputs
 from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
 from amp.model.formats import Array
@@ -32,7 +33,7 @@ class SequenceInputs:
         state = {pair.input for pair in find_pairs(view)}
         ranks = {value.name: len(view.shapes.get(value.name, ())) for value in view.root.graph.input}
         rows = [name for name, rank in ranks.items() if rank == 2 and name not in view.defaults]
-        masks = [name for name in rows if "attention_mask" in name or name == "mask"]
+        masks = [name for name in rows if name in flag_inputs(view) or "attention_mask" in name or name == "mask"]
         positions = [name for name in rows if "position" in name and name not in masks]
         caches = [name for name in ranks if name in state and ranks[name] == 4 and "encoder" not in name]
         known = {*masks, *positions, *state, *view.defaults}

@@ -11,7 +11,10 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from amp.errors import one_line
+from amp.errors import InputError, one_line
+from amp.graph.work.costs import Measures
+from amp.measure.calibrate import calibrate
+from amp.runtime.insides.opening import replaces_kernels
 from amp.graph.assumptions import Assumption
 from amp.graph.view import View
 from amp.pipeline.stages.probing import Probes
@@ -39,6 +42,28 @@ class Trial(NamedTuple):
 class FusionCheck:
     def __init__(self, original: View, reference: Reference, probes: Probes) -> None:
         self._original, self._reference, self._probes = original, reference, probes
+
+    def calibrated_if_exact(self, draft: Draft) -> tuple[Draft, Measures] | None:
+        """Calibration runs the prepared model anyway, so it can spare the check a run. None: `checked` must decide."""
+        if replaces_kernels(draft.view):
+            return None
+        reference, bench = self._reference, self._reference.bench
+        card, scores, trials = reference.scorecard(_TOLERANCE, ignoring_metric=True), [], []
+        try:
+            measures = calibrate(
+                draft.view,
+                reference.samples,
+                bench.cpu,
+                bench.progress,
+                draft.record.loss_scaling,
+                inside=bench.target.arithmetic.inside,
+                on_outputs=lambda index, outputs: scores.append(card.add(index, outputs)),
+                afterwards=lambda runner: trials.append(self._probed(draft, runner)),
+            )
+        except InputError:
+            return None
+        is_exact = all(score <= _SHARE for score in scores) and not trials[0].fault
+        return (trials[0].draft, measures) if is_exact else None
 
     def checked(self, draft: Draft, brief: Brief) -> Draft:
         """The draft, or one without the rewrites that change the results."""

@@ -25,17 +25,14 @@ def prepared(
     original: View, brief: Brief, samples: Samples | None, reference: Reference | None, bench: Bench
 ) -> tuple[Draft, Measures]:
     """Fuse, check the fusions, calibrate, and scale the residual streams that turn out too large."""
-    draft, measures = prepare(original, brief), None
+    sequence, measures = original.once(SequenceInputs.find), None
     if samples and samples.origin is not Origin.MADE_UP:
-        original.once(SequenceInputs.find).check(samples, brief.preparing.padding)
-    while samples and (contradicted := _contradicted(draft.record.assumes, samples) - brief.refuted):
-        brief = replace(brief, refuted=brief.refuted | contradicted)
-        draft = prepare(original, brief)
+        sequence.check(samples, brief.preparing.padding)
+    original, brief, draft = _without_contradictions(original, brief, samples)
     if draft.rewrites and samples:
         reference = reference or Reference(original, samples, bench)
-        probes = Probes(reference, _by_name(original), original.once(SequenceInputs.find), brief.preparing.padding)
-        check = FusionCheck(original, reference, probes)
-        draft = check.checked(draft, brief)
+        check = FusionCheck(original, reference, Probes(reference, draft.record.assumes, sequence, brief.preparing.padding))
+        draft, measures = check.calibrated_if_exact(draft) or (check.checked(draft, brief), None)
     elif draft.rewrites and not brief.recorded:
         draft = draft.noting("the fusions were not checked against the original, since there are no samples")
     if brief.policy.level is Level.WEIGHTS or not samples:
@@ -53,17 +50,16 @@ def prepared(
     return draft, calibrate(draft.view, samples, bench.cpu, bench.progress, inside=inside)
 
 
-def _by_name(original: View) -> list[Assumption]:
-    """What the symbolic shapes and the mask logic take for granted."""
-    axes: dict[str, list[tuple[str, int]]] = {}
-    for value in original.root.graph.input:
-        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            if dim.dim_param:
-                axes.setdefault(dim.dim_param, []).append((value.name, axis))
-    found = [Assumption(Assumed.FLAGS, (name,)) for name in original.once(SequenceInputs.find).masks]
-    return found + [
-        Assumption(Assumed.SAME_SIZE, tuple(n for n, _ in a), tuple(n for _, n in a)) for a in axes.values()
-    ]
+def _without_contradictions(original: View, brief: Brief, samples: Samples | None) -> tuple[View, Brief, Draft]:
+    """The first draft that assumes nothing against the samples. Without one assumption, it may make another."""
+    while True:
+        if brief.refuted != original.model.refuted:
+            original = View(replace(original.model, refuted=brief.refuted))
+        draft = prepare(original, brief)
+        contradicted = _contradicted(draft.record.assumes, samples) - brief.refuted if samples else None
+        if not contradicted:
+            return original, brief, draft
+        brief = replace(brief, refuted=brief.refuted | contradicted)
 
 
 def _contradicted(assumptions: Iterable[Assumption], samples: Samples) -> frozenset[Assumption]:

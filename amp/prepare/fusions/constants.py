@@ -26,7 +26,11 @@ _SMALL = 16  # elements by which a fold may grow the file
 
 
 def find(view: View, same: Mapping[str, str], kept: Collection[str]) -> Iterator[Match]:
-    if any(node.op in EVALUATED and all(name in view.constants for name in node.inputs) for node in view.nodes):
+    def may_fold(node: Node) -> bool:
+        """A size that is the same for every input, such as that of a head, is a constant too."""
+        return node.op == "Shape" or (node.op in EVALUATED and all(name in view.constants for name in node.inputs))
+
+    if any(map(may_fold, view.nodes)):
         yield from _Folder(view, same, kept).matches()
 
 

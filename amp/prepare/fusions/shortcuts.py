@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
 
+import numpy as np
+
 from amp.graph.nodes import Node
 from amp.graph.ops import NORMS, RANDOM
 from amp.graph.ops.moves import slices
@@ -59,6 +61,9 @@ def _passed_on(view: View, node: Node) -> str | None:
     known, source = symbolic(view), next(iter(node.inputs), "")
     if node.op == "Identity" or (node.op in ("Concat", "Dropout") and len(node.inputs) == 1):
         return source if view.model.opset >= 7 else None
+    if node.op == "Dropout":
+        is_training = view.small_constant(node.inputs[2]) if any(node.inputs[2:]) else np.array(False)
+        return source if is_training is not None and not is_training.any() else None
     if node.op == "Cast":
         return source if source in view.types and view.types[source] == view.types.get(node.outputs[0]) else None
     if node.op in _NEUTRAL and scalar(view, node.inputs[1]) != _NEUTRAL[node.op]:
