@@ -73,10 +73,8 @@ def statements(assumptions: Iterable[Assumption], padding: Padding) -> tuple[str
         return list(dict.fromkeys(repr(name) for assumption in of(kind) for name in assumption.inputs))
 
     lines = [_OF_PADDING[padding]] if padding in _OF_PADDING else []
-    lines += _same_sizes(of(Assumed.SAME_SIZE))
-    for assumption in of(Assumed.SUM_OF_SIZES):
-        total, *parts = (f"axis {a} of {name!r}" for name, a in zip(assumption.inputs, assumption.axes, strict=True))
-        lines.append(f"{total} is as long as {_listed(parts)} together")
+    if sizes := [*_same_sizes(of(Assumed.SAME_SIZE)), *map(_sum_of_sizes, of(Assumed.SUM_OF_SIZES))]:
+        lines.append("; ".join(sizes))
     if of(Assumed.FLAGS):
         lines.append(f"only 0 and 1 in {_listed(inputs(Assumed.FLAGS))}")
     if of(Assumed.NO_NEGATIVE_IDS):
@@ -92,7 +90,7 @@ def statements(assumptions: Iterable[Assumption], padding: Padding) -> tuple[str
 
 
 def _same_sizes(assumptions: Iterable[Assumption]) -> Iterator[str]:
-    """One line for each set of inputs, with all the axes on which they agree."""
+    """One phrase for each set of inputs, with all the axes on which they agree."""
     tied: nx.Graph[tuple[str, int]] = nx.Graph()
     for assumption in assumptions:
         nx.add_path(tied, zip(assumption.inputs, assumption.axes, strict=True))
@@ -104,6 +102,11 @@ def _same_sizes(assumptions: Iterable[Assumption]) -> Iterator[str]:
             yield f"one size for {_listed([f'axis {axis} of {name!r}' for name, axis in group])}"
     for names, axes in axes_by_inputs.items():
         yield f"one size for {_listed(list(names))} on {'axes' if axes[1:] else 'axis'} {_listed(sorted(axes))}"
+
+
+def _sum_of_sizes(assumption: Assumption) -> str:
+    total, *parts = (f"axis {axis} of {name!r}" for name, axis in zip(assumption.inputs, assumption.axes, strict=True))
+    return f"{total} is as long as {_listed(parts)} together"
 
 
 def _listed(words: list[str]) -> str:

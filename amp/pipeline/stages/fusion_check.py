@@ -12,16 +12,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from amp.errors import InputError, one_line
-from amp.graph.work.costs import Measures
-from amp.measure.calibrate import calibrate
-from amp.runtime.insides.opening import replaces_kernels
 from amp.graph.assumptions import Assumption
 from amp.graph.view import View
+from amp.graph.work.costs import Measures
+from amp.measure.calibrate import calibrate
 from amp.pipeline.stages.probing import Probes
 from amp.policy.targets import Arithmetic
 from amp.prepare.draft import Brief, Draft
 from amp.prepare.passes import prepare
 from amp.prepare.record import FormId, Rewrite
+from amp.runtime.insides.opening import replaces_kernels
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import RunError
 from amp.verification.reference import Reference

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from amp.choices import Level, Origin
-from amp.graph.assumptions import Assumed, Assumption
+from amp.graph.assumptions import Assumption
 from amp.graph.view import View
 from amp.graph.work.costs import Measures
 from amp.measure.calibrate import calibrate
@@ -31,7 +31,9 @@ def prepared(
     original, brief, draft = _without_contradictions(original, brief, samples)
     if draft.rewrites and samples:
         reference = reference or Reference(original, samples, bench)
-        check = FusionCheck(original, reference, Probes(reference, draft.record.assumes, sequence, brief.preparing.padding))
+        check = FusionCheck(
+            original, reference, Probes(reference, draft.record.assumes, sequence, brief.preparing.padding)
+        )
         draft, measures = check.calibrated_if_exact(draft) or (check.checked(draft, brief), None)
     elif draft.rewrites and not brief.recorded:
         draft = draft.noting("the fusions were not checked against the original, since there are no samples")
