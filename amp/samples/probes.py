@@ -16,7 +16,7 @@ from amp.graph.assumptions import Assumption
 from amp.graph.view import View
 from amp.model.formats import Array
 from amp.samples.padding import SequenceInputs
-from amp.samples.resizing import Group, Resizer, size_of
+from amp.samples.resizing import Axis, Group, Resizer, size_of
 from amp.samples.samples import Samples
 from amp.samples.spool import Values
 
@@ -24,7 +24,7 @@ Offer = Callable[[str, Values], bool]
 """Takes a probe's description and its inputs, and says whether the original accepts them."""
 
 _MOST_STARTS, _MOST_GROUPS = 2, 12
-_LONG = 130  # tokens: past the windows and blocks of 64 and 128
+_LONG = (130, 66, 34)  # tokens: past a window or a block of 128, or as far as the model goes
 _LARGEST_STRIDE = 32  # by which convolutional nets divide a picture
 
 
@@ -40,14 +40,16 @@ class Prober:
         """Offers each probe once. Which follow depends on which the original has accepted."""
         for sample in _starts(samples):
             self._tried[_fingerprint(sample)] = True
-            small = self._with_other_sizes(sample)
+            moved: set[Axis] = set()
+            small = self._with_other_sizes(sample, moved)
             single = self._with_a_batch_of_one(small)
             # Under --padding none, only a batch of 1 may bring several tokens on top of a cache.
             base = single if self._sequence.contradiction(small, self._padding) else small
-            self._each_axis(small)
-            if base is not small:
-                self._each_axis(base)
-            for label, feeds in (*self._other_masks(base), *self._other_integers(base)):
+            for feeds in (base, *self._steps(small, moved)):
+                self._each_axis(feeds)
+                for label, masked in self._other_masks(feeds):
+                    self._accepts(label, masked)
+            for label, feeds in self._other_integers(base):
                 self._accepts(label, feeds)
             self._long(single)
 
@@ -66,9 +68,8 @@ class Prober:
         label = f"a probe with {size} along axis {group[0].number} of {group[0].input!r}"
         return made if self._accepts(label, made) else None
 
-    def _with_other_sizes(self, feeds: Values) -> Values:
-        """Small sizes that all differ, so that no two axes can be mistaken for each other."""
-        moved: set[object] = set()
+    def _with_other_sizes(self, feeds: Values, moved: set[Axis]) -> Values:
+        """Small sizes that all differ, so that no two axes can be mistaken for each other. `moved` gains the axes."""
         for grouping in (self._resizer.by_name, self._resizer.by_size):
             for group in grouping(feeds)[:_MOST_GROUPS]:
                 if not moved.isdisjoint(group):
@@ -81,6 +82,13 @@ class Prober:
                         break
         return feeds
 
+    def _steps(self, feeds: Values, moved: set[Axis]) -> Iterator[Values]:
+        """One token on top of a cache. Some models take a cache only then, so it may have had to stay empty so far."""
+        if self._sequence.caches and self._sequence.tokens:
+            for group in self._resizer.by_size(feeds):
+                if Axis(self._sequence.tokens[0], 1) in group and (step := self._resize(feeds, group, 1)):
+                    yield self._with_other_sizes(step, {*moved, *group})
+
     def _with_a_batch_of_one(self, feeds: Values) -> Values:
         batches = [group for group in self._resizer.by_size(feeds) if group[0].number == 0]
         made = self._resizer.resized(feeds, dict.fromkeys(batches, 1))
@@ -88,8 +96,10 @@ class Prober:
 
     def _each_axis(self, feeds: Values) -> None:
         """An axis of 1 is broadcast, which a fused op may not do, and one of 0 is empty."""
+        # onnxruntime joins an empty cache to a tensor of any batch, which ONNX does not allow.
+        has_empty = any(isinstance(value, np.ndarray) and not value.size for value in feeds.values())
         for group in self._resizer.apart(feeds)[:_MOST_GROUPS]:
-            for size in (1, size_of(feeds, group) + 1):
+            for size in () if has_empty and group[0].number == 0 else (1, size_of(feeds, group) + 1):
                 self._resize(feeds, group, size)
         for group in self._resizer.by_size(feeds)[:_MOST_GROUPS]:
             for size in (1, 0):
@@ -123,11 +133,12 @@ class Prober:
                         yield f"a probe with {words} in {name!r}", feeds | {name: pattern.astype(value.dtype)}
 
     def _long(self, feeds: Values) -> None:
-        """One long sequence. Of a cache or a picture, no axis counts as one."""
+        """One long sequence. No axis of a cache or of a picture counts as one."""
         for group in self._resizer.by_size(feeds)[:_MOST_GROUPS]:
             is_sequence = all(axis.number == 1 and feeds[axis.input].ndim <= 3 for axis in group)
-            if is_sequence and size_of(feeds, group) < _LONG:
-                self._resize(feeds, group, _LONG)
+            for length in _LONG if is_sequence else ():
+                if length <= size_of(feeds, group) or self._resize(feeds, group, length):
+                    break
 
 
 def _starts(samples: Samples) -> list[Values]:

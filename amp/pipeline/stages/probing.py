@@ -46,6 +46,7 @@ class Probes:
                 except RunError:
                     _log.debug("the original refuses %s", label)
                     return False
+                _log.debug("the original takes %s", label)
                 self.labels.append(label)
                 self._feeds.append(feeds)
                 self._expected.append(outputs)
