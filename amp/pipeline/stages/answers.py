@@ -47,7 +47,7 @@ def _failed(report: Report, found: Verification, fault: str) -> Report:
 
 
 def _with_engine(report: Report, found: Verification, engine: Engine) -> Report:
-    report = replace(report, notes=(*report.notes, engine.describe()))
+    report = replace(report, engine=engine)
     if not engine.is_native:
         note = f"this processor only emulates {report.dtype}, so times and layers here say nothing of one that has it"
         report = replace(report, notes=(*report.notes, note))
