@@ -295,5 +295,5 @@ def test_attention_is_still_found_after_the_opset_was_raised_past_12():
     body = "t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) a = Softmax<axis = 3>(s) y = MatMul(a, k)"
     graph = model(body, "(float[batch,2,length,8] q, float[batch,2,keys,8] k) => (float[batch,2,length,8] y)", 11)
     draft = prepared(graph, opset=23)
-    assert ops(draft.view.model.proto) == ["Attention"]
+    assert forms(draft) == ["Attention"]
     assert_same_results(graph, draft, feeds(graph, 2, 5))
