@@ -18,13 +18,14 @@ from amp.model.formats import FORMATS
 from amp.policy.tables import check_keys, check_strings, choose
 
 NEWEST_SM = 999
+FP32_SCORES, UNSCALED_SCORES = "fp32", "16-bit, unscaled"
 _KEYS = {
     **dict.fromkeys(("name", "when", "when_biased", "scores"), str),
     **dict.fromkeys(("ops", "dtypes", "refuses", "head_sizes"), list),
     **dict.fromkeys(("from_sm", "to_sm", "head_multiple", "largest_head"), int),
     **dict.fromkeys(("fused", "sums_in_fp16", "ignores_scale"), bool),
 }
-_SCORES = ("fp32", "16-bit", "16-bit, unscaled")
+_SCORES = (FP32_SCORES, "16-bit", UNSCALED_SCORES)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class AttentionKernel:
     when_biased: str = ""
     """The same, for an op that has a bias."""
     fused: bool = True
-    scores: str = "fp32"
+    scores: str = FP32_SCORES
     """How it holds the product of queries and keys."""
     sums_in_fp16: bool = False
     ignores_scale: bool = False
@@ -120,6 +121,6 @@ def _read_kernel(table: Mapping[str, Any], where: str, spelt: Callable[[str], st
         "dtypes": words("dtypes", list(FORMATS)) or tuple(FORMATS),
         "refuses": frozenset(map(Trait, words("refuses", [trait.value for trait in Trait]))),
         "head_sizes": tuple(sizes),
-        "scores": choose("scores", table.get("scores", "fp32"), _SCORES, where),
+        "scores": choose("scores", table.get("scores", FP32_SCORES), _SCORES, where),
     }
     return AttentionKernel(**{**table, **checked})

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from onnx import NodeProto
 
-from amp.graph.patterns.fused_attention import FusedAttention, KeyMask
+from amp.graph.patterns.fused_attention import FusedAttention, KeyMask, read_call
 from amp.model.builder import Builder
 from amp.model.formats import ENDLESS, FLOAT
+from amp.policy.dispatch import FP32_SCORES, UNSCALED_SCORES, reachable
 from amp.policy.targets import Inside
 from amp.runtime.insides.kernel import Kernel
 
 _LOWEST = -3.4028234663852886e38
 
 
-def write_attention(kernel: Kernel, node: NodeProto, attention: FusedAttention, inside: Inside | None = None) -> None:
+class _Losses(NamedTuple):
+    """Where the kernel loses digits. The defaults are the op's definition."""
+
+    stores_scores: bool = True
+    stores_unscaled: bool = False
+    sums_in_fp16: bool = False
+
+
+def write_attention(kernel: Kernel, node: NodeProto, attention: FusedAttention, inside: Inside) -> None:
     """All tensors in between are [batch, heads, length, size], whichever way the op gets them."""
     out = kernel.out
     query, key, value = _operands(kernel, attention)
@@ -23,12 +34,24 @@ def write_attention(kernel: Kernel, node: NodeProto, attention: FusedAttention, 
     if attention.heads is None or attention.heads != attention.key_heads:
         key, value = (_for_each_head(out, name, query) for name in (key, value))
 
-    scores = _scores(kernel, attention, query, key)
+    losses = _losses(kernel, node, inside)
+    scores = _scores(kernel, attention, losses, query, key)
     weights = kernel.store(_weights(out, attention, scores, past_length))
-    _join_heads(out, kernel.matmul(weights, value), attention.operands[0], node.output[0])
+    mixed = kernel.matmul(weights, value, sums_in_fp16=losses.sums_in_fp16)
+    _join_heads(out, mixed, attention.operands[0], node.output[0])
     if attention.gives_scores:
         beside = out.keep(node)
         beside.output[:3] = [name and out.names.fresh("amp_unused") for name in node.output[:3]]
+
+
+def _losses(kernel: Kernel, node: NodeProto, inside: Inside) -> _Losses:
+    """The worst of the kernels that the op may get, on any card and any input."""
+    call = read_call(kernel.view, node) if inside.attention else None
+    kernels = reachable(inside.attention, call, kernel.fmt.name) if call else set()
+    if not kernels:
+        return _Losses()
+    ways = {each.scores for each in kernels}
+    return _Losses(ways != {FP32_SCORES}, UNSCALED_SCORES in ways, any(each.sums_in_fp16 for each in kernels))
 
 
 def _operands(kernel: Kernel, attention: FusedAttention) -> list[str]:
@@ -113,20 +136,27 @@ def _for_each_head(out: Builder, grouped: str, query: str) -> str:
     return out.op("Gather", grouped, out.op("Div", out.positions(out.reshape(heads, [])), group), axis=1)
 
 
-def _scores(kernel: Kernel, attention: FusedAttention, query: str, key: str) -> str:
+def _scores(kernel: Kernel, attention: FusedAttention, losses: _Losses, query: str, key: str) -> str:
     out = kernel.out
-    if attention.scale is None:
-        query = out.op("Div", query, out.op("Sqrt", out.cast(_size(out, query, 3), FLOAT)))
-    else:
-        query = out.op("Mul", query, out.constant(attention.scale))
-    scores = kernel.hold(kernel.matmul(query, out.op("Transpose", key, perm=[0, 1, 3, 2])))
+
+    def scaled(name: str) -> str:
+        if attention.scale is None:
+            return out.op("Div", name, out.op("Sqrt", out.cast(_size(out, query, 3), FLOAT)))
+        return out.op("Mul", name, out.constant(attention.scale))
+
+    turned = out.op("Transpose", key, perm=[0, 1, 3, 2])
+    scores = kernel.matmul(query, turned, sums_in_fp16=losses.sums_in_fp16)
+    scores = scaled(kernel.hold(scores) if losses.stores_unscaled else scores)
+    if losses.stores_scores:
+        scores = kernel.hold(scores)
     if attention.softcap:
         cap = out.constant(attention.softcap)
         scores = out.op("Mul", out.op("Tanh", out.op("Div", scores, cap)), cap)
     if not attention.score_bias:
         return scores
+    biased = out.op("Add", scores, _as_long_as(out, attention, attention.score_bias, scores))
     # The sum is not watched: a mask in it may be large, so the overflow hazard works it out from its parts.
-    return kernel.store(out.op("Add", scores, _as_long_as(out, attention, attention.score_bias, scores)))
+    return kernel.store(biased) if losses.stores_scores else biased
 
 
 def _as_long_as(out: Builder, attention: FusedAttention, mask: str, scores: str) -> str:

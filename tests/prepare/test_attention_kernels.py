@@ -1,0 +1,112 @@
+"""The kernel that an attention op gets on CUDA: what the report says of it, and what the twin makes of it."""
+
+import numpy as np
+import pytest
+from graphs import converted, error, low_ops, model, reasons
+from transformers_in_text import attention, feeds
+
+import amp
+from amp.policy.targets import load_target, shipped_targets
+
+MULTI_HEAD = "com.microsoft.MultiHeadAttention"
+
+
+@pytest.mark.parametrize(
+    ("mask", "shape", "options", "line"),
+    [
+        (
+            "padding, by arithmetic",
+            {},
+            {},
+            "1 com.microsoft.Attention with a bias: on SM 75 to 89, memory-efficient if the tokens are a multiple "
+            "of 8, otherwise unfused; from SM 90, cuDNN",
+        ),
+        (
+            "padding, by arithmetic",
+            {},
+            {"padding": "right"},
+            "1 com.microsoft.Attention with lengths: on SM 75 to 89, TensorRT's above 384 tokens, "
+            "otherwise unfused; from SM 90, cuDNN",
+        ),
+        (
+            "causal and padding",
+            {"kv_heads": 2, "past": True},
+            {},
+            "1 Attention with a bias: from SM 75, memory-efficient if the keys are a multiple of 4, otherwise unfused",
+        ),
+        (
+            "a window and padding",
+            {"kv_heads": 2, "past": True},
+            {"padding": "none"},
+            "1 com.microsoft.GroupQueryAttention: on SM 75 to 79, memory-efficient; from SM 80, flash",
+        ),
+    ],
+    ids=["bias", "lengths", "grouped", "unpadded"],
+)
+def test_the_report_names_the_kernel_on_each_card(mask, shape, options, line):
+    assert converted(attention(mask, **shape), target="cuda", verify=False, **options).report.kernels == (line,)
+
+
+def test_a_target_without_rules_names_no_kernel():
+    assert converted(attention(), opset=23, verify=False).report.kernels == ()
+
+
+def test_no_form_can_reach_the_kernel_that_ignores_the_scale():
+    graph = attention(cross=True)
+    root = next(tensor for tensor in graph.graph.initializer if tensor.name == "root")
+    assert low_ops(converted(graph, target="cuda", verify=False).model).count(MULTI_HEAD) == 1
+    root.raw_data = np.float32(2).tobytes()
+    result = converted(graph, target="cuda", data=[feeds(graph, 2, 5)])
+    assert [op for op in low_ops(result.model) if "Attention" in op] == ["Attention"]
+
+
+def large_scores(node, opset=17):
+    """The product of queries and keys is 82,944, and 10,368 after its scale."""
+    inputs = "float[1,8,64] q, float[1,8,64] k, float[1,8,64] v, int32[1,8] mask"
+    random = np.random.default_rng(0)
+    sample = {"q": np.full((1, 8, 64), 36, np.float32), "v": random.standard_normal((1, 8, 64), np.float32)}
+    sample |= {"k": sample["q"], "mask": np.ones((1, 8), np.int32)}
+    return model(node, f"({inputs}) => (float[1,8,64] y)", opset), sample
+
+
+@pytest.mark.parametrize(
+    ("node", "overflows"),
+    [
+        (f'y = {MULTI_HEAD}<num_heads = 1>(q, k, v, "", mask)', True),
+        (f"y = {MULTI_HEAD}<num_heads = 1>(q, k, v)", True),
+        (f"y = {MULTI_HEAD}<num_heads = 1, unidirectional = 1>(q, k, v)", False),
+        ("y = Attention<q_num_heads = 1, kv_num_heads = 1>(q, k, v)", False),
+    ],
+    ids=["unfused", "TensorRT's", "flash", "standard"],
+)
+def test_scores_before_their_scale_count_only_where_a_kernel_stores_them(node, overflows):
+    graph, sample = large_scores(node, 23)
+    result = converted(graph, target="cuda", data=[sample], level="aggressive")
+    assert result.report.verdict == "passed"
+    assert ("inside it reaches 8.3e4" in reasons(result).get("y", "")) == overflows
+
+
+def test_the_twin_sums_in_fp16_where_an_older_card_does():
+    random = np.random.default_rng(0)
+    sample = {name: 2 * random.standard_normal((1, 64, 64), np.float32) for name in "qkv"}
+    io = "(float[1,64,64] q, float[1,64,64] k, float[1,64,64] v) => (float[1,64,64] y)"
+    nodes = (f"y = {MULTI_HEAD}<num_heads = 1>(q, k, v)", "y = Attention<q_num_heads = 1, kv_num_heads = 1>(q, k, v)")
+    in_fp16, in_fp32 = (
+        error(converted(model(node, io, 23), target="cuda", data=[sample], level="aggressive").report) for node in nodes
+    )
+    assert in_fp16 > 1.3 * in_fp32
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('refuses = ["integer mask", "cache"]', 'refuses = ["mask"]', "unknown word in refuses 'mask'"),
+        ("head_multiple = 8", "head_multiple = 0", "must be positive"),
+        ('scores = "16-bit"', 'scores = "half"', "unknown scores 'half'"),
+        ('name = "cuDNN"', "", "a table with a name and ops"),
+    ],
+)
+def test_a_faulty_rule_is_named(tmp_path, old, new, cause):
+    (tmp_path / "own.toml").write_text(shipped_targets()["cuda"].read_text().replace(old, new, 1))
+    with pytest.raises(amp.InputError, match=cause):
+        load_target(tmp_path / "own.toml")
