@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
-from amp.choices import Origin
+from amp.choices import Origin, Padding
 from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
 from amp.pipeline.request import Request
@@ -13,9 +14,12 @@ from amp.verification.reference import Reference
 
 
 class References:
-    def __init__(self, original: View, request: Request) -> None:
+    def __init__(self, original: View, request: Request, padding: Padding | None = None) -> None:
+        """`padding` is what a finished model states about its inputs."""
         settings, model = request.settings, original.model
-        self._original, self._verify, self.bench = original, settings.converting.verify, request.bench
+        stated = request.saved.plan.preparation.padding if request.saved else settings.preparing.padding
+        self._original, self._verify = original, settings.converting.verify
+        self.bench = replace(request.bench, padding=padding or stated)
         self.bench.criteria.check_names([value.name for value in original.root.graph.output])
         self.state = find_pairs(original, settings.judging.state)
         self._tunes = settings.converting.tune and not settings.converting.plan

@@ -23,9 +23,9 @@ def verify(original: ModelSource, converted: ModelSource, request: Request) -> R
     check_destinations(request.settings, [before.model, after.model])
     max_shapes = dict(request.settings.judging.max_shape)
     check_max_shapes(before, max_shapes)
-    reference = References(before, request).for_verdict
-    assert reference is not None
     fmt, stamp = low_format(after, before) or FP16, read_stamp(after.model)
+    reference = References(before, request, stamp.preparation.padding if stamp else None).for_verdict
+    assert reference is not None
     verifier = Verifier(reference, after, fmt, stamp.preparation.loss_scaling if stamp else None)
     outcome = verifier.conclude(verifier.run(), trace=request.wants_trace)
     outcome = sized_verification(outcome, after, reference, max_shapes)

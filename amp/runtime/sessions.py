@@ -35,6 +35,8 @@ class Runtime:
     custom_ops: tuple[Path, ...] = ()
     pace: Pace = field(default_factory=Pace, compare=False)
     """Sessions of the original fill it in, and all others take their time limits from it."""
+    extended: bool = False
+    """Whether the optimiser of a deployed model stops at ORT_ENABLE_EXTENDED."""
 
 
 class Session:
@@ -127,6 +129,7 @@ def open_session(
             as_deployed=as_deployed,
             weights_folder=str(folder.absolute()) if folder else None,
             temporary=temporary,
+            extended=runtime.extended,
         )
         session = Session(model, load, runtime, original=original)
         stack.callback(session.close)  # before its files go

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from amp.graph.ops import MOVES, SHAPE_READERS
+from amp.graph.patterns.cache_buffers import caches_in_one_buffer
 from amp.graph.patterns.state import Pair
+from amp.graph.schemas import known_ops
 from amp.graph.types import Type
 from amp.graph.view import View
+from amp.graph.work.census import precision_of
+from amp.model import walk
 from amp.model.checker import new_fault
-from amp.model.formats import FLOAT_TYPES
+from amp.model.formats import BF16, FLOAT_TYPES, LOW_TYPES
+from amp.policy.targets import Target
 from amp.samples.samples import required_inputs
+
+_NEED_NO_KERNEL = ("Cast", "Constant")
 
 
 def validity_faults(original: View, converted: View) -> tuple[str, ...]:
@@ -18,6 +26,36 @@ def validity_faults(original: View, converted: View) -> tuple[str, ...]:
     if len(converted.conflicts) > len(original.conflicts):
         return (f"the converted model is invalid: {converted.conflicts[0]}",)
     return ()
+
+
+def target_faults(converted: View, target: Target) -> tuple[str, ...]:
+    """What the target cannot run."""
+    lacking = _without_kernel(converted, target)
+    faults = [f"{target.name} cannot run {', '.join(sorted(lacking))}"] if lacking else []
+    graphs = walk.graphs(converted.model.proto.graph) if target.caches_in_place else ()
+    if shared := [new for graph in graphs for _, new in caches_in_one_buffer(graph)]:
+        faults.append(
+            f"{target.name} would write the cache {shared[0]!r} over the shorter one before it, and throw; "
+            "declare its shape, or make both of them 16-bit inputs and outputs"
+        )
+    return tuple(faults)
+
+
+def _without_kernel(converted: View, target: Target) -> set[str]:
+    """onnxruntime gives the CPU what a provider lacks, but in bf16 the CPU can only move data."""
+    if target.kernels is None:
+        return set()
+    opsets, listed = walk.opsets(converted.model.proto), {op for ops in target.kernels.values() for op in ops}
+    stands_alone, lacking = target.builder not in (None, "onnxruntime"), set()
+    for node in converted.nodes:
+        if node.op in _NEED_NO_KERNEL or node.op in SHAPE_READERS or node.bodies or node.op not in known_ops():
+            continue
+        fmt, opset = LOW_TYPES.get(precision_of(converted, node) or 0), opsets.get(node.op.rpartition(".")[0], 1)
+        if stands_alone and node.op not in listed:
+            lacking.add(node.op)
+        elif fmt is BF16 and not target.has_kernel(node.op, fmt.name, opset) and (stands_alone or node.op not in MOVES):
+            lacking.add(f"{node.op} in {fmt.name}")
+    return lacking
 
 
 def interface_faults(before: View, after: View, new_inputs: Collection[str]) -> tuple[str, ...]:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from amp.choices import Origin, OutputKind
+from amp.choices import Origin, OutputKind, Padding
 from amp.errors import AmpError, InputError, one_line
 from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
+from amp.model.formats import FP16, LOW_TYPES
 from amp.policy.targets import Arithmetic, Target
 from amp.runtime.explaining import SampleError, explained
+from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
-from amp.runtime.sessions import CPU, Runtime
+from amp.runtime.sessions import CPU, RunError, Runtime
 from amp.samples import made_up
 from amp.samples.axes import CannotMakeUp
 from amp.samples.samples import Samples, fit_sample
@@ -32,6 +35,7 @@ from amp.verification.scales import LEAST_CHANCE
 from amp.verification.scorecard import Scorecard
 
 _SAMPLES_FROM_METRIC = 32
+_ALIKE = 0.1  # of the tolerance
 
 
 @dataclass(frozen=True)
@@ -44,26 +48,46 @@ class Bench:
     on_provider: bool
     """Whether `runtime.provider` gives the verdict, in place of the twin."""
     progress: Progress
+    padding: Padding = Padding.ANY
+    """What the user states about the inputs, and so what the steps over state keep to."""
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        """The target's, without TF32: the original pays for that too, so it is no error of the conversion."""
+        return replace(self.target.arithmetic, tf32=False)
 
     @property
     def cpu(self) -> Runtime:
         return replace(self.runtime, provider=CPU, provider_options={})
 
 
-class Reference:
-    def __init__(self, view: View, samples: Samples, bench: Bench, beside: Reference | None = None) -> None:
-        """Runs the original, as its own twin, since it may have 16-bit parts already.
+class Way(Enum):
+    """How the original is run. Its twin stands in for it on the CPU, since it may have 16-bit parts already."""
 
-        `beside` holds other samples, on which the same models are judged too.
-        """
+    EXACT = auto()
+    ON_TARGET = auto()
+    """With the target's arithmetic."""
+    DEPLOYED = auto()
+    """The file itself, with the default options of onnxruntime, or of the provider."""
+
+
+class Reference:
+    def __init__(
+        self, view: View, samples: Samples, bench: Bench, beside: Reference | None = None, way: Way = Way.EXACT
+    ) -> None:
+        """Runs the original. `beside` holds other samples, on which the same models are judged too."""
         self._beside = beside
         self.view, self.samples, self.bench = view, samples, bench
         self.pairs = find_pairs(view, bench.criteria.judging.state)
-        twin = emulated(view, Arithmetic())
-        self.outputs = Expected(Guide(view, twin, bench.criteria, self.pairs))
+        if way is Way.DEPLOYED:
+            model, runtime = with_fixed_draws(view).copy(), bench.runtime
+        else:
+            model, runtime = emulated(view, Arithmetic() if way is Way.EXACT else bench.arithmetic), bench.cpu
+        self.outputs = Expected(Guide(view, model, bench.criteria, self.pairs))
         self.rollout: Rollout | None = None
         self.metric: float | None = None
-        with explained(view), open_runner(twin, bench.cpu, original=True) as runner:
+        session = open_runner(model, runtime, as_deployed=way is Way.DEPLOYED, original=way is Way.EXACT)
+        with explained(view), session as runner:
             if bench.criteria.metric:
                 self.metric = self.evaluate(runner, {}, keep_inputs=not len(samples))
                 if not (len(samples) and math.isfinite(self.metric)):
@@ -76,7 +100,7 @@ class Reference:
                 self.outputs.append(outputs)
             self.outputs.varies = not barely_differ(samples)
             if self.pairs and bench.criteria.judging.steps != 0:
-                self.rollout = Rollout(view, self.pairs, samples, self.outputs, bench.criteria)
+                self.rollout = Rollout(view, self.pairs, samples, self.outputs, bench.criteria, bench.padding)
                 self.rollout.record(runner.run, bench.progress)
 
     @classmethod
@@ -88,6 +112,27 @@ class Reference:
             except SampleError as error:
                 failures.append(error)
         raise CannotMakeUp(f"{failures[0]}; pass real inputs with --data, or other sizes with --shape")
+
+    @cached_property
+    def on_target(self) -> Reference | None:
+        """The original under the target's arithmetic, if it has 16-bit parts for which that matters."""
+        has_low = any(kind.elem in LOW_TYPES for kind in self.view.types.values())
+        return self._again(Way.ON_TARGET) if has_low else None
+
+    @cached_property
+    def deployed(self) -> Reference | None:
+        """The original as its users run it, if that gives other results than it does as written."""
+        other, card = self._again(Way.DEPLOYED), self.scorecard(FP16.tolerance, ignoring_metric=True)
+        if other is None:
+            return None
+        differs = any(card.add(index, other.outputs[index]) > _ALIKE for index in range(len(self.samples)))
+        return other if differs else None
+
+    def _again(self, way: Way) -> Reference | None:
+        try:
+            return Reference(self.view, self.samples, self.bench, self._beside, way)
+        except (InputError, RunError):  # it does not run that way, or gives NaN, and so excuses nothing
+            return None
 
     @cached_property
     def doubts(self) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from amp.choices import OutputKind
+from amp.choices import OutputKind, Padding
 from amp.errors import InputError
 from amp.graph.patterns.state import Pair, hidden_states
 from amp.graph.view import View
@@ -29,7 +29,7 @@ from amp.verification.error import arrays_in
 from amp.verification.expected import Expected
 from amp.verification.findings import OutputCheck, StateCheck, StatePair
 from amp.verification.scorecard import Scorecard
-from amp.verification.stepping import Decoder, Stepper, cache_growth, fed_back, first_sample, last_position
+from amp.verification.stepping import Decoder, Stepper, cache_growth, fed_back, first_step, last_position
 
 Run = Callable[[Values], Values]
 
@@ -54,12 +54,18 @@ class Drift:
 
 class Rollout:
     def __init__(
-        self, view: View, pairs: Sequence[Pair], samples: Samples, on_samples: Expected, criteria: Criteria
+        self,
+        view: View,
+        pairs: Sequence[Pair],
+        samples: Samples,
+        on_samples: Expected,
+        criteria: Criteria,
+        padding: Padding,
     ) -> None:
         self._view, self._pairs, self._samples, self._criteria = view, pairs, samples, criteria
         self._expected = Expected(on_samples.guide, beside=on_samples)
         self._expected.varies = on_samples.varies and len(samples) > 1  # one input, fed again and again, varies nothing
-        self._start = samples[first_sample(samples, pairs)]
+        self._padding, self._start = padding, first_step(samples, pairs, padding)
         scores = (OutputKind.LOGITS, OutputKind.PROBABILITIES)
         self._scores = [name for name, reading in on_samples.guide.readings.items() if reading.kind in scores]
         self._hidden: set[str] = set()
@@ -120,19 +126,20 @@ class Rollout:
         run: Run,
         tolerance: float,
         *,
+        up_to: int | None = None,
         glance_at: int | None = None,
         give_up_at: float = np.inf,
         on_judged: Callable[[int, Values], None] = lambda step, outputs: None,
     ) -> Drift:
-        """Run a model through the script. It ends early at a score of `give_up_at`.
+        """Run a model through the script. It ends early at the step `up_to`, or at a score of `give_up_at`.
 
         A glance, which is for ranking, ends at that step, judges a few, and goes by output error under any metric.
         """
         if self.doubt:
             return Drift(self._check((), ()), {})
-        judged = list(self._judged)
+        last = up_to or glance_at or self.steps
+        judged = [step for step in self._judged if step <= last] or list(self._judged)[:1]
         if glance_at:
-            judged = [step for step in judged if step <= glance_at] or judged[:1]
             judged = judged[:: -max(len(judged) // _GLANCES, 1)]
         floats = self._expected.floats
         bounds = self._criteria.bounds(floats, tolerance, ignoring_metric=bool(glance_at), hidden=self._hidden)
@@ -181,7 +188,7 @@ class Rollout:
     def _learn(self, feeds: Values, outputs: Values) -> None:
         self._grows = cache_growth(self._pairs, feeds, outputs) is not None
         self._decoder = Decoder.find(feeds, outputs, self._scores)
-        self._stepper = Stepper(self._samples, self._pairs, feeds, self._decoder, grows=self._grows)
+        self._stepper = Stepper(self._samples, self._pairs, feeds, self._decoder, self._padding, grows=self._grows)
         self._hidden = hidden_states(self._view, self._pairs, is_cache=self._grows)
         if self._decoder and self._grows and self._decoder.logits not in self._expected.guide.labels:
             self._windowed = self._decoder.logits

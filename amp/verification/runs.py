@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from amp.graph.view import View
 from amp.model.formats import Format
@@ -11,9 +11,13 @@ from amp.model.model import Model
 from amp.policy.loss_scaling import LossScaling
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
-from amp.runtime.sessions import RunError, Runtime
+from amp.runtime.sessions import CPU, RunError, Runtime
 from amp.verification.findings import OutputCheck
 from amp.verification.reference import Reference
+from amp.verification.rollout import Drift
+
+_FILE_STEPS = 8
+"""Enough to show a step that throws, or a wrong kernel. The twin takes the rest, for the error that builds up."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +25,18 @@ class Run:
     score: float
     """The worst result in units of what is allowed: up to 1 passes."""
     sample: int | None
-    """The sample that gave it, or None if the metric did."""
+    """The sample that gave it, or None if the metric or the steps over state did."""
     error: RunError | None = None
     loaded: bool = True
     checks: tuple[OutputCheck, ...] = ()
     metric: float | None = None
+    where: str = ""
+    """On which input the error came, such as "on 0.npz"."""
+    drift: Drift | None = None
+    extended: bool = False
+    """Whether the optimiser was at ORT_ENABLE_EXTENDED."""
+    against_deployed: bool = False
+    """Whether it was held against the original's own file, and not against its exact results."""
 
 
 @dataclass(frozen=True)
@@ -38,27 +49,45 @@ class Runs:
     stage: str
     """What to call the work in the progress display."""
 
-    def of_twin(self, view: View, only: int | None = None) -> Run:
+    def of_twin(self, view: View, only: int | None = None, *, tf32: bool = False) -> Run:
         bench = self.reference.bench
-        return self._run(emulated(view, bench.target.arithmetic), bench.cpu, only, as_deployed=False)
+        twin = emulated(view, replace(bench.arithmetic, tf32=tf32))
+        return self._run(twin, bench.cpu, only, as_deployed=False, steps=0)
 
     def of_file(self, view: View, only: int | None = None, *, as_deployed: bool = True) -> Run:
-        runtime, comparable = self.reference.bench.runtime, with_fixed_draws(view)
-        if comparable is not view.model:  # its own random ops cannot be compared, but they must run
+        """With a few steps over its state. The file is not charged with what the optimiser does to the original."""
+        runtime, model = self.reference.bench.runtime, with_fixed_draws(view)
+        if model is not view.model:  # its own random ops cannot be compared, but they must run
             untouched = self._run(view.model, runtime, only or 0, as_deployed=as_deployed)
             if untouched.error:
                 return untouched
-        return self._run(comparable, runtime, only, as_deployed=as_deployed)
+        if not as_deployed:
+            return self._run(model, runtime, only, as_deployed=False)
+        if runtime.provider == CPU and _depends_on_level(view):
+            runs = (self._deployed(model, replace(runtime, extended=extended), only) for extended in (False, True))
+            return max(runs, key=lambda run: run.score)
+        run = self._run(model, runtime, only, as_deployed=True)
+        if run.score > 1 and not run.error and self.reference.deployed:
+            return min(self._deployed(model, runtime, only), run, key=lambda run: run.score)
+        return run
 
-    def _run(self, model: Model, runtime: Runtime, only: int | None, *, as_deployed: bool) -> Run:
+    def _deployed(self, model: Model, runtime: Runtime, only: int | None) -> Run:
+        """Against the original as its users run it."""
+        deployed = self.reference.deployed
+        run = replace(self, reference=deployed or self.reference)._run(model, runtime, only, as_deployed=True)
+        return replace(run, extended=runtime.extended, against_deployed=deployed is not None)
+
+    def _run(
+        self, model: Model, runtime: Runtime, only: int | None, *, as_deployed: bool, steps: int = _FILE_STEPS
+    ) -> Run:
         self.reference.bench.progress(self.stage, 0, None)
         try:
             with open_runner(model, runtime, self.scaling, as_deployed=as_deployed) as runner:
-                return self._compare(runner, only)
+                return self._compare(runner, only, steps)
         except RunError as error:
             return Run(math.inf, only or 0, error, loaded=False)
 
-    def _compare(self, runner: Runner, only: int | None) -> Run:
+    def _compare(self, runner: Runner, only: int | None, steps: int) -> Run:
         reference = self.reference
         card = reference.scorecard(self.fmt.tolerance)
         scores: dict[int | None, float] = {}
@@ -68,14 +97,28 @@ class Runs:
             try:
                 outputs = runner.run(reference.samples[index])
             except RunError as error:
-                return Run(math.inf, index, error)
+                return Run(math.inf, index, error, where=f"on {reference.samples.labels[index]}")
             scores[index] = card.add(index, outputs)
-        metric = None
+        metric = drift = None
+        if only is None and steps and reference.rollout and math.isfinite(max(scores.values())):
+            try:
+                drift = reference.rollout.judge(runner.run, self.fmt.tolerance, up_to=steps)
+            except RunError as error:
+                return Run(math.inf, None, error, where="with its state fed back")
+            scores[None] = drift.score
         if only is None and reference.metric is not None:
             try:
                 metric = reference.evaluate(runner, {})
             except RunError as error:
-                return Run(math.inf, None, error)
-            scores[None] = reference.metric_score(metric)
+                return Run(math.inf, None, error, where="on an input from the metric")
+            scores[None] = max(scores.get(None, 0), reference.metric_score(metric))
         worst = max(scores, key=scores.__getitem__)
-        return Run(scores[worst], worst, checks=tuple(card.checks()), metric=metric)
+        return Run(scores[worst], worst, checks=tuple(card.checks()), metric=metric, drift=drift)
+
+
+def _depends_on_level(view: View) -> bool:
+    """Whether it has a product with quantised weights, which the CPU provider packs when it loads the model.
+
+    In 16 bits, their scales come through a Cast that only the highest level folds, and it packs them differently.
+    """
+    return any("NBits" in node.op for node in view.nodes)

@@ -1,7 +1,7 @@
 """Checking the file that is shipped, which the twin cannot speak for.
 
 The twin knows nothing of onnxruntime's optimiser, nor of what a 16-bit kernel does inside. So the file itself is
-run as a user would run it, on every sample, and is held to the same tolerance as the twin.
+run as a user would run it, on every sample and for a few steps, and is held to the same tolerance as the twin.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from amp.graph.view import View
 from amp.model.formats import BF16, Format
 from amp.policy.loss_scaling import LossScaling
 from amp.runtime.noise import with_fixed_draws
-from amp.verification.faults import validity_faults
+from amp.verification.faults import target_faults, validity_faults
 from amp.verification.findings import OutputCheck, Verification
 from amp.verification.reference import Reference
 from amp.verification.runs import Run, Runs
@@ -26,14 +26,14 @@ BY_CHANCE = 2
 class Examined(NamedTuple):
     run: Run
     optimised: bool
-    """False if the optimiser had to be left out, because it spoils the original too."""
+    """False if the optimiser had to be left out, because the original too fails with it."""
 
 
 def check_file(
     reference: Reference, converted: View, fmt: Format, scaling: LossScaling | None, verification: Verification
 ) -> Verification:
     """The verification, with what only the file itself shows."""
-    if faults := file_faults(reference.view, converted):
+    if faults := file_faults(reference.view, converted) or target_faults(converted, reference.bench.target):
         return replace(verification, faults=(*faults, *verification.faults))
     if not verification.outputs:  # it did not run, and the verification says why
         return verification
@@ -45,12 +45,16 @@ def check_file(
     if examined is None:
         return verification
     if not examined.optimised:
+        spot = "the file ran with onnxruntime's optimiser off: with it on, the original too fails"
+        verification = replace(verification, blind_spots=(*verification.blind_spots, spot))
+    if examined.run.against_deployed:
         spot = (
-            "the file ran with onnxruntime's optimiser off: with it on, the original too fails, or is out of tolerance"
+            "with onnxruntime's default options the original gives other results than with the optimiser off, "
+            "so the file was held against those"
         )
         verification = replace(verification, blind_spots=(*verification.blind_spots, spot))
     if examined.run.error:
-        return replace(verification, faults=(_failure(examined, reference), *verification.faults))
+        return replace(verification, faults=(_failure(examined), *verification.faults))
     return _with_results_of(examined.run, reference, verification) if compare else verification
 
 
@@ -69,13 +73,12 @@ def examine(
     return converted.once(_Examination(weakref.ref(reference), fmt, scaling, compare))
 
 
-def _failure(examined: Examined, reference: Reference) -> str:
+def _failure(examined: Examined) -> str:
     """A sentence for a run of the file that ended in an error."""
-    run, how = examined.run, " with default optimisation" if examined.optimised else ""
-    if not run.loaded:
-        return f"the converted file does not load{how}: {run.error}"
-    where = "an input from the metric" if run.sample is None else reference.samples.labels[run.sample]
-    return f"the converted file does not run on {where}{how}: {run.error}"
+    run, how = examined.run, ""
+    if examined.optimised:
+        how = " at ORT_ENABLE_EXTENDED" if run.extended else " with default optimisation"
+    return f"the converted file does not {f'run {run.where}' if run.loaded else 'load'}{how}: {run.error}"
 
 
 @dataclass(frozen=True)
@@ -99,24 +102,11 @@ class _Examination:
         assert reference is not None
         runs, only = Runs(reference, self.fmt, self.scaling, "running the result"), None if self.compare else 0
         run = runs.of_file(converted, only)
-        failed = run.error or (self.compare and run.score > 1)
-        if failed and not reference.bench.on_provider:
+        if run.error and not reference.bench.on_provider:
             original = replace(runs, scaling=None).of_file(reference.view, run.sample)
-            if _fails_alike(original, run):
+            if type(original.error) is type(run.error):
                 return Examined(runs.of_file(converted, only, as_deployed=False), optimised=False)
         return Examined(run, optimised=True)
-
-
-def _fails_alike(original: Run, file: Run) -> bool:
-    """Whether the optimiser does to the original about what it does to the file, so that 16 bits are not to blame."""
-    if original.error or file.error:
-        return type(original.error) is type(file.error)
-    of_original = {check.name: check for check in original.checks}
-    for check in file.checks:
-        before = of_original[check.name]
-        if not check.passed and (before.passed or check.error > BY_CHANCE * before.error):
-            return False
-    return original.score > 1
 
 
 def _with_results_of(run: Run, reference: Reference, verification: Verification) -> Verification:
@@ -124,13 +114,19 @@ def _with_results_of(run: Run, reference: Reference, verification: Verification)
     of_file = {check.name: check for check in run.checks}
     outputs = tuple(_worse(check, of_file[check.name]) for check in verification.outputs)
     metric, faults = verification.metric, verification.faults
-    if metric and run.metric is not None and reference.metric_score(run.metric) > 1:
+    baseline = (reference.deployed if run.against_deployed else None) or reference
+    if metric and run.metric is not None and baseline.metric_score(run.metric) > 1:
         metric = replace(metric, converted=run.metric, passed=False)
     if run.score > 1:
-        faults = ("the twin is within tolerance, but the file itself, on onnxruntime's CPU provider, is not", *faults)
+        where = "onnxruntime's CPU provider" + " at ORT_ENABLE_EXTENDED" * run.extended
+        in_steps = run.drift.check.problems if run.drift else ()
+        faults = (f"the twin is within tolerance, but the file itself, on {where}, is not", *in_steps, *faults)
     return replace(verification, outputs=outputs, metric=metric, faults=faults)
 
 
 def _worse(twin: OutputCheck, file: OutputCheck) -> OutputCheck:
-    beyond_noise = file.error > max(BY_CHANCE * twin.error, (file.tolerance or 0) / 10)
+    figures = {figure.rule: figure.value for figure in twin.figures}
+    beyond_noise = any(
+        each.value > max(BY_CHANCE * figures.get(each.rule, 0), (each.limit or 0) / 10) for each in file.figures
+    )
     return file if beyond_noise or not file.passed else twin

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from amp.choices import Padding
 from amp.graph.patterns.state import Pair
 from amp.model.formats import Array
 from amp.samples.samples import Samples
@@ -34,14 +35,19 @@ def fed_back(pairs: Sequence[Pair], feeds: Values, outputs: Values) -> Values:
     return state
 
 
-def first_sample(samples: Samples, pairs: Sequence[Pair]) -> int:
-    """The earliest of those with the smallest state, which for a decoder is a prompt."""
+def first_step(samples: Samples, pairs: Sequence[Pair], padding: Padding) -> Values:
+    """The earliest of the samples with the smallest state, which for a decoder is a prompt."""
 
     def state_size(index: int) -> int:
         sample = samples[index]
         return sum(np.size(sample[pair.input]) for pair in pairs if isinstance(sample.get(pair.input), np.ndarray))
 
-    return min(range(len(samples)), key=state_size)
+    start = samples[min(range(len(samples)), key=state_size)]
+    if padding is not Padding.RIGHT:
+        return start
+    # New tokens would follow the padding, which then is no longer on the right. So it counts as tokens.
+    masks = [name for name in start if _MASK.search(name) and "encoder" not in name and len(_shape(start[name])) == 2]
+    return start | {name: np.ones_like(start[name]) for name in masks}
 
 
 @dataclass(frozen=True)
@@ -73,10 +79,22 @@ def last_position(logits: Array) -> Array:
 
 class Stepper:
     def __init__(
-        self, samples: Samples, pairs: Sequence[Pair], start: Values, decoder: Decoder | None, *, grows: bool
+        self,
+        samples: Samples,
+        pairs: Sequence[Pair],
+        start: Values,
+        decoder: Decoder | None,
+        padding: Padding,
+        *,
+        grows: bool,
     ) -> None:
         self._samples, self._pairs, self._decoder, self._grows = samples, pairs, decoder, grows
         self._state = {pair.input for pair in pairs}
+        batches = [len(value) for name, value in start.items() if name not in self._state and len(_shape(value)) > 1]
+        # Under --padding none, several tokens on top of a cache come in a batch of 1.
+        self._one_by_one = decoder is not None or (padding is Padding.NONE and max(batches, default=1) > 1)
+        self._chunk = 0
+        """How many places the first step adds to the cache."""
         # A sample can follow the first if it has the same batch, and where a cache grows the same length too.
         fixed = [name for name in start if name not in self._state and not _MASK.search(name)] if grows else self._state
         self._alike = []
@@ -93,14 +111,21 @@ class Stepper:
         """The inputs of the step after this one, without the state."""
         if not self._grows:
             return self.in_turn(step)
+        growth = cache_growth(self._pairs, feeds, outputs)
+        self._chunk = self._chunk or (growth[0] if growth else 0)
         if self._decoder:  # the other inputs, such as an encoder's results, belong to the prompt
             tokens = feeds[self._decoder.tokens]
             types = [name for name in feeds if _TYPES.search(name) and _shape(feeds[name]) == tokens.shape]
             inputs = self._without_state(feeds) | {name: feeds[name][:, -1:] for name in types}
             inputs[self._decoder.tokens] = self._decoder.chosen(outputs).astype(tokens.dtype)
         else:
-            inputs = self.in_turn(step) | {name: feeds[name] for name in feeds if _MASK.search(name)}
-        growth = cache_growth(self._pairs, feeds, outputs)
+            inputs = self.in_turn(step)
+            if self._one_by_one:
+                chunks = [
+                    name for name in inputs if _shape(inputs[name])[1:2] == (self._chunk,) and "encoder" not in name
+                ]
+                inputs |= {name: inputs[name][:, -1:] for name in chunks}
+            inputs |= {name: feeds[name] for name in feeds if _MASK.search(name)}
         return inputs | self._grown(feeds, *growth) if growth else inputs
 
     def _without_state(self, feeds: Values) -> Values:
@@ -108,7 +133,7 @@ class Stepper:
 
     def _grown(self, feeds: Values, added: int, length: int) -> Values:
         """The inputs that follow the cache, which has just grown by `added` places to `length`."""
-        new = 1 if self._decoder else added
+        new = 1 if self._one_by_one else added
         grown = {}
         for name, value in feeds.items():
             if name in self._state or not isinstance(value, np.ndarray) or "encoder" in name:

@@ -16,6 +16,7 @@ from amp.model.model import Model
 from amp.plan.reasons import limit, number
 from amp.policy.loss_scaling import SCALED_SEED, LossScaling
 from amp.policy.targets import Arithmetic
+from amp.rewrite.stamp import read_stamp
 from amp.runtime.runner import emulated, open_runner
 from amp.runtime.sessions import RunError
 from amp.verification.error import compare
@@ -67,20 +68,19 @@ def with_trace(
         bench.progress("tracing", 0, 2)
         expected = readings(emulated(original, Arithmetic()), in_original, None)
         bench.progress("tracing", 1, 2)
-        actual = readings(emulated(converted, bench.target.arithmetic), in_converted, scaling)
+        actual = readings(emulated(converted, bench.arithmetic), in_converted, scaling)
     except RunError:
         return verification  # the verdict stands without the explanation
     before, after = in_original.measures(), in_converted.measures()
 
-    depth, first = [], None
+    depth, first, factors = [], None, _stream_factors(converted)
     threshold = worst.tolerance or min(fmt.tolerance, worst.error / 2)
     for name in names:
         if name not in before.ranges or name not in after.ranges:
             continue
         node, then, now = converted.producer[name], before.ranges[name], after.ranges[name]
-        # As columns: scattered elements form no row whose mean could be taken off.
-        sketches = [found["sketch", name][:, None] for found in (expected, actual) if name in sketched]
-        error = compare(sketches[0], sketches[1])[0].error if sketches else 0.0
+        sketches = [found["sketch", name] for found in (expected, actual) if name in sketched]
+        error = min(compare(sketches[0], sketches[1] * factor)[0].error for factor in factors) if sketches else 0.0
         what = None
         if any(
             math.isinf(new) and math.isfinite(old)
@@ -111,6 +111,13 @@ def with_trace(
             first = f"tensor {name!r} (from {node.op}{f' {node.proto.name!r}' if node.proto.name else ''}) {what}"
     first = first or f"no inner tensor that both graphs share diverges before the output {worst.name!r}"
     return replace(verification, depth=tuple(depth), first_bad_tensor=None if worst.passed else first)
+
+
+def _stream_factors(converted: View) -> set[float]:
+    """What amp itself may have divided a tensor by: a stream's power of two, or inside a norm its square."""
+    stamp = read_stamp(converted.model)
+    shifts = stamp.preparation.stream_shifts.values() if stamp else ()
+    return {1.0, *(math.ldexp(1, power * shift) for shift in shifts for power in (1, 2))}
 
 
 def _sketch(meter: Meter, name: str) -> None:

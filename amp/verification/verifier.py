@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from amp.graph.work.census import precision_of
 from amp.graph.work.costs import Measures
 from amp.measure.taps import Taps
 from amp.measure.watchers import Watcher
-from amp.model.formats import BF16, LOW_TYPES, Format
+from amp.model.formats import BF16, FLOAT, LOW_TYPES, Format
 from amp.plan.reasons import inner_value, limit, number
 from amp.policy.loss_scaling import STATE, LossScaling
 from amp.runtime.noise import with_fixed_draws
@@ -29,7 +29,8 @@ from amp.verification.faults import interface_faults, state_faults
 from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, Verification
 from amp.verification.reference import Reference
 from amp.verification.rollout import Drift
-from amp.verification.shipped import check_file
+from amp.verification.runs import Runs
+from amp.verification.shipped import BY_CHANCE, check_file
 from amp.verification.trace import with_trace
 
 _FUSED = (DOT_PRODUCTS - SCALABLE) | NORMS | {"Softmax", "Gelu", "BatchNormalization", "GlobalAveragePool"}
@@ -53,6 +54,8 @@ class _Results(NamedTuple):
     scores: tuple[float, ...]
     metric: MetricCheck | None
     drift: Drift | None
+    score: float
+    notes: tuple[str, ...] = ()
 
 
 class Verifier:
@@ -85,11 +88,29 @@ class Verifier:
             verification = with_trace(verification, self._reference, self._view, self._fmt, self._scaling)
         outcome = replace(outcome, verification=verification)
         found = check_file(self._reference, self._view, self._fmt, self._scaling, outcome.verification)
-        return replace(outcome, verification=found)
+        return replace(outcome, verification=replace(found, notes=(*found.notes, *self._cost_of_tf32(found))))
+
+    def _cost_of_tf32(self, found: Verification) -> Iterator[str]:
+        """For the output that TF32 harms most, if it does harm."""
+        bench, view = self._bench, self._view
+        has_products = any(node.op in SCALABLE and precision_of(view, node) == FLOAT for node in view.nodes)
+        if bench.on_provider or found.problems or not (bench.target.arithmetic.tf32 and has_products):
+            return
+        run = Runs(self._reference, self._fmt, self._scaling, "trying TF32").of_twin(view, tf32=True)
+        without = {check.name: check.error for check in found.outputs}
+        for check in sorted(run.checks, key=lambda check: (check.passed, -check.error)):
+            noticeable = max(BY_CHANCE * without[check.name], (check.tolerance or self._fmt.tolerance) / 10)
+            if not check.passed or check.error > noticeable:
+                yield (
+                    f"{bench.target.name} runs fp32 products in TF32 by default, the original's too; with that, "
+                    f"{check.name!r} {check.problem or f'has an error of {check.error:.3g}'}. The verdict leaves it "
+                    "out; to avoid it, turn TF32 off (use_tf32=0 in onnxruntime, --noTF32 in trtexec)"
+                )
+                return
 
     def _compare(self, blank: Verification) -> Outcome:
         bench, reference = self._bench, self._reference
-        twin, watcher = emulated(self._view, bench.target.arithmetic), Watcher(self._view, ranges=False)
+        twin, watcher = emulated(self._view, bench.arithmetic), Watcher(self._view, ranges=False)
         taps = Taps(twin, watcher)
         provider = None
 
@@ -101,11 +122,11 @@ class Verifier:
                 for index in range(len(reference.samples)):
                     watch(runner.run(reference.samples[index]))
             else:
-                results = self._results(runner, watch)
+                results = self._own_results(runner, watch)
         if bench.on_provider:
             original_ms = self._original_latency()
             with open_runner(with_fixed_draws(self._view), bench.runtime, self._scaling, as_deployed=True) as runner:
-                results = self._results(runner, lambda outputs: None)
+                results = self._own_results(runner, lambda outputs: None)
                 on_cpu = runner.session.cpu_nodes() if bench.runtime.provider != CPU else ()
                 provider = ProviderRun(bench.runtime.provider, original_ms, self._latency(runner), on_cpu)
 
@@ -121,14 +142,30 @@ class Verifier:
             provider=provider,
             unrun_nodes=len(untried),
             state=results.drift.check if results.drift else None,
+            notes=results.notes,
         )
-        scores = [*results.scores, math.inf if faults else 0.0, results.drift.score if results.drift else 0.0]
-        if results.metric:
-            scores.append(reference.metric_score(results.metric.converted))
-        return Outcome(found, max(scores), results.scores, measures, results.drift)
+        return Outcome(found, math.inf if faults else results.score, results.scores, measures, results.drift)
 
-    def _results(self, runner: Runner, watch: Callable[[Values], None]) -> _Results:
-        reference, progress = self._reference, self._bench.progress
+    def _own_results(self, runner: Runner, watch: Callable[[Values], None]) -> _Results:
+        """The conversion is not charged with what the target, or the provider, does to the original too."""
+        reference, bench = self._reference, self._bench
+        results = self._results(reference, runner, watch)
+        if results.score <= 1:
+            return results
+        alike = reference.deployed if bench.on_provider else reference.on_target
+        own = alike and self._results(alike, runner, lambda outputs: None)
+        if not own or own.score >= results.score:
+            return results
+        where = bench.runtime.provider if bench.on_provider else bench.target.name
+        worst = max(results.checks, key=lambda check: (not check.passed, check.error))
+        note = (
+            f"{where} changes the original's results too, so the conversion was held against those; "
+            f"against the exact ones, {worst.name!r} has an error of {worst.error:.3g}"
+        )
+        return own._replace(notes=(note,))
+
+    def _results(self, reference: Reference, runner: Runner, watch: Callable[[Values], None]) -> _Results:
+        progress = self._bench.progress
         card, scores = reference.scorecard(self._fmt.tolerance), []
         for index in range(len(reference.samples)):
             progress("verifying", index, len(reference.samples))
@@ -143,15 +180,17 @@ class Verifier:
 
         if rollout and math.isfinite(max(scores)):  # a broken output may not even fit its input
             drift = rollout.judge(runner.run, self._fmt.tolerance, on_judged=on_judged)
-        return _Results(card.checks(), tuple(scores), self._metric(runner), drift)
+        metric = self._metric(reference, runner)
+        others = [drift.score if drift else 0.0, reference.metric_score(metric.converted) if metric else 0.0]
+        return _Results(card.checks(), tuple(scores), metric, drift, max(*scores, *others))
 
-    def _metric(self, runner: Runner) -> MetricCheck | None:
-        criteria, original = self._bench.criteria, self._reference.metric
+    def _metric(self, reference: Reference, runner: Runner) -> MetricCheck | None:
+        criteria, original = self._bench.criteria, reference.metric
         if original is None or criteria.judging.max_drop is None:
             return None
-        value = self._reference.evaluate(runner, {})
+        value = reference.evaluate(runner, {})
         name = getattr(criteria.metric, "__name__", "the metric")
-        passed = self._reference.metric_score(value) <= 1
+        passed = reference.metric_score(value) <= 1
         return MetricCheck(name, original, value, criteria.judging.max_drop, criteria.judging.lower_is_better, passed)
 
     def _original_latency(self) -> float:

@@ -45,4 +45,6 @@ class WholeNumbers:
         columns = self._whole & (self._peaks > 1) & (self._peaks < _LARGEST_ID)
         if self._is_summed:  # ids may still be among its columns, but one value, or all columns, prove nothing
             columns &= (self._peaks > self._lows) & ~self._whole.all()
+        if len(columns) != change.shape[-1]:
+            columns = np.array([columns.all()])
         return np.asarray(change.reshape(-1, len(columns))[:, columns].ravel() != 0)

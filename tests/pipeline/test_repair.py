@@ -9,9 +9,6 @@ import amp
 from amp.runtime import limits
 from amp.tune.culprits import Suspect, find_culprits
 from amp.tune.search import Budget
-from amp.verification.findings import OutputCheck
-from amp.verification.runs import Run
-from amp.verification.shipped import _fails_alike
 
 
 def as_deployed(proto, feeds):
@@ -190,13 +187,3 @@ def test_what_the_optimiser_does_to_the_original_is_not_held_against_the_file():
     report = converted(model(body, io, k=[[[[0.3]]]], f=[[[1.7]]], big=1e7)).report
     assert report.verdict == "passed"
     assert any("optimiser off" in spot for spot in report.verification.blind_spots)
-
-
-def test_an_unsteady_output_of_the_original_excuses_no_other_output():
-    def run(**errors):
-        checks = [OutputCheck(name, e <= 0.02, e, 0.02, e, None, None, 0, 0, None) for name, e in errors.items()]
-        return Run(max(errors.values()) / 0.02, 0, checks=tuple(checks))
-
-    assert _fails_alike(run(a=0.5, b=0.0), run(a=0.6, b=0.001))
-    assert not _fails_alike(run(a=0.5, b=0.0), run(a=0.6, b=0.1))
-    assert not _fails_alike(run(a=0.03, b=0.0), run(a=0.6, b=0.001))

@@ -8,11 +8,9 @@ from onnx import numpy_helper
 
 import amp
 
-RANDOM = np.random.default_rng(0)
-
 
 def normal(*shape, scale=1.0):
-    return scale * RANDOM.standard_normal(shape)
+    return scale * np.random.default_rng(shape).standard_normal(shape)
 
 
 def edited(graph, **new_weights):
@@ -59,7 +57,7 @@ def test_class_ids_beside_boxes_stay_exact(pack):
 
 def test_a_product_that_is_whole_by_chance_need_not_be_exact():
     graph = model("y = MatMul(x, w)", w=np.arange(16.0).reshape(4, 4))
-    data = {"x": RANDOM.integers(0, 255, (2, 4)).astype(np.float32)}
+    data = {"x": np.random.default_rng(0).integers(0, 255, (2, 4)).astype(np.float32)}
     assert converted(graph, data=data, dtype="bf16").report.census.work_share == 1
 
 

@@ -6,10 +6,13 @@ import pytest
 from graphs import converted, model, relative_error, run, samples
 
 import amp
+from amp.pipeline.references import References
+from amp.pipeline.request import Request
+from amp.prepare.inlining import open_model
 from amp.report.json_format import load_reports
+from amp.runtime.runner import Runner
+from amp.settings import Settings
 from amp.verification import rollout
-
-RANDOM = np.random.default_rng(0)
 
 
 def averager(old="s_in", new="s_out", keep=0.999):
@@ -124,7 +127,9 @@ def test_the_steps_end_where_the_original_does():
 
 def test_a_chaotic_original_leaves_a_doubt():
     io = "(float[1,16] x, float[1,16] h0) => (float[1,16] hn)"
-    graph = model("m = MatMul(h0, w) a = Add(m, x) hn = Sin(a)", io, w=RANDOM.standard_normal((16, 16)))
+    graph = model(
+        "m = MatMul(h0, w) a = Add(m, x) hn = Sin(a)", io, w=np.random.default_rng(0).standard_normal((16, 16))
+    )
     report = converted(graph, steps=100).report
     assert (report.verdict, report.tuning) == ("inconclusive", None)
     assert "chaotic" in report.verification.doubts[0]
@@ -154,3 +159,26 @@ def test_a_cell_that_wanders_behind_a_tanh_is_judged_by_the_outputs():
     data = {"x": [[1.0, 2, 3, 4]], "c0": [[100.5] * 4]}
     assert amp.verify(graph, other, data=data, steps=200).verdict == "passed"
     assert amp.verify(graph, other, data=data, steps=200, tolerance={"cn": 0.02}).verdict == "failed"
+
+
+def inputs_of_steps(monkeypatch, graph, data, padding):
+    """What the original is fed, after its one sample."""
+    fed, run_once = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, feeds: fed.append(feeds) or run_once(self, feeds))
+    request = Request(Settings.from_keywords("convert", {"data": data, "steps": 4, "padding": padding}))
+    assert References(open_model(graph), request).for_verdict.rollout.steps == 4
+    return fed[1:]
+
+
+def test_with_padding_on_the_right_no_step_puts_tokens_behind_it(monkeypatch):
+    padded = PROMPT | {"attention_mask": np.array([[1, 1, 0]])}
+    masks = [step["attention_mask"] for step in inputs_of_steps(monkeypatch, decoder(), padded, "right")]
+    assert [mask.tolist() for mask in masks] == [[[1] * length] for length in (3, 4, 5, 6)]
+
+
+@pytest.mark.parametrize(("padding", "lengths"), [("none", [3, 1, 1, 1]), ("any", [3, 3, 3, 3])])
+def test_with_no_padding_a_batch_takes_one_token_a_step(monkeypatch, padding, lengths):
+    io = "(float[B,S,4] x, float[B,P,4] past) => (float[B,1,4] y, float[B,T,4] present)"
+    graph = model("present = Concat<axis = 1>(past, x) y = ReduceMean(present, one)", io, one=[1])
+    data = {"x": np.arange(24.0).reshape(2, 3, 4), "past": np.zeros((2, 0, 4))}
+    assert [step["x"].shape[1] for step in inputs_of_steps(monkeypatch, graph, data, padding)] == lengths

@@ -290,3 +290,14 @@ def test_a_harmless_infinite_mask_is_not_blamed():
     half = converted(graph, force_low="*", verify=False).model
     report = amp.verify(graph, half, data={"x": [[0, 1, 2, -100.0]] * 2})
     assert "'m'" not in report.verification.first_bad_tensor
+
+
+def test_a_stream_that_amp_scaled_is_not_blamed():
+    body = """s0 = MatMul(x, big) n0 = LayerNormalization(s0, g) p = MatMul(n0, big) s1 = Add(s0, p)
+        n1 = LayerNormalization(s1, g) up = Add(n1, k) y = Sub(up, k)"""
+    graph = model(body, big=4e4 * W, g=np.ones(4), k=4096.0)
+    with pytest.raises(amp.VerificationError) as caught:
+        converted(graph, tune=False, force_low=["up", "y"])
+    report = caught.value.result.report
+    assert any("residual stream" in note for note in report.notes)
+    assert report.verification.first_bad_tensor.startswith("tensor 'y'")
