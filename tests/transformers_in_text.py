@@ -31,6 +31,8 @@ MASKS = {
     "masked = Add(scores, added)",
     "two that add up": _PADDING + _POSITIONS + "a = Where(kept, zero, billion) b = Where(earlier, zero, billion) "
     "half = Add(scores, a) masked = Add(half, b)",
+    "two triangles": _POSITIONS + "own = Sub(rows, first) later = Greater(columns, rows) above = Greater(columns, own) "
+    "both = And(later, above) added = Where(both, lowest, zero) masked = Add(scores, added)",
     "a window": _POSITIONS + "start = Sub(rows, i2) near = Greater(columns, start) both = And(near, earlier) "
     "added = Where(both, zero, lowest) masked = Add(scores, added)",
     "a window and padding": _PADDING + _POSITIONS + "start = Sub(rows, i3) near = Greater(columns, start) "

@@ -79,6 +79,7 @@ def test_a_row_that_is_masked_whole_is_exact_or_stated(shape, options):
         ("causal and padding", "self", "none", "com.microsoft.Attention (causal, unpadded)"),
         ("padding, by arithmetic", "cross", "right", "Attention (bias, exact rows)"),
         ("causal", "past", "any", "com.microsoft.MultiHeadAttention (packed, biases, cache, causal)"),
+        ("two triangles", "past", "any", "com.microsoft.MultiHeadAttention (packed, biases, cache, causal)"),
         ("causal and padding", "decoder", "any", "Attention (packed, rotary, cache, bias)"),
         ("position bias and padding", "decoder", "none", "Attention (packed, rotary, cache, bias)"),
     ],

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
 
-from amp.graph.masks.cases import Element, NotNegative, combined
+from amp.graph.masks.cases import Cases, Element, NotNegative, combined
 from amp.graph.ops import LOOKUPS, VIEWS
-from amp.graph.shapes.dims import Dim
+from amp.graph.shapes.dims import Dim, is_never_negative
 from amp.graph.view import View
 from amp.prepare.fusions.attention.matching import Attention
 from amp.prepare.fusions.masking import BATCH, KEY, QUERY, SWALLOWING
@@ -48,7 +49,7 @@ def mask_parts(attention: Attention) -> MaskParts | None:
     mask, parts = attention.mask, MaskParts()
     if not mask.steps or (mask.cases and not mask.cases.facts and not mask.may_mask):
         return parts
-    kept = combined(lambda values: values == 0, [mask.cases]) if mask.masking_levels else None
+    kept = combined(lambda values: values == 0, [_possible(mask.cases)]) if mask.masking_levels else None
     if kept is None or np.count_nonzero(kept.values) != 1:
         return None
     # How far the key lies behind the query. The queries are the last of the keys.
@@ -86,6 +87,19 @@ def given_as(view: View, flags: PaddingFlags) -> str:
     while name in view.producer and view.producer[name].op in _HANDS_ON:
         name = view.producer[name].inputs[0]
     return name if any(value.name == name for value in view.root.graph.input) else ""
+
+
+def _possible(cases: Cases | None) -> Cases | None:
+    """Where one comparison implies another, as with two triangles, the case that cannot occur makes no difference."""
+    if cases is None:
+        return None
+    values = cases.values.copy()
+    amounts = {axis: fact.amount for axis, fact in enumerate(cases.facts) if isinstance(fact, NotNegative)}
+    for strict, lenient in permutations(amounts, 2):
+        if is_never_negative(amounts[lenient] - amounts[strict]):
+            pair = np.moveaxis(values, (strict, lenient), (0, 1))
+            pair[1, 0] = pair[1, 1]
+    return Cases(cases.facts, values)
 
 
 def _is_by_token(fact: Element) -> bool:
