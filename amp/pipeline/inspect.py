@@ -66,7 +66,7 @@ def inspect(source: ModelSource, request: Request) -> Report:
         dtype=plan.dtype,
         target=request.target.name,
         verdict=Verdict.UNVERIFIED,
-        census=take_census(view, measures),
+        census=take_census(view, measures, fp32_sums=request.target.arithmetic.fp32_sums),
         fp32_nodes=node_reasons(sites, reasons),
         ranges=tensor_ranges(sites.view, measures, low),
         notes=tuple(notes),

@@ -41,14 +41,14 @@ class Resizer:
 
     def by_name(self, feeds: Values) -> list[Group]:
         """The axes that an exporter has given one name, and that have one size here."""
-        return self._groups(feeds, lambda axis: self._names[axis] or axis)
+        return self._groups(feeds, self._sums_in(feeds), lambda axis: self._names[axis] or axis)
 
     def by_size(self, feeds: Values) -> list[Group]:
-        return self._groups(feeds, lambda axis: axis.number == 0)
+        return self._groups(feeds, self._sums_in(feeds), lambda axis: axis.number == 0)
 
     def apart(self, feeds: Values) -> list[Group]:
         """Each axis on its own, as far as the assumptions allow. The layers of a cache go together."""
-        return self._groups(feeds, lambda axis: (_LAYER_OR_HALF.sub("", axis.input), axis.number))
+        return self._groups(feeds, self._sums, lambda axis: (_LAYER_OR_HALF.sub("", axis.input), axis.number))
 
     def resized(self, feeds: Values, sizes: Mapping[Group, int]) -> Values:
         """With nothing padded, and with positions that count on from the cache."""
@@ -56,8 +56,8 @@ class Resizer:
         for group, size in sizes.items():
             for name, number in group:
                 shapes[name][number] = size
-        for total, *parts in self._sums:
-            if total in self._names:
+        for total, *parts in self._sums_in(feeds):
+            if total in self._names and not any(total in group for group in sizes):
                 shapes[total.input][total.number] = sum(shapes[name][number] for name, number in parts)
         random = np.random.default_rng(0)
         made = dict(feeds)
@@ -70,9 +70,19 @@ class Resizer:
             made[name] = np.broadcast_to(counted, made[name].shape).astype(made[name].dtype)
         return made
 
-    def _groups(self, feeds: Values, kind: Callable[[Axis], Hashable]) -> list[Group]:
+    def _sums_in(self, feeds: Values) -> list[list[Axis]]:
+        """Assumed or not, a mask is usually as long as the cache and the new tokens together."""
+        sequence, usual = self._sequence, []
+        if sequence.caches and sequence.tokens:
+            parts = [Axis(sequence.caches[0], 2), Axis(sequence.tokens[0], 1)]
+            length = sum(size_of(feeds, (part,)) for part in parts)
+            masks = [name for name in sequence.masks if "encoder" not in name and feeds[name].shape[1] == length]
+            usual = [[Axis(name, 1), *parts] for name in masks]
+        return [*self._sums, *usual]
+
+    def _groups(self, feeds: Values, sums: list[list[Axis]], kind: Callable[[Axis], Hashable]) -> list[Group]:
         """The largest axes come first. One that is the sum of others follows them, and is in no group."""
-        totals = {total for total, *_ in self._sums}
+        totals = {total for total, *_ in sums}
         axes = [axis for axis in self._names if isinstance(feeds.get(axis.input), np.ndarray) and axis not in totals]
         tied: nx.Graph[Axis] = nx.Graph()
         first: dict[Hashable, Axis] = {}

@@ -4,9 +4,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graphs import CASES, ROOT, W, case, converted, low_ops, mlp, model, reasons, samples
+from graphs import CASES, ROOT, W, case, converted, low_ops, mlp, model, ops, reasons, samples
 
 import amp
+from amp.prepare.fusions import shortcuts
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
@@ -149,3 +150,68 @@ def test_a_weights_plan_is_not_tied_to_the_weights_names(tmp_path):
         node.input[1:] = [f"new_{name}" for name in node.input[1:]]
     again = converted(renamed, verify=False, plan=tmp_path / "plan.json").model
     assert [tensor.data_type for tensor in again.graph.initializer if len(tensor.dims) == 2] == [10, 10, 10]
+
+
+def trained(gain=1.0, offset=0.0, other=2.0):
+    """With the default values, the clean-ups bypass `g` and `o`, and merge `b` into `a`."""
+    body = (
+        "p = MatMul(x, w) g = Mul(p, gain) o = Add(g, offset) a = Mul(o, first) b = Mul(o, other) s = Add(a, b) "
+        "n = LayerNormalization(s, gamma) q = MatMul(n, w) y = Softmax(q)"
+    )
+    return model(body, gain=gain, offset=offset, first=2.0, other=other, gamma=np.ones(4))
+
+
+@pytest.mark.parametrize("target", ["onnx", "cuda"])
+@pytest.mark.parametrize("change", [{"gain": 1.1}, {"offset": 0.1}, {"other": 1.9}], ids=str)
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_plan_survives_weights_that_were_0_or_1_or_equal(change, target, backwards, tmp_path):
+    before, after = (trained(**change), trained()) if backwards else (trained(), trained(**change))
+    converted(before, target=target, keep_fp32="q", save_plan=tmp_path / "plan.json")
+    result = converted(after, plan=tmp_path / "plan.json")
+    assert (result.report.verdict, reasons(result)["q"]) == ("passed", "--keep-fp32: matches 'q'")
+    assert low_ops(result.model).count("Mul") == low_ops(converted(after, target=target).model).count("Mul")
+
+
+def test_a_plan_survives_a_clean_up_that_amp_has_learnt_since(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(shortcuts, "_NEUTRAL", {})
+        assert "Add" in ops(converted(trained(), keep_fp32="s", save_plan=tmp_path / "plan.json").model)
+    result = converted(trained(), plan=tmp_path / "plan.json")
+    assert (result.report.verdict, ops(result.model).count("Add")) == ("passed", 1)
+
+
+def test_a_plan_survives_weights_that_the_exporter_stored_once(tmp_path):
+    body = "p = MatMul(x, w) q = MatMul(p, v) y = Relu(q)"
+    converted(model(f"v = Identity(w) {body}"), save_plan=tmp_path / "plan.json")
+    assert converted(model(body, v=W.T), plan=tmp_path / "plan.json").report.census.work_share == 1
+
+
+def test_a_fusion_that_the_new_weights_rule_out_is_left_with_a_note(tmp_path):
+    def gelu(half):
+        body = "h = MatMul(x, w) d = Div(h, root) e = Erf(d) o = Add(e, one) k = Mul(half, o) y = Mul(h, k)"
+        return model(body, root=2**0.5, one=1.0, half=half)
+
+    assert "Gelu" in ops(converted(gelu(0.5), target="cuda", save_plan=tmp_path / "plan.json").model)
+    report = converted(gelu(0.6), plan=tmp_path / "plan.json").report
+    assert (report.verdict, report.fused) == ("passed", ())
+    assert any("no longer fit the model: 1" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("flags", "tolerance"), [({}, 0.01), ({"tolerance": 0.05}, 0.05), ({"atol": 0.1}, None)])
+def test_a_replay_is_judged_as_its_plan_was_unless_a_flag_says_otherwise(flags, tolerance, tmp_path):
+    converted(mlp(), tolerance=0.01, judge="y=embeddings", max_shape="x=64x64", save_plan=tmp_path / "plan.json")
+    report = converted(mlp(), plan=tmp_path / "plan.json", **flags).report
+    assert [(check.tolerance, check.kind) for check in report.verification.outputs] == [(tolerance, "embeddings")]
+    [note] = (note for note in report.notes if note.startswith("judged as the plan was"))
+    assert ("--tolerance 0.01" in note, "--max-shape x=64x64" in note) == (not flags, True)
+    assert converted(mlp(), plan=tmp_path / "plan.json", verify=False).report.verdict == "unverified"
+
+
+def test_a_plan_names_its_metric_and_runs_none(tmp_path):
+    def metric(run):
+        return run(samples(mlp())[0])["y"].mean()
+
+    converted(mlp(), metric=metric, max_drop=0.1, save_plan=tmp_path / "plan.json")
+    report = converted(mlp(), plan=tmp_path / "plan.json").report
+    assert report.verification.metric is None
+    assert any("judged by a --metric" in note for note in report.notes)

@@ -1,5 +1,7 @@
 """Norms, activations, folded constants and residual streams, and the check that every fusion must pass."""
 
+import re
+
 import numpy as np
 import pytest
 from graphs import converted, low_ops, model, ops, run, samples, weights
@@ -10,10 +12,15 @@ from amp.prepare.match import Form, Kind, Match
 from amp.prepare.record import FormId
 
 IO = "(float[N,T,8] x) => (float[N,T,8] y)"
-RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape)
+
+
 VALUES = {
-    **{"v": RANDOM.standard_normal((8, 8)) / 3, "bias": RANDOM.standard_normal(8), "beta": RANDOM.standard_normal(8)},
-    **{"gamma": 1 + RANDOM.random(8), "last": [-1], "eps": 1e-5, "one": 1.0, "two": 2.0, "three": 3.0, "half": 0.5},
+    **{"v": normal(8, 8) / 3, "bias": normal(8, seed=1), "beta": normal(8, seed=2)},
+    **{"gamma": np.linspace(1, 2, 8), "last": [-1], "eps": 1e-5, "one": 1.0, "two": 2.0, "three": 3.0, "half": 0.5},
     **{"root2": 2**0.5, "cubic": 0.044715, "scale": (2 / np.pi) ** 0.5, "slope": 1.702},
 }
 LAYER_NORM = (
@@ -75,7 +82,7 @@ def test_a_sum_that_is_read_again_is_still_given():
 
 def test_the_embedding_sum_with_its_norm():
     body = "a = Gather(words, ids) b = Gather(places, at) s = Add(a, b) y = LayerNormalization(s, gamma, beta)"
-    tables = {"words": RANDOM.standard_normal((20, 8)), "places": RANDOM.standard_normal((9, 8))}
+    tables = {"words": normal(20, 8), "places": normal(9, 8, seed=1)}
     graph = graph_of(body, "(int64[N,T] ids, int64[N,T] at) => (float[N,T,8] y)", **tables)
     draft = prepared(graph, target="cuda")
     assert ops(draft.view.model.proto) == ["Cast", "Cast", "EmbedLayerNormalization"]
@@ -91,16 +98,16 @@ def test_the_default_target_fuses_an_rms_norm_only_with_a_higher_opset(opset, fu
 
 def test_a_weight_norm_keeps_its_weight_once():
     body = "length = ReduceL2(big, first) unit = Div(big, length) made = Mul(unit, gain) y = MatMul(x, made)"
-    stored = {"big": RANDOM.standard_normal((64, 64)), "gain": RANDOM.random((1, 64)), "first": [0]}
+    stored = {"big": normal(64, 64), "gain": np.linspace(0.1, 1, 64)[None], "first": [0]}
     result = converted(graph_of(body, "(float[N,64] x) => (float[N,64] y)", **stored))
     assert [(value.dtype, value.shape) for value in weights(result.model).values()] == [(np.float16, (64, 64))]
 
 
 def stream(norm, *, tied=False, shown=False):
     """Three pre-norm blocks, of which the first drives the residual stream far beyond fp16."""
-    body, stored = "s0 = Gather(table, ids) ", {"table": RANDOM.standard_normal((9000, 8)) * 30}
+    body, stored = "s0 = Gather(table, ids) ", {"table": normal(9000, 8) * 30}
     for block, gain in enumerate((2e5, 1e4, 1e4)):
-        stored[f"v{block}"] = RANDOM.standard_normal((8, 8)) * gain / 8
+        stored[f"v{block}"] = normal(8, 8, seed=block + 1) * gain / 8
         body += norm.replace("#", str(block)) + f" p{block} = MatMul(n{block}, v{block}) "
         body += f"s{block + 1} = Add(s{block}, p{block}) "
     body += norm.replace("#", "3")
@@ -127,6 +134,21 @@ def test_a_residual_stream_is_scaled_whole(norm, target, extra, tmp_path):
     if (norm == ONE_OP or target == "cuda") and "shown" not in extra:
         assert ops(result.model).count("Cast") == 1
     assert converted(graph, plan=tmp_path / "plan.json", verify=False).model == result.model
+
+
+def test_the_branches_of_an_if_share_a_scaled_weight():
+    def branch(tag):
+        body = f"s0 = Gather(table, ids) {ONE_OP.replace('#', '0')} p0 = MatMul(n0, big) s1 = Add(s0, p0) "
+        body += f"{ONE_OP.replace('#', '1')} p1 = MatMul(n1, other) s2 = Add(s1, p1) {ONE_OP.replace('#', '2')}"
+        return re.sub(r"\b([snp]\d)\b", rf"\1{tag}", f"{tag}_branch = g () => (float[T,32] n2) {{ {body} }}")
+
+    stored = {"table": normal(100, 32), "big": normal(32, 32, seed=1) * 2e4, "other": normal(32, 32, seed=2) * 1e3}
+    body = f"y = If(use) <{branch('then')}, {branch('else')}>"
+    graph = graph_of(body, "(int64[T] ids, bool use) => (float[T,32] y)", gamma=np.ones(32), beta=np.ones(32), **stored)
+    result = converted(graph, data={"ids": np.arange(6), "use": True}, tune=False)  # one branch is never run
+    assert sum("residual stream" in note for note in result.report.notes) == 2
+    matrices = sorted((value.shape, value.dtype) for value in weights(result.model).values() if value.ndim == 2)
+    assert matrices == [((32, 32), np.float16), ((32, 32), np.float16), ((100, 32), np.float16)]
 
 
 def test_a_stream_that_fits_is_left_alone():

@@ -34,6 +34,7 @@ def conversion_report(
 ) -> Report:
     plan, facts = conversion.plan, conversion.facts
     problems = outcome.verification.problems if outcome else file_faults(original, conversion.view)
+    measures = outcome.measures if outcome else facts.measures
     minor = tuple(minor_notes(conversion))
     rescaled = {
         key: Why(Rule.RESCALED, f"by 2^{-rescale.shifts[2]}, as its {rescale.reason}")
@@ -47,7 +48,7 @@ def conversion_report(
         verdict=Verdict.UNVERIFIED,
         problems=(*problems, *filter(None, [conversion.problem])),
         level=plan.level,
-        census=take_census(conversion.view, outcome.measures if outcome else facts.measures),
+        census=take_census(conversion.view, measures, fp32_sums=request.target.arithmetic.fp32_sums),
         verification=outcome.verification if outcome else None,
         tuning=conversion.tuning,
         fp32_nodes=node_reasons(facts.sites, plan.fp32),
@@ -71,7 +72,7 @@ def verification_report(original: View, converted: View, fmt: Format, outcome: O
         verdict=Verdict.UNVERIFIED,
         problems=outcome.verification.problems,
         output=converted.model.label,
-        census=take_census(converted, outcome.measures),
+        census=take_census(converted, outcome.measures, fp32_sums=request.target.arithmetic.fp32_sums),
         verification=outcome.verification,
         notes=tuple(verification_notes(converted, fmt, request.target)),
     )
