@@ -222,24 +222,23 @@ class Elements:
         return name, tuple(0 if size == 1 else next(places) for size in self._known.shapes[name])
 
     def _read_in_order(self, node: Node, index: Index) -> tuple[str, Dims] | None:
-        """As `_moved`, for a lookup that reads every element in its order, as in `mask[rows, columns]`."""
+        """As `_moved`, where indices name every element in its order: `mask[rows, columns]`, and `mask[:] = new`."""
         shapes = self._known.shapes
-        if node.op not in ("Gather", "GatherND") or index is None or not all(read in shapes for read in node.inputs):
+        if node.op not in ("Gather", "GatherND", "ScatterND") or index is None or not shapes.keys() >= {*node.inputs}:
             return None
-        (data, indices), shape = node.inputs, shapes[node.outputs[0]]
-        if attribute(node.proto, "axis") or attribute(node.proto, "batch_dims"):
+        (data, indices, *updates), shape = node.inputs, shapes[node.outputs[0]]
+        if any(attribute(node.proto, name) not in (None, 0, b"none") for name in ("axis", "batch_dims", "reduction")):
             return None
         if node.op == "Gather":
             places = [self._integer(indices, index[: len(shapes[indices])], _DEEPEST)]
+        elif shapes[indices] == (*shape, len(shapes[data])):
+            places = [self._integer(indices, (*index, axis), _DEEPEST) for axis in range(len(shapes[data]))]
         else:
-            outer, count = index[: len(shapes[indices]) - 1], len(shapes[data])
-            places = [
-                self._integer(indices, (*outer, k), _DEEPEST) for k in range(count) if shapes[indices][-1] == count
-            ]
-        if not places or None in places or product(shapes[data][len(places) :]) != 1:
+            return None
+        if None in places or product(shapes[data][len(places) :]) != 1:
             return None
         in_order = _offset(places, shapes[data]) == _offset(index, shape)
-        return self._before_views(data, index, shape) if in_order else None
+        return self._before_views(updates[0] if updates else data, index, shape) if in_order else None
 
     def _before_slice(self, node: Node, index: Dims) -> Index:
         values = [self._known.value(read) for read in node.inputs]

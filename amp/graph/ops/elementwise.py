@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from amp.graph.ops.record import Call, Flow, Holds, Op, by_reference, like_first
-from amp.graph.shapes.dims import Dims, broadcast_shapes
+from amp.graph.shapes.dims import Dims
 
 _EXACT = Flow.KEEPS_WHOLE | Flow.KEEPS_HUGE
 
 
 def _broadcast(call: Call) -> Dims:
-    return reduce(broadcast_shapes, map(tuple, call.shapes))
+    return reduce(call.broadcast, map(tuple, call.shapes))
 
 
 def _each(names: str, formula: Callable[..., Any] | None, flow: Flow = Flow.ELEMENTWISE, **parts: Any) -> Op:
@@ -45,15 +45,15 @@ RECORDS = (
     _folded("Sqrt", np.sqrt, pole=0),
     _folded("Pow", lambda base, exponent: np.power(base, exponent).astype(np.result_type(base))),
     _folded("Equal", np.equal),
-    _each("Less", np.less),
-    _each("LessOrEqual", np.less_equal),
-    _each("Greater", np.greater),
-    _each("GreaterOrEqual", np.greater_equal),
-    _each("And", np.logical_and),
-    _each("Or", np.logical_or),
-    _each("Not", np.logical_not),
-    _each("Min", lambda *values: reduce(np.minimum, values), _EXACT),
-    _each("Max", lambda *values: reduce(np.maximum, values), _EXACT),
+    _folded("Less", np.less),
+    _folded("LessOrEqual", np.less_equal),
+    _folded("Greater", np.greater),
+    _folded("GreaterOrEqual", np.greater_equal),
+    _folded("And", np.logical_and),
+    _folded("Or", np.logical_or),
+    _folded("Not", np.logical_not),
+    _folded("Min", lambda *values: reduce(np.minimum, values), _EXACT),
+    _folded("Max", lambda *values: reduce(np.maximum, values), _EXACT),
     _each("Erf", np.vectorize(math.erf), Flow.BOUNDED),
     _each("Tanh", np.tanh, Flow.BOUNDED),
     _each("Sigmoid", lambda x: 0.5 + 0.5 * np.tanh(x / 2), Flow.BOUNDED),

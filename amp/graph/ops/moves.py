@@ -9,7 +9,7 @@ import numpy as np
 
 from amp.graph.nodes import Node
 from amp.graph.ops.record import Call, Flow, Op, by_reference, like_first
-from amp.graph.shapes.dims import Dims, broadcast_shapes, divided, is_never_negative, last, product, sliced
+from amp.graph.shapes.dims import Dims, divided, is_never_negative, last, product, sliced
 
 _MOVES = Flow.MOVES | Flow.KEEPS_WHOLE | Flow.KEEPS_HUGE
 _REORDERS = _MOVES | Flow.REORDERS
@@ -146,7 +146,7 @@ def _resize(call: Call) -> Dims:
 
 
 def _expand(call: Call) -> Dims:
-    return broadcast_shapes(tuple(call.shapes[0]), _sizes(call, 1))
+    return call.broadcast(tuple(call.shapes[0]), _sizes(call, 1))
 
 
 def _taken(call: Call) -> Any:

@@ -9,7 +9,7 @@ from functools import partial
 
 from amp.graph.nodes import Node
 from amp.graph.ops.record import Call, Flow, Holds, Op, Sizes
-from amp.graph.shapes.dims import Dim, Dims, broadcast_shapes, windows
+from amp.graph.shapes.dims import Dim, Dims, windows
 from amp.model.builder import attribute
 
 MATRIX_PRODUCTS = ("MatMul", "Gemm", "Einsum")
@@ -40,7 +40,7 @@ def summed_axes(product: Node) -> list[list[Place]]:
 def _matmul(call: Call) -> Dims:
     left, right = call.shapes[:2]
     call.forced.append((left[-1:], right[-2:][:1]))
-    return (*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
+    return (*call.broadcast(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
 
 
 def _gemm(call: Call) -> Dims:
@@ -63,7 +63,7 @@ def _einsum(call: Call) -> Dims:
         rest = list(shape)
         for letter in letters:
             own = tuple(rest.pop(0) for _ in range(len(shape) - len(letters) + 1 if letter == "." else 1))
-            sizes[letter] = broadcast_shapes(sizes.get(letter, ()), own)
+            sizes[letter] = call.broadcast(sizes.get(letter, ()), own)
     return tuple(size for letter in result for size in sizes.get(letter, ()))
 
 

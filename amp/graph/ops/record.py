@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from itertools import zip_longest
 from typing import Any, Protocol
 
 import numpy as np
 from onnx.reference import ReferenceEvaluator
 
 from amp.graph.nodes import Node
-from amp.graph.shapes.dims import Dim, Dims, symbol
+from amp.graph.shapes.dims import Dim, Dims, broadcast, is_never_one, symbol
 from amp.model.builder import attribute
 
 
@@ -65,6 +66,13 @@ class Call:
     def fresh(self, axis: int, output: int = 0) -> Dim:
         """A size about which nothing is known."""
         return symbol(f"{self.node.outputs[output]}[{axis}]", [dim for shape in self.shapes for dim in shape or ()])
+
+    def broadcast(self, first: Dims, second: Dims) -> Dims:
+        if first == second:
+            return first
+        pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
+        self.forced += [((one,), (other,)) for one, other in pairs if is_never_one(one) and is_never_one(other)]
+        return tuple(broadcast(*pair) for pair in reversed(pairs))
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return attribute(self.node.proto, name, default)

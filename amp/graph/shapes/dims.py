@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from itertools import zip_longest
 from typing import TypeAlias
 
 from amp.model.formats import ENDLESS
@@ -94,10 +93,30 @@ def is_never_negative(dim: Dim) -> bool:
     return all(factor >= 0 and not any(s.may_be_negative for s in symbols) for symbols, factor in terms_of(dim))
 
 
+def is_never_one(dim: Dim) -> bool:
+    return math.gcd(*(factor for _, factor in terms_of(dim))) != 1
+
+
+def are_equal(first: Dim, second: Dim) -> bool:
+    """A size is never -1, which is what exporters ask."""
+    gap = first - second
+    if isinstance(gap, int) or is_never_negative(gap - 1) or is_never_negative(-gap - 1):
+        return gap == 0
+    raise ValueError("it depends on the input")
+
+
+def smaller(first: Dim, second: Dim) -> Dim:
+    if isinstance(first, int) and isinstance(second, int):
+        return min(first, second)
+    if not (is_never_negative(first) and is_never_negative(second)):
+        raise ValueError("it may be negative")
+    return sliced(first, 0, second) if isinstance(first, int) else sliced(second, 0, first)
+
+
 def divided(dividend: Dim, divisor: Dim) -> Dim:
     """The quotient, rounded towards zero as ONNX has it. Where that cannot be worked out, a symbol."""
     if isinstance(dividend, int) and isinstance(divisor, int):
-        return math.trunc(dividend / divisor) if dividend % divisor else dividend // divisor
+        return dividend // divisor if dividend * divisor >= 0 else -(-dividend // divisor)
     quotient: Dim = 0
     rest = dividend
     while rest != 0 and divisor != 0:
@@ -149,8 +168,8 @@ def broadcast(first: Dim, second: Dim) -> Dim:
         return first
     if first == 1 or isinstance(second, int):
         return second
-    if isinstance(first, int):
-        return first
+    if is_never_one(first) or is_never_one(second):
+        return first if is_never_one(first) else second
     members = alternatives(first) | alternatives(second)
     members = frozenset(member for member in members if as_symbol(member).at_most not in members)
     if len(members) == 1:
@@ -170,14 +189,7 @@ def is_never_stretched(size: Dim, result: Dim) -> bool:
     if part.at_most == result:  # a part of something, which is cut short only where that has run out
         whole = part.operands[0]
         return whole > 1 if isinstance(whole, int) else part.recipe is last and is_never_negative(whole - result)
-    return size == result or isinstance(size, int)
-
-
-def broadcast_shapes(first: Dims, second: Dims) -> Dims:
-    if first == second:
-        return first
-    pairs = zip_longest(reversed(first), reversed(second), fillvalue=1)
-    return tuple(reversed([broadcast(*pair) for pair in pairs]))
+    return size == result or size == 1 or is_never_one(size)
 
 
 def follows_from_inputs(dim: Dim) -> bool:

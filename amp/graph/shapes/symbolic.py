@@ -3,7 +3,8 @@
 A name proves nothing: exporters give one name to unrelated axes, and different names to the same one. So each dynamic
 axis of an input is a symbol of its own. Two are equal where a node could not run otherwise, or where `sequences.py`
 assumes it, which the result then states. Annotations of inner tensors are not trusted either, since they are often
-left over from the sizes that the model was exported with.
+left over from the sizes that the model was exported with. Nothing is claimed for a run that reshapes an empty
+tensor, as a size of 0 then means another thing.
 """
 
 from __future__ import annotations
@@ -18,19 +19,10 @@ from onnx import TensorProto, TensorShapeProto, TypeProto, defs, helper
 
 from amp.graph.assumptions import Assumption
 from amp.graph.nodes import Node, Scope
-from amp.graph.ops import OPS
+from amp.graph.ops import MOVES, OPS
 from amp.graph.ops.record import Call
-from amp.graph.shapes.dims import (
-    Dim,
-    Dims,
-    Polynomial,
-    as_symbol,
-    divided,
-    follows_from_inputs,
-    is_never_negative,
-    origins,
-    symbol,
-)
+from amp.graph.shapes import dims
+from amp.graph.shapes.dims import Dim, Dims, Polynomial, as_symbol, follows_from_inputs, origins, symbol
 from amp.graph.shapes.equations import Equations
 from amp.graph.shapes.evaluate import CANNOT_EVALUATE, EVALUATED, evaluate
 from amp.graph.shapes.sequences import Sequences, axis_name
@@ -41,6 +33,7 @@ from amp.model.formats import Array
 
 _FOLLOWED = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _LONGEST = 16  # elements; a longer tensor is no shape
+_ON_SIZES = {"Div": dims.divided, "Equal": dims.are_equal, "Min": dims.smaller}
 
 
 def symbolic(view: View) -> Symbolic:
@@ -144,8 +137,11 @@ class Symbolic:
                 known.equate((own,), (sum(others),), solve_for=as_symbol(own).name)
 
     def _branch_results(self, node: Node) -> None:
+        condition = self.numbers(node.inputs[0])
+        skipped = None if condition is None else attribute(node.proto, "else_branch" if condition else "then_branch")
         for lane in node.lanes:
-            shapes = set(map(self._shape_here, lane.reads))
+            results = [name for name, (body, _) in zip(lane.reads, lane.exits, strict=True) if body.graph != skipped]
+            shapes = set(map(self._shape_here, results))
             if len(shapes) == 1 and None not in shapes:
                 self.shapes.update(dict.fromkeys(lane.writes, shapes.pop()))
 
@@ -178,10 +174,12 @@ class Symbolic:
             raise ValueError("an operand is unknown")
         if node.op == "Cast" and self._view.elem(node.outputs[0]) != TensorProto.BOOL:
             return values[0] + 0
-        if node.op in ("Div", "Equal"):
-            return np.frompyfunc(divided if node.op == "Div" else _equal, 2, 1)(*values)
-        if node.op in ("Cast", "Where"):
+        if node.op in _ON_SIZES:
+            return np.frompyfunc(_ON_SIZES[node.op], 2, 1)(*values)
+        if node.op == "Where":
             values = [values[0].astype(np.int64), *values[1:]]  # fails unless they are numbers
+        elif self._view.elem(node.outputs[0]) == TensorProto.BOOL and node.op not in MOVES:
+            values = [value.astype(np.int64) for value in values]
         return evaluate(node, values)
 
     def _ask_onnx(self, call: Call) -> None:
@@ -228,13 +226,3 @@ def _declared_inputs(scope: Scope) -> dict[str, Dims]:
 def _as_type(elem: int, shape: Dims | None) -> TypeProto:
     sizes = None if shape is None else [size if isinstance(size, int) else str(size) for size in shape]
     return helper.make_tensor_type_proto(elem, sizes)
-
-
-def _equal(first: Dim, second: Dim) -> bool:
-    """A size is never -1, which is what exporters ask."""
-    gap = first - second
-    if gap == 0 or isinstance(gap, int):
-        return gap == 0
-    if is_never_negative(gap - 1) or is_never_negative(-gap - 1):
-        return False
-    raise ValueError("it depends on the input")
