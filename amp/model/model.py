@@ -38,6 +38,8 @@ class Model:
     """The first names of subgraph values that were renamed to be unique."""
     refuted: frozenset[Hashable] = frozenset()
     """The assumptions about its inputs that a sample contradicts, which no analysis may make."""
+    granted: tuple[Hashable, ...] = ()
+    """Those that were made of the model that it is edited from, whose signs an edit may have removed."""
 
     @property
     def opset(self) -> int:

@@ -46,7 +46,8 @@ class Sequences:
         self._has_several = len({name for name, _ in self.axes.values()}) > 1
         self._sources = {name: frozenset([name]) for name in declared}  # the inputs whose contents a value holds
         self._mixed: set[str] = set()  # the values that a layer has made
-        self._settled: set[Axis] = set()
+        self.settled: set[Axis] = set()
+        """The axes of which something has been assumed, or refuted."""
 
     def assumed_at(self, call: Call, result: Dims | None, known: Equations) -> Iterator[Assumption]:
         """The first meeting settles an axis. If a sample has refuted that, nothing else is assumed in its place."""
@@ -62,10 +63,10 @@ class Sequences:
             if not found and is_last:
                 found = self._of_caches(call, own, other)
             for assumption in found:
-                follower = assumption.inputs[0], assumption.axes[0]
-                if follower not in self._settled and assumption not in self._view.model.refuted:
+                if assumption in self._view.model.refuted:
+                    self.settled.add((assumption.inputs[0], assumption.axes[0]))
+                if (assumption.inputs[0], assumption.axes[0]) not in self.settled:
                     yield assumption
-                self._settled.add(follower)
 
     def _meetings(self, call: Call, result: Dims) -> Iterator[tuple[int, Dim, Dim, bool]]:
         """An operand's position, one of its sizes, the size that it has to fit, and whether that is the last axis."""

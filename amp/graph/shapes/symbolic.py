@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -95,6 +95,8 @@ class Symbolic:
         """What a subgraph forces holds only inside it, since it may never run."""
         self.shapes.update(_declared_inputs(scope))
         self._equations.append(Equations(list(self._sequences.axes), *self._equations[-1:]))
+        for assumption in self._view.model.granted if scope.owner is None else ():
+            self._assume(cast(Assumption, assumption))
         for node in scope.nodes:
             # Of a merged decoder's branches, the one that reads the cache shows best how long the mask is.
             for body in sorted(node.bodies, key=self._count_inputs_read, reverse=True):
@@ -131,6 +133,7 @@ class Symbolic:
     def _assume(self, assumption: Assumption) -> None:
         """It is about the inputs, so it holds in every graph."""
         own, *others = (self._sequences.declared[name][axis] for name, axis in zip(*assumption[1:], strict=True))
+        self._sequences.settled.add((assumption.inputs[0], assumption.axes[0]))
         if self._equations[-1].resolved(own - sum(others)) != 0:
             self.assumed.append(assumption)
             for known in self._equations:
