@@ -25,6 +25,7 @@ from amp.prepare.draft import Draft
 from amp.report import wording
 from amp.report.report import NodeReason, Report, TensorRange
 from amp.rewrite.stamp import stated_assumptions
+from amp.verification.faults import target_faults
 from amp.verification.shipped import file_faults
 from amp.verification.verifier import Outcome
 
@@ -33,7 +34,10 @@ def conversion_report(
     original: View, draft: Draft, conversion: Conversion, outcome: Outcome | None, request: Request
 ) -> Report:
     plan, facts = conversion.plan, conversion.facts
-    problems = outcome.verification.problems if outcome else file_faults(original, conversion.view)
+    if outcome:
+        problems = outcome.verification.problems
+    else:
+        problems = (*file_faults(original, conversion.view), *target_faults(conversion.view, request.target))
     measures = outcome.measures if outcome else facts.measures
     minor = tuple(minor_notes(conversion))
     rescaled = {
