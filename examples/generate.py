@@ -1,7 +1,7 @@
 """An ordinary text generation script, which knows nothing of amp: generate.py FOLDER [PROMPT ...]
 
 FOLDER is a language model that optimum has exported. language_model.sh records this script, converts the
-folder, and runs the script on the result.
+folder, and runs the script on the result under `amp emulate`.
 """
 
 import sys

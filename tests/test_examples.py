@@ -55,7 +55,8 @@ def test_the_language_model(folder):
     ran = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     assert any(line.startswith("passed") for line in ran.stdout.splitlines())
-    assert ran.stdout.endswith("the text is the same\n")
+    assert "in fp16, the text is the same\n" in ran.stdout
+    assert "emulated model.bf16/model.onnx in bf16" in ran.stderr
 
 
 @pytest.mark.parametrize(("replaced", "code"), [({}, 0), ({"w1": np.eye(64) * 1e30, "w2": np.eye(64) * 1e-30}, 1)])
