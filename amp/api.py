@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,12 @@ from amp.model.load import ModelSource
 from amp.pipeline.convert import convert as run_convert
 from amp.pipeline.destinations import check_together
 from amp.pipeline.folders.bundle import of_folder, placed_alone
-from amp.pipeline.folders.jobs import run_job
+from amp.pipeline.folders.examining import examinations, examine
+from amp.pipeline.folders.jobs import Job, leaving_no_stale_report, run_job, unusable
 from amp.pipeline.folders.staging import convert_bundle
 from amp.pipeline.inspect import inspect as run_inspect
 from amp.pipeline.request import Request
-from amp.pipeline.result import FolderResult, Result, VerificationError
+from amp.pipeline.result import FolderResult, Result, VerificationError, gravest
 from amp.pipeline.verify import verify as run_verify
 from amp.policy.targets import load_target
 from amp.prepare.inlining import open_model
@@ -30,7 +31,7 @@ from amp.report.report import Report
 from amp.report.writers import write_reports
 from amp.runtime.adapters import with_captured_casts_shielded
 from amp.runtime.twin import make_twin
-from amp.settings import Settings
+from amp.settings import ModelCommand, Progress, Settings
 
 
 def convert(model: ModelSource, **options: Any) -> Result:
@@ -39,13 +40,16 @@ def convert(model: ModelSource, **options: Any) -> Result:
     The keywords mirror the flags of `amp convert`. Raises `VerificationError`, with the result attached, if
     the verdict is "failed".
     """
-    settings = Settings.from_keywords("convert", options)
-    if isinstance(model, str | os.PathLike) and files.is_folder(model):
-        result = _converted_folder(Path(model), settings)
-    else:
-        result = _converted_model(model, settings)
-    for path in settings.reporting.report:
-        write_reports(result.reports, path)
+    with _running("convert", model, options) as settings:
+        if _is_folder(model):
+            bundle = of_folder(_as_path(model), _for_several(settings))
+            check_together([job.settings for job in bundle.jobs], bundle.inputs)
+            attempts = _Attempts("convert", run_job, settings)
+            result: Result = FolderResult(attempts.reported(convert_bundle(bundle, attempts.attempt)))
+        else:
+            job = placed_alone(_as_path(model), settings, by_default=False)
+            result = run_convert(model, Request(job.settings))
+            result.report = _written([job.completed(result.report)], settings)[0]
     verdict = result.report.verdict
     if verdict is Verdict.FAILED or (verdict is Verdict.INCONCLUSIVE and settings.gates.strict):
         raise VerificationError(result)
@@ -53,15 +57,26 @@ def convert(model: ModelSource, **options: Any) -> Result:
 
 
 def verify(original: ModelSource, converted: ModelSource, **options: Any) -> Report:
-    """Judge any tool's conversion. The keywords mirror the flags of `amp verify`; see `report.verdict`."""
-    settings = Settings.from_keywords("verify", options)
-    return _written(run_verify(original, converted, Request(settings)), settings)
+    """Judge any tool's conversion. The keywords mirror the flags of `amp verify`; see `report.verdict`.
+
+    Of two folders, the report with the gravest verdict is returned, and a `report` file covers all the models.
+    """
+    with _running("verify", original, options) as settings:
+        if _is_folder(original) or _is_folder(converted):
+            return _examined_folder("verify", [original, converted], settings)
+        report = Job(_as_path(original), settings).completed(run_verify(original, converted, Request(settings)))
+        return _written([report], settings)[0]
 
 
 def inspect(model: ModelSource, **options: Any) -> Report:
-    """Precision by op type, Casts, bytes, and why each fp32 node is, or would stay, fp32."""
-    settings = Settings.from_keywords("inspect", options)
-    return _written(run_inspect(model, Request(settings)), settings)
+    """Precision by op type, Casts, bytes, and why each fp32 node is, or would stay, fp32.
+
+    Of a folder, the first model's report is returned, and a `report` file covers all the models.
+    """
+    with _running("inspect", model, options) as settings:
+        if _is_folder(model):
+            return _examined_folder("inspect", [model], settings)
+        return _written([run_inspect(model, Request(settings))], settings)[0]
 
 
 def twin(model: ModelSource, *, target: PathLike = "onnx") -> ModelProto:
@@ -69,24 +84,57 @@ def twin(model: ModelSource, *, target: PathLike = "onnx") -> ModelProto:
     return with_captured_casts_shielded(make_twin(open_model(model), load_target(target).arithmetic)).to_proto()
 
 
-def _converted_model(model: ModelSource, settings: Settings) -> Result:
-    path = Path(model if isinstance(model, str | os.PathLike) else "model.onnx")
-    job = placed_alone(path, settings, by_default=False)
-    result = run_convert(model, Request(job.settings))
-    result.report = replace(result.report, notes=(*job.notes, *result.report.notes))
-    return result
+class _Attempts:
+    """Among a folder's models, one that cannot be used is a failed entry in the reports, and only then an error."""
+
+    def __init__(self, command: ModelCommand, work: Callable[[Job, Progress], Report], settings: Settings) -> None:
+        self._command, self._work, self._settings = command, work, settings
+        self._errors: list[InputError] = []
+
+    def attempt(self, job: Job) -> Report:
+        try:
+            return self._work(job, self._settings.running.progress)
+        except files.WouldOverwriteInput:
+            raise  # and write no report, since that may be the file in question
+        except InputError as error:
+            self._errors.append(error)
+            return unusable(self._command, job.model, job.settings, str(error))
+
+    def reported(self, reports: list[Report]) -> list[Report]:
+        _written(reports, self._settings)
+        if self._errors:
+            raise self._errors[0]
+        return reports
 
 
-def _converted_folder(folder: Path, settings: Settings) -> Result:
-    data = (*settings.running.data, *settings.converting.eval_data)
-    if any(isinstance(source, Iterator) for source in data):
+@contextmanager
+def _running(command: ModelCommand, model: ModelSource, options: dict[str, Any]) -> Iterator[Settings]:
+    settings = Settings.from_keywords(command, options)
+    with leaving_no_stale_report(command, _as_path(model), settings.reporting.report), files.blaming_the_surroundings():
+        yield settings
+
+
+def _examined_folder(command: ModelCommand, folders: list[ModelSource], settings: Settings) -> Report:
+    jobs = examinations([_as_path(folder) for folder in folders], _for_several(settings))
+    attempts = _Attempts(command, examine, settings)
+    return gravest(attempts.reported([attempts.attempt(job) for job in jobs]))
+
+
+def _is_folder(model: ModelSource) -> bool:
+    return isinstance(model, str | os.PathLike) and files.is_folder(model)
+
+
+def _as_path(model: ModelSource) -> Path:
+    return Path(model if isinstance(model, str | os.PathLike) else "model.onnx")
+
+
+def _for_several(settings: Settings) -> Settings:
+    if any(isinstance(source, Iterator) for source in (*settings.running.data, *settings.converting.eval_data)):
         raise InputError("each model of a folder reads the samples, so pass a path or a list, and not an iterator")
-    bundle = of_folder(folder, settings)
-    check_together([job.settings for job in bundle.jobs], bundle.inputs)
-    return FolderResult(convert_bundle(bundle, lambda job: run_job(job, settings.running.progress)))
+    return settings
 
 
-def _written(report: Report, settings: Settings) -> Report:
+def _written(reports: list[Report], settings: Settings) -> list[Report]:
     for path in settings.reporting.report:
-        write_reports([report], path)
-    return report
+        write_reports(reports, path)
+    return reports

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
-import secrets
 import stat
 import sys
 import tempfile
@@ -18,6 +18,7 @@ from amp.errors import InputError, one_line
 
 PathLike = str | os.PathLike[str]
 _Parsed = TypeVar("_Parsed")
+_OF_THE_SURROUNDINGS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class WouldOverwriteInput(InputError):
@@ -26,7 +27,8 @@ class WouldOverwriteInput(InputError):
 
 
 def no_temporary_space(error: OSError) -> InputError:
-    return InputError(f"{tempfile.gettempdir()}: cannot write: {error.strerror}; set TMPDIR")
+    folder = tempfile.tempdir or os.environ.get("TMPDIR", "the temporary folder")  # gettempdir() itself may raise
+    return InputError(f"{folder}: cannot write: {error.strerror}; set TMPDIR")
 
 
 def parse(path: Path, parser: Callable[[str], _Parsed]) -> _Parsed:
@@ -50,16 +52,55 @@ def parse(path: Path, parser: Callable[[str], _Parsed]) -> _Parsed:
 
 
 def temporary_name() -> str:
-    return f".amp-{secrets.token_hex(6)}.tmp"
+    return f".amp-{os.urandom(6).hex()}.tmp"
+
+
+def is_temporary(path: Path) -> bool:
+    return path.name.startswith(".amp-") and path.suffix == ".tmp"
+
+
+def explained(error: OSError) -> InputError:
+    """What the system refused, for an error that nothing nearer to its cause has worded."""
+    if _working_folder_is_gone(error):
+        was = os.environ.get("PWD", ".")
+        return InputError(f"{was}: the working folder has been deleted; change to another, or give absolute paths")
+    where = f"{error.filename}: " if isinstance(error.filename, str | os.PathLike) else ""
+    return InputError(f"{where}{error.strerror or one_line(error)}")
+
+
+@contextmanager
+def blaming_the_surroundings() -> Iterator[None]:
+    """A full disk and the like become an InputError. Any other OSError may come from the caller's own functions."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _OF_THE_SURROUNDINGS or _working_folder_is_gone(error):
+            raise explained(error) from error
+        raise
+
+
+def _working_folder_is_gone(error: OSError) -> bool:
+    return isinstance(error, FileNotFoundError) and not absolute(Path()).is_absolute()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or one_line(error)}") from error
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn the system's refusal into an error that names `path`."""
+    """Turn the system's refusal into an error that names `path`, without any hidden folder that it is built in."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"{path}: cannot write: {error.strerror or one_line(error)}") from error
+        if _working_folder_is_gone(error) and not path.is_absolute():
+            raise explained(error) from error
+        shown = Path(*(part for part in path.parts if not is_temporary(Path(part))))
+        raise InputError(f"{shown}: cannot write: {error.strerror or one_line(error)}") from error
 
 
 @contextmanager
@@ -169,6 +210,8 @@ def is_folder(path: PathLike) -> bool:
 def is_among(path: Path, others: Iterable[Path]) -> bool:
     """Whether the file at `path` is one of `others`, under any name or link."""
     real = Path(os.path.realpath(path))  # which also sees through a `..` after a folder that is yet to be made
+    if not os.path.lexists(real):
+        return False
     for other in others:
         with suppress(OSError):
             if real.samefile(other):

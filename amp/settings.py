@@ -13,7 +13,8 @@ from amp.choices import Dtype, FileLayout, IoMode, Level, OutputKind, Padding
 from amp.errors import InputError, unknown
 from amp.options import Option, Pairs, Use, flag_of
 
-Command = Literal["convert", "verify", "inspect", "lists"]
+ModelCommand = Literal["convert", "verify", "inspect"]
+Command = Literal[ModelCommand, "lists"]
 
 Progress = Callable[[str, int, int | None], None]
 """Called with the stage, the steps done, and the steps in all."""

@@ -9,25 +9,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
+from amp import files
 from amp.choices import Dtype, Verdict
 from amp.cli.config import Config, Values, overlay, read_config
-from amp.cli.exits import BAD_INPUT, DONE, FAILED, INCONCLUSIVE, INTERNAL, report_bug, say
+from amp.cli.exits import BAD_INPUT, DONE, FAILED, INCONCLUSIVE, INTERNAL, printing, report_bug, say
 from amp.cli.work import conversions
 from amp.errors import AmpError, one_line
-from amp.files import WouldOverwriteInput
-from amp.pipeline.destinations import check_together
-from amp.pipeline.folders.jobs import Job, run_job
+from amp.pipeline.folders.examining import examinations, examine
+from amp.pipeline.folders.jobs import Job, leaving_no_stale_report, run_job, unusable
 from amp.pipeline.folders.staging import convert_bundle
-from amp.pipeline.inspect import inspect
-from amp.pipeline.request import Request
-from amp.pipeline.verify import verify
 from amp.policy.printing import lists_as_toml
 from amp.report import terminal
 from amp.report.escaping import log_text
 from amp.report.json_format import to_json
 from amp.report.report import Report
 from amp.report.writers import write_reports
-from amp.settings import Command, Progress, Settings, options_for
+from amp.settings import Command, ModelCommand, Progress, Settings, options_for
 
 _WORST_FIRST = (INTERNAL, BAD_INPUT, FAILED, INCONCLUSIVE, DONE)
 
@@ -35,10 +32,11 @@ _WORST_FIRST = (INTERNAL, BAD_INPUT, FAILED, INCONCLUSIVE, DONE)
 class _Run:
     """The reports of one command, and the exit code that they add up to."""
 
-    def __init__(self, command: Command, *, as_json: bool) -> None:
+    def __init__(self, command: ModelCommand, *, as_json: bool) -> None:
         self._command, self._as_json = command, as_json
         self._reports: list[tuple[Report, Settings]] = []
         self._codes = [DONE]
+        self._stdout_error: OSError | None = None
 
     def attempt(self, model: Path, settings: Settings, work: Callable[[Progress], Report]) -> Report:
         """An error becomes a report, so that the other models still get their turn."""
@@ -48,11 +46,12 @@ class _Run:
             # A metric's own prints must not end up in the results.
             with terminal.progress(sys.stderr) as progress, redirect_stdout(sys.stderr), _log(settings.reporting.debug):
                 return work(progress)
-        except WouldOverwriteInput:
+        except files.WouldOverwriteInput:
             raise  # and write no report either, since that may be the file in question
-        except AmpError as error:
-            say(f"error: {error}")
-            return self._unusable(model, settings, str(error), BAD_INPUT)
+        except (AmpError, OSError) as error:
+            problem = str(files.explained(error) if isinstance(error, OSError) else error)
+            say(f"error: {problem}")
+            return self._unusable(model, settings, problem, BAD_INPUT)
         except MemoryError:
             problem = f"{model}: there is not enough memory; try smaller samples, or --no-verify"
             say(f"error: {problem}")
@@ -67,10 +66,19 @@ class _Run:
             gc.collect()  # the last model's weights
         return self.attempt(job.model, job.settings, lambda progress: run_job(job, progress))
 
+    def examine(self, job: Job) -> Report:
+        if job.is_one_of_several:
+            say(f"{'verifying' if job.converted else 'inspecting'} {job.model}")
+        return self.attempt(job.model, job.settings, lambda progress: examine(job, progress))
+
     def add(self, report: Report, settings: Settings) -> None:
-        if report.census and not self._as_json:
-            print(end="\n" if self._reports else "")
-            terminal.print_summary(report, sys.stdout)
+        if (report.census or report.notes) and not self._as_json:
+            try:
+                print(end="\n" if self._reports else "")
+                terminal.print_summary(report, sys.stdout)
+                sys.stdout.flush()
+            except OSError as error:  # the other models and the reports come first
+                self._stdout_error = error
         self._reports.append((report, settings))
         if report.verdict is Verdict.FAILED:
             self._codes.append(FAILED)
@@ -85,30 +93,37 @@ class _Run:
                 by_path.setdefault(path, []).append(report)
         for path, covered in by_path.items():
             write_reports(covered, path)
-        if self._as_json:
-            sys.stdout.write(to_json(reports))
-        elif len(reports) > 1:
-            print(f"\n{log_text(_total(reports), sys.stdout.encoding or 'utf-8')}")
+        with printing():
+            if self._stdout_error:
+                raise self._stdout_error
+            if self._as_json:
+                sys.stdout.write(to_json(reports))
+            elif len(reports) > 1 and self._command != "inspect":
+                print(f"\n{log_text(_total(reports), sys.stdout.encoding or 'utf-8')}")
         return min(self._codes, key=_WORST_FIRST.index)
 
     def _unusable(self, model: Path, settings: Settings, problem: str, code: int) -> Report:
-        assert self._command != "lists"
         self._codes.append(code)
-        dtype, target = settings.op_lists.dtype or Dtype.FP16, settings.running.target or "onnx"
-        return Report(self._command, str(model), dtype.value, str(target), Verdict.FAILED, (problem,))
+        return unusable(self._command, model, settings, problem)
 
 
 def run(command: Command, models: list[str], flags: Values, config_path: str | None) -> int:
-    config, paths = read_config(config_path), [Path(model) for model in models]
     if command == "lists":
-        chosen = Settings.of(_taken_by(command, overlay(config.shared, flags))).op_lists
-        sys.stdout.write(lists_as_toml(chosen.dtype or Dtype.FP16, chosen))
+        chosen = Settings.of(_taken_by(command, overlay(read_config(config_path).shared, flags))).op_lists
+        text = lists_as_toml(chosen.dtype or Dtype.FP16, chosen)
+        with printing():
+            sys.stdout.write(text)
         return DONE
-    if any("metric" in values for values in (flags, config.shared, *(entry.values for entry in config.models))):
-        sys.path[:0] = dict.fromkeys([str(Path.cwd()), str((config.path or Path()).parent.resolve())])
-    if command == "convert":
-        return _convert(paths, flags, config)
-    return _examine(command, paths, flags, config)
+    paths, subject = [Path(model) for model in models], next(iter(models), config_path or "pyproject.toml")
+    with leaving_no_stale_report(command, subject, flags.get("report", ())):
+        config = read_config(config_path)
+        if any("metric" in values for values in (flags, config.shared, *(entry.values for entry in config.models))):
+            sys.path[:0] = dict.fromkeys([str(Path.cwd()), str((config.path or Path()).parent.resolve())])
+        if command != "convert":
+            return _examine(command, paths, flags, config)
+        reports = [path for entry in config.entries(paths, flags) for path in entry.values.get("report", ())]
+        with leaving_no_stale_report(command, subject, reports):
+            return _convert(paths, flags, config)
 
 
 def _convert(models: list[Path], flags: Values, config: Config) -> int:
@@ -124,18 +139,18 @@ def _convert(models: list[Path], flags: Values, config: Config) -> int:
     return run.finish()
 
 
-def _examine(command: Command, models: list[Path], flags: Values, config: Config) -> int:
+def _examine(command: ModelCommand, models: list[Path], flags: Values, config: Config) -> int:
     """`amp verify` and `amp inspect`. The configuration's reports are those of the conversion, and are not written."""
     values = config.entries(models[:1], flags)[0].values | {"report": flags.get("report", ())}
     settings = Settings.of(_taken_by(command, values)).but(also_read=(config.path,))
-    check_together([settings], models)  # reports are written even when a model cannot be read
 
-    def work(progress: Progress) -> Report:
-        request = Request(settings.but(progress=progress))
-        return verify(models[0], models[1], request) if command == "verify" else inspect(models[0], request)
+    def own(model: Path, settings: Settings) -> Settings:
+        listed = _taken_by(command, config.own_options(model, flags))
+        return Settings.of(overlay(settings.values, listed) | {"report": settings.reporting.report})
 
     run = _Run(command, as_json=settings.reporting.json)
-    run.add(run.attempt(models[0], settings, work), settings)
+    for job in examinations(models, settings, own):
+        run.add(run.examine(job), job.settings)
     return run.finish()
 
 

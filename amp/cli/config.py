@@ -39,6 +39,11 @@ class Config:
             chosen += [Listed(model, own) for own in self.options_of(model, flags)]
         return [Listed(model, overlay(overlay(self.shared, own), flags)) for model, own in chosen]
 
+    def own_options(self, model: Path, flags: Values) -> Values:
+        """A model of a folder may have an entry of its own, which only the flags beat."""
+        listed = self.options_of(model, flags)[0]
+        return {name: value for name, value in listed.items() if name not in flags and name != "output"}
+
     def options_of(self, model: Path, flags: Values) -> list[Values]:
         """A model's own options, once for each time that it is listed, or once empty."""
         found = [entry.values for entry in self.models if os.path.realpath(entry.model) == os.path.realpath(model)]

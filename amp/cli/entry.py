@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import io
+import os
 import signal
 import sys
 import threading
@@ -15,6 +17,7 @@ import click
 from amp.cli.exits import BAD_INPUT, INTERNAL, INTERRUPTED, report_bug, say
 from amp.cli.grammar import amp
 from amp.errors import AmpError
+from amp.files import explained
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except AmpError as error:
         say(f"error: {error}")
         return BAD_INPUT
+    except OSError as error:
+        say(f"error: {explained(error)}")
+        return BAD_INPUT
+    except MemoryError:
+        say("error: there is not enough memory")
+        return BAD_INPUT
     except (KeyboardInterrupt, click.Abort):
         say("interrupted")
         return INTERRUPTED
@@ -38,7 +47,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_and_exit() -> NoReturn:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # amp was started with it closed
+            setattr(sys, name, io.StringIO())
     code = main()
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again on its way out, and then exit with a code of its own
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     gc.freeze()  # or Python would look over every object once more on its way out
     sys.exit(code)
 
@@ -60,9 +77,8 @@ def _termination_as_interrupt() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    numbers = [signal.SIGTERM]
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
-        numbers.append(signal.SIGHUP)
+    numbers = [signal.SIGTERM] if sys.platform == "win32" else [signal.SIGTERM, signal.SIGHUP]
+    numbers = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]  # as under nohup
     before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
         yield

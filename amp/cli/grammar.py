@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ class _ModelCommand(click.Command):
                 formatter.write_dl(list(filter(None, map(rows.get, names))), col_max=32)
 
     def invoke(self, ctx: click.Context) -> int:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # amp's own process loads onnxruntime too
         from amp.cli.commands import run  # here, so that --help does not wait for onnx
 
         # A flag that is not given stays absent, so that the configuration, or the default, holds.
@@ -92,10 +94,16 @@ amp.add_command(
 )
 amp.add_command(
     _ModelCommand(
-        "verify", "Judge any tool's conversion against the original.", [_model("original"), _model("converted")]
+        "verify",
+        "Judge any tool's conversion against the original: two models, or two folders.",
+        [_model("original"), _model("converted")],
     )
 )
-amp.add_command(_ModelCommand("inspect", "Show a model's precisions, and why nodes are fp32.", [_model("model")]))
+amp.add_command(
+    _ModelCommand(
+        "inspect", "Show the precisions of a model, or of a folder's, and why nodes are fp32.", [_model("model")]
+    )
+)
 amp.add_command(_ModelCommand("lists", "Print the op lists in force."))
 
 

@@ -57,10 +57,7 @@ def _placed(job: Job) -> Job:
 
 def _of_folder(entry: Listed, flags: Values, config: Config) -> Bundle:
     def own(model: Path, settings: Settings) -> Settings:
-        """A model of the folder may have an entry of its own, which only the flags beat."""
-        listed = config.options_of(model, flags)[0]
-        stronger = {name: value for name, value in listed.items() if name not in flags and name != "output"}
-        return Settings.of(overlay(settings.values, stronger))
+        return Settings.of(overlay(settings.values, config.own_options(model, flags)))
 
     settings = Settings.of(entry.values)
     return of_folder(

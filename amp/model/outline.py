@@ -14,6 +14,7 @@ from amp.model import walk
 from amp.model.formats import FLOAT, LOW_TYPES
 from amp.model.load import data_names_of, parse
 
+_CONVERTED, _16_BIT = "converted by amp", "16-bit"
 _MARKS_OF_QUANTISING = ("Quantize", "QLinear", "Integer", "NBits", "Bnb4", "FpQ4", "QGemm", "QAttention", "QMoE")
 
 
@@ -31,6 +32,10 @@ class Outline:
     """The inputs and outputs that are fp32 tensors."""
     nodes: frozenset[str] = frozenset()
     """The names of its nodes and of their outputs."""
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.variant in (_CONVERTED, _16_BIT)
 
     @property
     def files(self) -> list[Path]:
@@ -57,15 +62,15 @@ def outline(path: Path) -> Outline:
 
 def _variant(proto: ModelProto, ops: set[str]) -> str:
     if any(entry.key == "amp.plan" for entry in proto.metadata_props):
-        return "converted by amp"
+        return _CONVERTED
     if any(mark in op or mark.lower() in op for op in ops for mark in _MARKS_OF_QUANTISING):
         return "quantised"
     counts: Counter[int] = Counter()
     for tensor in walk.tensors(proto):
         counts[tensor.data_type] += math.prod(tensor.dims)
     if sum(counts[elem] for elem in LOW_TYPES) > counts[FLOAT]:
-        return "16-bit"
+        return _16_BIT
     if counts[TensorProto.INT8] + counts[TensorProto.UINT8] > counts[FLOAT] > 0:
         return "quantised"
     takes = {value.type.tensor_type.elem_type for value in proto.graph.input}
-    return "16-bit" if not counts[FLOAT] and takes & LOW_TYPES.keys() and FLOAT not in takes else ""
+    return _16_BIT if not counts[FLOAT] and takes & LOW_TYPES.keys() and FLOAT not in takes else ""

@@ -18,6 +18,7 @@ from amp.errors import InputError
 from amp.model.blobs import Blob, FileSpan
 from amp.model.load import data_names_in
 from amp.model.model import Model, point_at
+from amp.model.replacing import NotOurs, check_outputs, needed_by_others, replacing
 from amp.model.structure import rename_everywhere
 from amp.options import INLINE
 
@@ -73,27 +74,29 @@ def save(
         files.complete(file)
         moves.append((temporary, path))
         size = sum(temporary.stat().st_size for temporary, _ in moves)
-        with files.locked(path.parent):
+        data_files = [path.parent / name for name in fixed]
+        with replacing([*data_files, path], protected, data_files):
             _put_in_place(moves, protected, names_are_fixed=bool(fixed))
     return size
 
 
 def check_data_file(path: Path, name: str, protected: Collection[Path]) -> None:
-    """Refuse a data file for the model at `path` that would replace an input, or another model's weights."""
+    """Refuse a data file for the model at `path` that would replace anything but that model's earlier weights."""
     data_path = path.parent / name
     if name == path.name:
         raise InputError(f"{path}: the model and its data file need a name each")
     files.check_writable(data_path, protected)
-    check_unshared(data_path, [path])
+    with files.writing(path), files.locked(path.parent):  # another run may be half way through replacing both
+        check_outputs([data_path, path], protected, [data_path])
+        if data_path.exists() and not is_data_of(path, data_path):
+            raise NotOurs(data_path, f"not the data file of {path.name}")
 
 
-def check_unshared(data_path: Path, replaced: Collection[Path]) -> None:
-    """Refuse to replace a file in which a model that stays has its weights."""
-    if not data_path.exists():
-        return
-    for other in data_path.parent.glob("*.onnx"):
-        if other not in replaced and data_path.name in data_names_in(other):
-            raise InputError(f"{data_path}: cannot write: it holds the weights of {other}; choose another name")
+def is_data_of(model: Path, path: Path) -> bool:
+    """By its name, a file also counts whose model has been removed."""
+    if path.parent == model.parent and path.name in (f"{model.name}_data", f"{model.name}.data"):
+        return True
+    return files.is_among(path, [model.parent / name for name in data_names_in(model) if "\0" not in name])
 
 
 def _is_too_large(model: Model) -> bool:
@@ -147,10 +150,11 @@ def _put_in_place(moves: list[tuple[Path, Path]], protected: Collection[Path], *
             for temporary, destination in moves:
                 temporary.replace(destination)
     finally:
-        for unused in expendable - _hashed_files_of(path):  # of the new model, or after a failure of the earlier one
-            if not files.is_among(unused, protected):
+        unused = expendable - _hashed_files_of(path)  # of the earlier model, or after a failure of the new one
+        for data_path in unused.difference(needed_by_others(unused, [path])):
+            if not files.is_among(data_path, protected):
                 with suppress(OSError):  # a leftover file does the model no harm
-                    unused.unlink()
+                    data_path.unlink()
 
 
 def write_blobs(

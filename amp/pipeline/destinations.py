@@ -12,6 +12,7 @@ from pathlib import Path
 from amp import files
 from amp.errors import InputError
 from amp.model.model import Model
+from amp.model.replacing import NotOurs, check_outputs, is_plan
 from amp.model.save import check_data_file
 from amp.options import INLINE, Use, paths_in
 from amp.report.writers import check_report_path
@@ -48,6 +49,9 @@ def check_destinations(settings: Settings, models: Iterable[Model]) -> None:
         check_report_path(path)
     for path in written:
         files.check_writable(path, but_the_plan(protected, settings) if path is writing.save_plan else protected)
+    check_outputs(written, but_the_plan(protected, settings))
+    if writing.save_plan:
+        check_plan_file(writing.save_plan, but_the_plan(protected, settings))
     if writing.output and writing.data_file and writing.data_file != INLINE:
         check_data_file(writing.output, writing.data_file, protected)
 
@@ -61,12 +65,12 @@ def check_together(runs: Sequence[Settings], read: Iterable[Path]) -> set[Path]:
     reports = dict.fromkeys(path for settings in runs for path in settings.reporting.report)
     for path in reports:
         check_report_path(path)
-        files.check_replaceable(path, protected)
+    check_outputs(reports, protected)
     written = set(map(os.path.realpath, reports))
     for settings in runs:
         for path in outputs_of(settings):
-            is_plan = path is settings.writing.save_plan
-            if files.is_among(path, but_the_plan(protected, settings) if is_plan else protected):
+            is_its_plan = path is settings.writing.save_plan
+            if files.is_among(path, but_the_plan(protected, settings) if is_its_plan else protected):
                 raise files.WouldOverwriteInput(path)
             if os.path.realpath(path) in written:
                 raise InputError(f"{path}: it would be written twice; give each model its own output and plan")
@@ -74,6 +78,13 @@ def check_together(runs: Sequence[Settings], read: Iterable[Path]) -> set[Path]:
     for path in reports:
         files.check_writable(path)
     return protected
+
+
+def check_plan_file(path: Path, protected: Collection[Path]) -> None:
+    """A plan is JSON, and so is much else that lies beside a model."""
+    files.check_writable(path, protected)
+    if path.exists() and path.stat().st_size and not is_plan(path):
+        raise NotOurs(path, "not a plan")
 
 
 def but_the_plan(protected: Collection[Path], settings: Settings) -> set[Path]:

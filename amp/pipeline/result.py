@@ -8,13 +8,13 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from amp import files
 from amp.choices import Verdict
 from amp.errors import AmpError, InputError
 from amp.files import PathLike
 from amp.graph.view import View
+from amp.model.replacing import write_output
 from amp.model.save import save, with_first_names
-from amp.pipeline.destinations import but_the_plan, inputs_of
+from amp.pipeline.destinations import but_the_plan, check_plan_file, inputs_of
 from amp.pipeline.stages.conversion import Conversion
 from amp.plan.planfile import SavedPlan
 from amp.report.report import Report
@@ -51,10 +51,9 @@ class Result:
         self.report = replace(self.report, output=str(path), census=census)
 
     def save_plan(self, path: PathLike) -> None:
-        files.check_writable(Path(path), self._inputs_but_the_plan)
-        files.write(
-            Path(path), SavedPlan.of(self._plan, self._sites, self._original, self._settings).to_json().encode()
-        )
+        check_plan_file(Path(path), self._inputs_but_the_plan)
+        saved = SavedPlan.of(self._plan, self._sites, self._original, self._settings)
+        write_output(Path(path), saved.to_json().encode(), self._inputs_but_the_plan)
 
 
 class FolderResult(Result):

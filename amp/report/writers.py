@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from amp import files
 from amp.errors import InputError
+from amp.model.replacing import write_output
 from amp.report.json_format import to_json
 from amp.report.junit import to_junit
 from amp.report.markdown import to_markdown
@@ -34,4 +34,4 @@ def check_report_path(path: Path) -> None:
 
 def write_reports(reports: Sequence[Report], path: Path) -> None:
     check_report_path(path)
-    files.write(path, _RENDERERS[path.suffix.lower()](reports).encode())
+    write_output(path, _RENDERERS[path.suffix.lower()](reports).encode())

@@ -24,18 +24,19 @@ from pathlib import Path
 from typing import Any
 
 from amp.errors import AmpError, InputError, one_line
-from amp.files import no_temporary_space
+from amp.files import absolute, no_temporary_space
 from amp.runtime.serving import Reply, send
 
 _IDLE_SECONDS = 20.0
 _MOST_IDLE = 3
 _TICK_SECONDS = 0.2
 _EXIT_SECONDS = 5.0
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from amp.runtime.serving import serve; serve()"
-# numpy computes nothing there, and what is printed must be in the log by the time of the reply.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+_READY = "amp's worker is ready"
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from amp.runtime.serving import serve; print({_READY!r}); serve()"
+# numpy computes nothing there, what is printed must be in the log by the time of the reply, and models are private.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "ORT_DISABLE_TELEMETRY": "1"}
 # As it was when amp found its own dependencies: the user's folders may come to stand before them later.
-_IMPORT_PATH = [str(Path(entry).absolute()) for entry in sys.path]
+_IMPORT_PATH = [str(absolute(Path(entry))) for entry in sys.path]
 # Status codes, the colours and heads of log lines, and places in onnxruntime's own source with their C++ signatures
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
@@ -92,7 +93,7 @@ class Worker:
         """Call a method of the `Server`. `doing` names the stage in an error, as in "running the model"."""
         if not self._started:
             self._await_start()
-        printed_before = self._log.seek(0, os.SEEK_END)
+        printed_before = 0 if method == "start" else self._log.seek(0, os.SEEK_END)
         self.allow(limit)
         try:
             send((method, *arguments), self._requests)
@@ -129,10 +130,16 @@ class Worker:
         """A broken installation is no finding about a model, so it is no RunError."""
         self._started = True
         try:
+            for line in self._replies:  # whatever a sitecustomize or a .pth file has printed comes first
+                if _READY.encode() in line:
+                    break
             self.ask("start", doing="starting", limit=math.inf)
         except RunError as error:
             self.stop()
             raise AmpError(f"onnxruntime does not start in {sys.executable}: {error}") from error
+        except BaseException:
+            self.stop()
+            raise
 
     def _watch(self) -> None:
         """Counts ticks and reads no clock, so that time in which amp was suspended does not count."""

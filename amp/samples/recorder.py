@@ -12,7 +12,7 @@ from amp import files, options
 from amp.errors import InputError, one_line
 from amp.model.formats import Array
 from amp.samples.archives import write_npz
-from amp.samples.recordings import Source
+from amp.samples.recordings import Source, holds_models
 from amp.samples.selection import Selection
 
 Heard = dict[str, Array] | str
@@ -79,7 +79,7 @@ class Recorder:
 def _is_free_for(source: Source, folder: Path) -> bool:
     if not folder.is_dir():
         return not os.path.lexists(folder)
-    if any(folder.glob("*.[oO][nN][nN][xX]")):  # a model's folder may be published
+    if holds_models(folder):  # a model's folder may be published
         return False
     return not any(folder.iterdir()) or Source.read(folder) == source
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import filecmp
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -13,6 +15,7 @@ from typing import Any
 
 from amp import files
 from amp.errors import InputError
+from amp.model.outline import Outline, outline
 from amp.samples.files import SOURCE_FILE, samples_in
 
 _FORMAT, _VERSION = "amp-recording", 1
@@ -35,8 +38,9 @@ class Source:
     def read(cls, folder: Path) -> Source | None:
         """None for a folder that was filled by hand."""
         path = folder / SOURCE_FILE
-        if not path.is_file():
-            return None
+        with files.reading(path):
+            if not path.is_file() or _FORMAT.encode() not in path.read_bytes():  # then it is the user's own
+                return None
         record = files.parse(path, json.loads)
         if not isinstance(record, dict) or record.get("format") != _FORMAT:
             return None
@@ -68,7 +72,8 @@ def assign(recordings: Sequence[Path], models: Sequence[Path]) -> list[list[Path
     """The recordings of each model.
 
     Files may have moved since they were recorded, and may share a name, as `unet/model.onnx` and
-    `vae/model.onnx` do. So a model and a recording belong together if neither has a closer match.
+    `vae/model.onnx` do. So a model and a recording belong together if neither has a closer match, and the
+    recorded model is not to be found elsewhere.
     """
     candidates = [_Candidate(model) for model in models]
     closeness = {}
@@ -78,8 +83,22 @@ def assign(recordings: Sequence[Path], models: Sequence[Path]) -> list[list[Path
     assigned = []
     for index in range(len(models)):
         own = {recording: row[index] for recording, row in closeness.items() if 0 < row[index] == max(row)}
-        assigned.append([recording for recording in own if own[recording] == max(own.values())])
+        assigned.append([each for each in own if own[each] == max(own.values()) or _is_filled_by_hand(each)])
     return assigned
+
+
+def recorded_from_another(recording: Path, model: Path) -> Path | None:
+    """The file that a recording was made with, if that is there, and is a different model."""
+    source = Source.read(recording) if files.is_folder(recording) else None
+    return _Candidate(model).rival(source) if source and source.path else None
+
+
+def holds_models(folder: Path) -> bool:
+    return any(path.suffix.lower() == ".onnx" for path in folder.iterdir())
+
+
+def _is_filled_by_hand(recording: Path) -> bool:
+    return Source.read(recording) is None and not holds_models(recording)
 
 
 @dataclass
@@ -94,14 +113,34 @@ class _Candidate:
             return _CERTAIN if source.sha256 == self._sha256 else by_name
         if files.is_among(self.path, [Path(source.path)]):
             return _CERTAIN
-        recorded, own = PurePosixPath(source.path).parts, self.path.absolute().parts
+        recorded, own = PurePosixPath(source.path).parts, files.absolute(self.path).parts
         shared = 0  # how many parts the two paths end with alike
         while shared < min(len(recorded), len(own)) and recorded[-1 - shared] == own[-1 - shared]:
             shared += 1
-        return max(shared, by_name)
+        if not shared:
+            return by_name  # the user has renamed the recording for this model
+        return 0 if self.rival(source) else shared
+
+    def rival(self, source: Source) -> Path | None:
+        """The recorded model, where it was or where it has moved along with this one, unless this is a form of it."""
+        recorded, own = PurePosixPath(source.path).parts, files.absolute(self.path).parts
+        depths = range(min(len(recorded), len(own)) - 1, 1, -1)
+        places = [Path(source.path), *(Path(*own[:-depth], *recorded[-depth:]) for depth in depths)]
+        found = next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113, which never raises
+        if found is None or files.is_among(self.path, [found]):
+            return None
+        this = outline(self.path)
+        return None if this.problem or this.is_16_bit or _are_copies(this, outline(found)) else found
 
     @cached_property
     def _sha256(self) -> str | None:
         with suppress(OSError), self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
         return None
+
+
+def _are_copies(one: Outline, other: Outline) -> bool:
+    with suppress(OSError):
+        pairs = zip(one.files, other.files, strict=False)
+        return all(filecmp.cmp(first, second, shallow=False) for first, second in pairs)
+    return False

@@ -17,7 +17,7 @@ from amp.model.formats import FLOAT_TYPES, Array
 from amp.model.model import Model
 from amp.samples.archives import MAX_BYTES, UNNAMED
 from amp.samples.files import read_samples
-from amp.samples.recordings import recordings_in, samples_for
+from amp.samples.recordings import Source, recordings_in, samples_for
 from amp.samples.spool import Spool, Values
 
 Data = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
@@ -100,9 +100,14 @@ def _with_own_recordings(model: Model, sources: Iterable[Data]) -> Iterator[Data
     for source in sources:
         own = samples_for(source, [Path(model.label)], 0)
         if not own:
-            names = ", ".join(recording.name for recording in recordings_in(source)[:8])
+            names = ", ".join(map(_described, recordings_in(source)[:8]))
             raise InputError(f"{source}: no samples here for {model.label}, only for {names}; name one such folder")
         yield from own
+
+
+def _described(recording: Path) -> str:
+    source = Source.read(recording)
+    return f"{recording.name} (recorded from {source.path})" if source and source.path else recording.name
 
 
 def _labelled(model: Model, data: Data) -> Iterator[tuple[str, Mapping[str, Any]]]:

@@ -65,7 +65,7 @@ def test_a_checkpoint_a_folder_and_a_missing_file(cli):
     with zipfile.ZipFile("net.pt", "w") as archive:
         archive.writestr("data.pkl", "")
     refused(cli("convert", "net.pt"), "net.pt", "export it to ONNX")
-    refused(cli("inspect", "data"), "data", "directory")
+    refused(cli("inspect", "data"), "data", "no .onnx model")
     refused(cli("verify", "model.onnx", "gone.onnx"), "gone.onnx", "No such file")
 
 

@@ -130,7 +130,7 @@ def test_help_does_not_import_onnx():
 def test_the_public_names_and_a_silent_library(capfd):
     assert sorted(amp.__all__) == [
         *("AmpError", "InputError", "Report", "Result", "VerificationError", "__version__"),
-        *("convert", "inspect", "load_reports", "record", "twin", "verify"),
+        *("convert", "emulate", "inspect", "load_reports", "record", "twin", "verify"),
     ]
     assert all(getattr(amp, name) for name in amp.__all__)
     amp.convert(case("cancellation"))

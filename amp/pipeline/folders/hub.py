@@ -1,7 +1,8 @@
 """The names under which transformers.js loads a model, and what it has to be told in `config.json`.
 
-It fetches `onnx/NAME_fp16.onnx`, and the data file beside it only if `use_external_data_format` says that
-there is one. Before version 4.2 it takes the cache's type from `kv_cache_dtype`, and not from the model.
+It fetches `onnx/NAME_fp16.onnx`, or `onnx/NAME_q4f16.onnx` for a model with 4-bit weights, and the data file beside
+it only if `use_external_data_format` says that there is one. Before version 4.2 it takes the cache's type from
+`kv_cache_dtype`, and not from the model.
 """
 
 from __future__ import annotations
@@ -17,19 +18,25 @@ from amp import files
 from amp.choices import Dtype
 from amp.errors import InputError
 from amp.model.load import data_names_of, parse
+from amp.model.outline import Outline
 from amp.options import INLINE
 from amp.pipeline.request import Request
 from amp.settings import Settings
 
 CONFIG = "config.json"
-_SUFFIX, _SECTION = "_fp16", "transformers.js_config"
+_SECTION = "transformers.js_config"
 _DTYPES = ("fp32", "fp16", "q8", "int8", "uint8", "q4", "q4f16", "bnb4")
 
 
 def hub_path(model: Path) -> Path:
     """The converted model's place in the repository that holds `model`."""
     folder = model.parent if model.parent.name == "onnx" else model.parent / "onnx"
-    return folder / f"{model.stem}{_SUFFIX}.onnx"
+    return folder / f"{model.stem}{'f16' if model.stem.endswith('_q4') else '_fp16'}.onnx"
+
+
+def is_q4(model: Outline) -> bool:
+    """The one quantised variant for which transformers.js has a 16-bit name."""
+    return model.path.stem.endswith("_q4") and not (model.problem or model.is_16_bit)
 
 
 def with_hub_names(settings: Settings, output: Path) -> Settings:
@@ -50,14 +57,16 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def updated_config(path: Path, converted: Sequence[Path]) -> bytes:
     """The configuration at `path`, with what transformers.js has to know of the `converted` models."""
-    chunks, cache_types = {}, set[int]()
+    chunks, cache_types = {}, dict[str, str]()
     for model in converted:
-        proto = parse(model)
+        proto, dtype = parse(model), model.stem.rpartition("_")[2]
         chunks[model.name] = len(data_names_of(proto))
-        cache = (value for value in proto.graph.input if value.name.startswith("past_key_values"))
-        cache_types.update(value.type.tensor_type.elem_type for value in cache)
-    if len(cache_types) > 1:
-        raise InputError("--layout hub: transformers.js takes one type for the whole cache; name all of it in --io")
+        for value in (value for value in proto.graph.input if value.name.startswith("past_key_values")):
+            name = "float16" if value.type.tensor_type.elem_type == TensorProto.FLOAT16 else "float32"
+            if cache_types.setdefault(dtype, name) != name:
+                raise InputError(
+                    "--layout hub: transformers.js takes one type for the whole cache; name all of it in --io"
+                )
     config = read_config(path)
     section = config[_SECTION] = config.get(_SECTION) or {}
     devices = section.get("device_config")
@@ -66,7 +75,7 @@ def updated_config(path: Path, converted: Sequence[Path]) -> bytes:
         if table is section or "use_external_data_format" in table:
             _set_chunks(table, chunks)
         if cache_types and (table is section or "kv_cache_dtype" in table):
-            _set_cache_type(table, "float16" if cache_types == {TensorProto.FLOAT16} else "float32")
+            _set_cache_type(table, cache_types)
     return f"{json.dumps(config, indent=2)}\n".encode()
 
 
@@ -74,17 +83,17 @@ def _set_chunks(table: dict[str, Any], chunks: dict[str, int]) -> None:
     """What held for all files goes on holding for the other variants, which a model's bare name stands for."""
     earlier = table.get("use_external_data_format") or {}
     if not isinstance(earlier, dict):
-        earlier = dict.fromkeys((name.removesuffix(f"{_SUFFIX}.onnx") for name in chunks), earlier)
+        earlier = dict.fromkeys((name.rpartition("_")[0] for name in chunks), earlier)
     table["use_external_data_format"] = earlier | chunks
 
 
-def _set_cache_type(table: dict[str, Any], name: str) -> None:
+def _set_cache_type(table: dict[str, Any], by_dtype: dict[str, str]) -> None:
     earlier = table.get("kv_cache_dtype")
     if earlier is False:  # the model is to be run without a cache
         return
     if not isinstance(earlier, dict):
         earlier = dict.fromkeys(_DTYPES, earlier) if earlier else {}
-    table["kv_cache_dtype"] = earlier | {"fp16": name}
+    table["kv_cache_dtype"] = earlier | by_dtype
 
 
 def advice_without_config(output: Path) -> str:

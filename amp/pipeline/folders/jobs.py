@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from amp.choices import Verdict
+from amp.choices import Dtype, Verdict
+from amp.errors import AmpError, one_line
 from amp.model.outline import Outline
+from amp.model.replacing import is_report
+from amp.options import paths_in
 from amp.pipeline.convert import convert
+from amp.pipeline.folders.hub import is_q4
 from amp.pipeline.folders.shared_cache import followers
 from amp.pipeline.request import Request
 from amp.policy.policy import matches
 from amp.report.report import Report
 from amp.report.wording import first_few
+from amp.report.writers import write_reports
 from amp.samples.axes import CannotMakeUp
-from amp.samples.recordings import samples_for
-from amp.settings import Progress, Settings
+from amp.samples.recordings import recorded_from_another, samples_for
+from amp.settings import ModelCommand, Progress, Settings
+
+OwnSettings = Callable[[Path, Settings], Settings]
+"""Lays what is configured for one model over the settings of its folder."""
+
+JUDGED_ALONE = (
+    "each model was judged alone; to see the whole application in 16 bits, "
+    "run it on the result with `amp emulate SCRIPT [ARG ...]`",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,9 @@ class Job:
     settings: Settings
     notes: tuple[str, ...] = ()
     is_one_of_several: bool = False
+    advice: tuple[str, ...] = ()
+    converted: Path | None = None
+    """For `amp verify`: the model that is held against this one."""
 
     def with_settings(self, **values: Any) -> Job:
         return replace(self, settings=self.settings.but(**values))
@@ -33,17 +51,30 @@ class Job:
     def with_note(self, note: str) -> Job:
         return replace(self, notes=(*self.notes, note))
 
+    def completed(self, report: Report) -> Report:
+        """With what only the job knows."""
+        notes = (*self.notes, *self._on_others_recordings(), *report.notes)
+        return replace(report, notes=notes, advice=(*report.advice, *self.advice))
+
+    def _on_others_recordings(self) -> Iterator[str]:
+        """A recording that the user names itself is taken, whichever model it is of."""
+        for path in (*paths_in(self.settings.running.data), *paths_in(self.settings.converting.eval_data)):
+            if other := recorded_from_another(path, self.model):
+                yield f"the samples in {path} were recorded from another model, {other}"
+
 
 def jobs_for(models: Sequence[tuple[Outline, Settings]], others: Sequence[Path] = ()) -> list[Job]:
     """`others` are models that are not converted, but to which a recording may belong."""
     paths = [*(model.path for model, _ in models), *others]
     jobs = []
-    for index, (model, settings) in enumerate(models):
+    for model, settings in models:
         job = _with_shared_cache(Job(model.path, settings, is_one_of_several=True), model, models)
         job = job.with_settings(**_own_names(model, job.settings, models))
         for option in ("data", "eval_data"):
             given = settings.values.get(option, ())
-            own = tuple(found for source in given for found in samples_for(source, paths, index))
+            own = _samples_of(model.path, given, paths)
+            if not own and is_q4(model):  # it is the same network, with the same inputs
+                own = _samples_of(model.path.with_stem(model.path.stem.removesuffix("_q4")), given, paths)
             if given:
                 job = job.with_settings(**{option: own})
             if given and not own:
@@ -61,7 +92,33 @@ def run_job(job: Job, progress: Progress) -> Report:
             raise
         report = _unverified(job, progress)
         job = job.with_note(f"it was not verified: {error}")
-    return replace(report, notes=(*job.notes, *report.notes))
+    return job.completed(report)
+
+
+def unusable(command: ModelCommand, model: object, settings: Settings, problem: str) -> Report:
+    """The entry of a model for which the command came to no result."""
+    dtype, target = settings.op_lists.dtype or Dtype.FP16, settings.running.target or "onnx"
+    return Report(command, str(model), dtype.value, str(target), Verdict.FAILED, (problem,))
+
+
+@contextmanager
+def leaving_no_stale_report(command: ModelCommand, model: object, reports: Iterable[Path]) -> Iterator[None]:
+    """If the block is cut short, each earlier report that it has not replaced says so, and no longer "passed"."""
+    earlier = {path: path.stat() for path in reports if is_report(path)}
+    try:
+        yield
+    except BaseException as error:
+        problem = "interrupted" if isinstance(error, KeyboardInterrupt) else one_line(error)
+        for path, status in earlier.items():
+            with suppress(AmpError, OSError):  # the first error is the one to show
+                if os.path.samestat(status, path.stat()):
+                    write_reports([unusable(command, model, Settings.of({}), problem)], path)
+        raise
+
+
+def _samples_of(model: Path, given: Iterable[Any], paths: list[Path]) -> tuple[Any, ...]:
+    paths = paths if model in paths else [*paths, model]
+    return tuple(found for source in given for found in samples_for(source, paths, paths.index(model)))
 
 
 def _unverified(job: Job, progress: Progress) -> Report:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from amp import files
 from amp.choices import FileLayout
 from amp.errors import InputError
-from amp.model.save import check_unshared
+from amp.model.replacing import NotOurs, is_converted_model, replacing
+from amp.model.save import is_data_of
 from amp.pipeline.destinations import inputs_of
 from amp.pipeline.folders import hub
 from amp.pipeline.folders.bundle import Bundle
@@ -65,12 +67,32 @@ def _check(bundle: Bundle, output: Path, protected: set[Path]) -> None:
         if output.exists() and not output.is_dir():
             raise InputError(f"{output}: cannot write: it is a file, and a folder is needed")
     reports = {os.path.realpath(path) for job in bundle.jobs for path in job.settings.reporting.report}
-    for path in (*map(_output_of, bundle.jobs), *destinations_of(bundle)):
+    models = [_output_of(job) for job in bundle.jobs]
+    for path in (*models, *destinations_of(bundle)):
         files.check_replaceable(path, protected)
         if os.path.realpath(path) in reports:
             raise InputError(f"{path}: it would be written twice; give the report another name")
+    sources = {output / name: source for name, source in bundle.copies.items()}
     if _config_to_update(bundle):
-        hub.read_config(bundle.copies[Path(hub.CONFIG)])
+        hub.read_config(sources.pop(output / hub.CONFIG))
+    _check_none_is_the_users(models, sources)
+
+
+def _check_none_is_the_users(models: list[Path], others: Mapping[Path, Path]) -> None:
+    """The user has named the folder, and not these files. `others` has the file that would replace each.
+
+    All the files of a result get one time stamp, so one that has another was put there, or edited, afterwards.
+    """
+    earlier = [model for model in models if model.exists()]
+    for model in earlier:
+        if not is_converted_model(model):
+            raise NotOurs(model, "not a model that amp has written")
+    stamps = {model.stat().st_mtime_ns for model in earlier}
+    for path, new in others.items():
+        if not path.exists() or path.stat().st_mtime_ns in stamps or filecmp.cmp(path, new, shallow=False):
+            continue
+        if not any(is_data_of(model, path) for model in models):
+            raise NotOurs(path, "not as amp has written it")
 
 
 def _config_to_update(bundle: Bundle) -> bool:
@@ -80,43 +102,42 @@ def _config_to_update(bundle: Bundle) -> bool:
 
 @contextmanager
 def _stage_for(output: Path) -> Iterator[Path]:
-    """A hidden folder on the output's file system."""
-    stage = (output if output.is_dir() else output.parent) / files.temporary_name()
+    """A folder on the output's file system, whose path is the output's but for one hidden part."""
+    exists = output.is_dir()
+    hidden = (output if exists else output.parent) / files.temporary_name()
+    stage = hidden if exists else hidden / output.name
     try:
         with files.writing(output):
             stage.mkdir(parents=True)
         yield stage
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        shutil.rmtree(hidden, ignore_errors=True)
 
 
 def _copy_companions(bundle: Bundle, stage: Path, models: list[Path]) -> None:
     for name, source in bundle.copies.items():
-        try:
+        if (stage / name).exists():
+            raise InputError(f"{source}: a converted model's data file has the same name")
+        with files.reading(source), source.open("rb"), files.writing(stage / name):  # each error names its own file
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
-            if (stage / name).exists():
-                raise InputError(f"{source}: a converted model's data file has the same name")
             shutil.copyfile(source, stage / name)
-        except OSError as error:
-            raise InputError(f"{source}: cannot be copied: {error.strerror}") from error
     if _config_to_update(bundle):
         files.write(stage / hub.CONFIG, hub.updated_config(bundle.copies[Path(hub.CONFIG)], models))
 
 
 def _publish(stage: Path, output: Path, models: list[Path], protected: set[Path]) -> None:
-    """A new folder appears in one step. In one that exists, only files of the same names are replaced."""
+    """A new folder appears in one step. In one that exists, only the files of an earlier result are replaced."""
+    others = sorted(path for path in stage.rglob("*") if path.is_file() and path not in models)
+    moves = [(draft, output / draft.relative_to(stage)) for draft in (*others, *models)]
+    now = models[-1].stat().st_mtime_ns
+    for draft, _ in moves:
+        with suppress(OSError):  # some file systems keep no times
+            os.utime(draft, ns=(now, now))
     with suppress(OSError):  # another run may have made it since
         if not output.exists():
             stage.rename(output)
             return
-    others = sorted(path for path in stage.rglob("*") if path.is_file() and path not in models)
-    moves = [(draft, output / draft.relative_to(stage)) for draft in (*others, *models)]
     replaced = [path for _, path in moves]
-    for path in replaced:
-        files.check_replaceable(path, protected)
-        check_unshared(path, replaced)
-    with files.writing(output), ExitStack() as locks:
-        for folder in sorted({path.parent.resolve() for path in replaced}):
-            folder.mkdir(parents=True, exist_ok=True)
-            locks.enter_context(files.locked(folder))
+    with files.writing(output), replacing(replaced, protected, data_files=replaced[: len(others)]):
+        _check_none_is_the_users(replaced[len(others) :], {path: draft for draft, path in moves[: len(others)]})
         files.replace_together(moves)
