@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from onnx import GraphProto, NodeProto, helper
@@ -78,7 +79,7 @@ class Emitter(Builder):
 
 def edit(view: View, fmt: Format, changes: Iterable[tuple[Node, Callable[[Emitter], object]]]) -> Model:
     """What each change emits stands where its node stood."""
-    model = view.model.copy()
+    model = replace(view.model.copy(), granted=tuple(symbolic(view).assumed))
     names = Names(model.proto.graph)
     root = Emitter(view, model, names, fmt, None)
     emitters = {scope: Emitter(view, model, names, fmt, root) if scope.owner else root for scope in view.scopes}
