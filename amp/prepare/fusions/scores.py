@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from amp.graph.masks.elements import Elements
 from amp.graph.masks.reach import MASKING as MASKING
 from amp.graph.nodes import Node
+from amp.graph.ops.record import setting
+from amp.graph.patterns.notation import op, value
 from amp.graph.patterns.steps import is_read_only_by, made_by, other_input, readers_of, scalar
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.types import FP32
@@ -17,6 +19,7 @@ from amp.model.builder import attribute
 
 PRODUCTS = ("MatMul", "Einsum")
 _MOST_STEPS = 8
+_SHIFTED = value("scores") - op("ReduceMax", value("scores"))
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,13 @@ class Scores:
     """The IsNaN and the Where that give zeros for a row of -inf, if there are any."""
     capping: tuple[ScoreStep, ...] = ()
     """If a soft cap comes before the steps: the scalings that lead to its Tanh, and the Tanh."""
+    shift: tuple[Node, ...] = ()
+    """After the steps, the ReduceMax and the Sub that take each row's largest score off, as Softmax itself does."""
 
     @property
     def source(self) -> str:
         steps = self.capping or self.steps
-        return steps[0].scores if steps else self.softmax.inputs[0]
+        return steps[0].scores if steps else (*self.shift, self.softmax)[0].inputs[0]
 
     @property
     def weights(self) -> str:
@@ -57,7 +62,9 @@ def all_scores(view: View) -> list[Scores]:
         if node.op == "Softmax" and view.types.get(node.inputs[0]) == FP32:
             rank = len(symbolic(view).shapes.get(node.inputs[0], ()))
             if attribute(node.proto, "axis", -1 if view.model.opset >= 13 else 1) in (-1, rank - 1):
-                scores = Scores(node, tuple(_steps_to(view, node.inputs[0], _MOST_STEPS)), _guard(view, node))
+                shift = _shift(view, node.inputs[0], rank)
+                steps = _steps_to(view, (*shift, node)[0].inputs[0], _MOST_STEPS)
+                scores = Scores(node, tuple(steps), _guard(view, node), shift=shift)
                 found.append(replace(scores, capping=_capping(view, scores.source)))
     return found
 
@@ -66,10 +73,13 @@ def scale_factor(view: View, node: Node) -> tuple[str, float] | None:
     """What a node multiplies by a positive number, and the number."""
     if node.op not in ("Mul", "Div"):
         return None
-    for value, by in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else (node.inputs,):
-        number = scalar(view, by)
-        if number is not None and 0 < number < math.inf:
-            return value, number if node.op == "Mul" else 1 / number
+    for scaled, by in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else (node.inputs,):
+        stored = view.small_constant(by)
+        if stored is None or stored.size != 1 or stored.ndim > max(1, len(symbolic(view).shapes.get(scaled, ()))):
+            continue
+        number = float(stored.item())
+        if 0 < number < math.inf:
+            return scaled, number if node.op == "Mul" else 1 / number
     return None
 
 
@@ -84,9 +94,9 @@ def _steps_to(view: View, name: str, most: int) -> list[ScoreStep]:
     if node is None or not most:
         return []
     ways = [[*_steps_to(view, step.scores, most - 1), step] for step in _possible_steps(view, node)]
-    for op in (*PRODUCTS, "Tanh"):  # a relative position bias is often an Einsum too
+    for maker in (*PRODUCTS, "Tanh"):  # a relative position bias is often an Einsum too
         for way in ways:
-            if len(ways) == 1 or made_by(view, way[0].scores, op):
+            if len(ways) == 1 or made_by(view, way[0].scores, maker):
                 return way
     for way in ways:  # of two terms, the scores are the one that is no mask
         if view.once(Elements).cases(other_input(node, way[-1].scores)):
@@ -111,6 +121,14 @@ def _possible_steps(view: View, node: Node) -> Iterator[ScoreStep]:
             if (uniform_value(view, other) or 0) <= MASKING:
                 yield ScoreStep(node, scores)
                 return
+
+
+def _shift(view: View, name: str, rank: int) -> tuple[Node, ...]:
+    for _, (largest, difference) in _SHIFTED.bindings(view, name):
+        axes = setting(largest, [symbolic(view).numbers(read) for read in largest.inputs], 1, "axes")
+        if axes in ([-1], [rank - 1]) and attribute(largest.proto, "keepdims", 1):
+            return largest, difference
+    return ()
 
 
 def _capping(view: View, name: str) -> tuple[ScoreStep, ...]:

@@ -31,6 +31,8 @@ class Stop:
     """What it is still multiplied by before the product."""
     is_private: bool = True
     """Whether only the attention reads it, and all that follows it."""
+    may_have_one_head: bool = False
+    """Whether, as only the run shows, one head may stand for all of the layout's."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,15 @@ class Heads:
             reversed(self.stops), key=lambda stop: (needs_transpose(stop.layout, wanted), not stop.layout.is_as(spelt))
         )
 
+    def with_heads(self, count: int) -> Heads:
+        """For an operand whose heads a Reshape works out at run time, and which the product broadcasts to `count`."""
+        stops = [
+            replace(stop, layout=Layout(stop.layout.axes, {**stop.layout.sizes, "H": count}), may_have_one_head=True)
+            for stop in self.stops
+            if "H" in stop.layout.axes
+        ]
+        return Heads(tuple(stops))
+
     def stretched_by(self, stretch: Stretch) -> Heads:
         stretches = (*self.stretches, stretch)
         if stretch.letter == "H":  # one head for all is the smallest of groups
@@ -78,7 +89,7 @@ class Operand:
 
     @property
     def is_stretched(self) -> bool:
-        return bool(self.stretches)
+        return bool(self.stretches) or self.stop.may_have_one_head
 
     @property
     def transposes(self) -> bool:
@@ -86,15 +97,17 @@ class Operand:
 
     @property
     def is_as_it_stands(self) -> bool:
-        return self.stop.layout.is_as(self.spelt) and self.turn is None and self.repeats == 1 and not self.stretches
+        return self.stop.layout.is_as(self.spelt) and self.turn is None and self.repeats == 1 and not self.is_stretched
 
     def stretched(self, out: Emitter, name: str) -> str:
         """A tensor whose leading axes are the operand's, repeated where the original broadcasts the operand."""
-        return expanded(out, name, self.spelt, self.stretches)
+        return expanded(out, name, self.spelt.split(), self.stretches)
 
     def emit(self, out: Emitter, rotary_op: str) -> str:
-        sizes = self.stop.layout.sizes
-        name = rearranged(out, self.stop.name, self.stop.layout, Layout.of(self.spelt, sizes))
+        name, layout, sizes = self.stop.name, self.stop.layout, self.stop.layout.sizes
+        if self.stop.may_have_one_head:
+            name = expanded(out, name, layout.axes, [Stretch("H", sizes["H"])])
+        name = rearranged(out, name, layout, Layout.of(self.spelt, sizes))
         if self.turn:
             heads: dict[str, Any] = {"num_heads": sizes["H"]} if rotary_op == rotary.STANDARD else {}
             name = out.op(rotary_op, *self.turn.inputs(out, rotary_op, name), **heads)

@@ -42,7 +42,8 @@ def core_nodes(view: View, scores: Scores) -> list[Node]:
     product = made_by(view, scores.source, *PRODUCTS)
     if product is None or not takes_no_weight(view, product):
         return []
-    nodes = [product, *(step.node for step in (*scores.capping, *scores.steps)), scores.softmax, *scores.guard]
+    steps = [step.node for step in (*scores.capping, *scores.steps)]
+    nodes = [product, *steps, *scores.shift, scores.softmax, *scores.guard]
     shapes, weights = symbolic(view).shapes, scores.weights
     for reader in readers_of(view, weights):
         if reader.op == "Reshape" and shapes.get(reader.outputs[0], ())[-2:] == shapes.get(weights, (None,))[-2:]:
@@ -67,27 +68,30 @@ def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
     _check_the_inside(view, nodes)
     spelt_queries, spelt_keys = queries_and_keys(view, product)
     spelt_values, spelt_result = values_and_result(view, weighing, nodes[-2].outputs[0])
-    inner = [shapes[node.outputs[0]] for node in nodes[:-1]]
-    heads = _heads(view, inner, spelt_queries)
+    inner = [shapes[node.outputs[0]] for node in nodes[:-1] if node not in scores.shift]
+    heads = _heads(view, inner, spelt_queries, spelt_result)
 
     def operand(spelt: Spelt, reader: Node) -> Heads:
-        layout = Layout.of(spelt.axes, _sizes(view, spelt, heads))
-        return follow(view, Stop(spelt.name, layout), (reader,), may_scale=reader is product)
+        layout = Layout.of(spelt.axes, _sizes(spelt, heads))
+        found = follow(view, Stop(spelt.name, layout), (reader,), may_scale=reader is product)
+        return found if isinstance(found.sizes["H"], int) else found.with_heads(heads)
 
     queries, keys, values = (
         operand(spelt_queries, product),
         operand(spelt_keys, product),
         operand(spelt_values, weighing),
     )
-    if queries.sizes["H"] != heads or queries.sizes["D"] != keys.sizes["D"] or keys.sizes["S"] == 1 != inner[-1][-1]:
-        raise Obstacle("its mask or its keys are larger than its queries and their scores")
+    if queries.sizes["H"] != heads or queries.sizes["D"] != keys.sizes["D"]:
+        raise Obstacle("its queries have fewer heads than its scores, or heads of another size than its keys")
+    if inner[-1][-1] != 1 and 1 in (keys.sizes["S"], values.sizes["S"]):
+        raise Obstacle("its mask is larger than its scores")
     mask = Mask(view, scores.steps, heads)
     if None in mask.term_shapes():
         raise Obstacle("the shape of its mask is not known")
 
     # An axis that holds several heads is never 1, so nothing is broadcast along it.
     is_joined = heads > 1 and all(len(shape) == 3 for shape in inner)
-    batch = queries.sizes["B"] if is_joined else _batch(view, spelt_result, inner, heads)
+    batch = queries.sizes["B"] if is_joined else _batch(spelt_result, inner, heads)
 
     def at_full_size(found: Heads, **wanted: Dim) -> Heads:
         if is_joined and found.sizes["H"] == heads:
@@ -132,8 +136,9 @@ def _check_the_inside(view: View, nodes: list[Node]) -> None:
         raise Obstacle("its mask or its values have more axes than its scores")
 
 
-def _heads(view: View, inner: list[Dims], queries: Spelt) -> int:
+def _heads(view: View, inner: list[Dims], queries: Spelt, result: Spelt) -> int:
     counts = {shape[1] for shape in inner if len(shape) == 4}
+    counts.update(size for axis, size in result.sizes.items() if axis == "H")
     if len(counts) > 1:
         raise Obstacle("its number of heads changes on the way")
     heads = counts.pop() if counts else _joined_heads(view, queries)
@@ -145,7 +150,6 @@ def _heads(view: View, inner: list[Dims], queries: Spelt) -> int:
 def _joined_heads(view: View, queries: Spelt) -> int:
     """One axis holds the batch and the heads. Any split is right, and the one that made the queries is cheapest."""
     shapes, source = symbolic(view).shapes, queries.name
-    sizes = dict(zip(queries.axes.split(), shapes[source], strict=True))
     while source in view.producer:
         node = view.producer[source]
         scaling = scale_factor(view, node)
@@ -153,28 +157,27 @@ def _joined_heads(view: View, queries: Spelt) -> int:
             break
         source = scaling[0] if scaling else node.inputs[0]
     made = shapes.get(source) or (1,)
-    side_by_side, apart = divided(made[-1], sizes["D"]), made[1] if len(made) == 4 else 1
+    side_by_side, apart = divided(made[-1], queries.sizes["D"]), made[1] if len(made) == 4 else 1
+    both = queries.sizes.get("BH", 1)
     for heads in (side_by_side, apart):
-        if isinstance(heads, int) and heads > 1 and divided(sizes.get("BH", 1), heads) * heads == sizes.get("BH"):
+        if isinstance(heads, int) and heads > 1 and divided(both, heads) * heads == both:
             return heads
     return 1
 
 
-def _batch(view: View, result: Spelt, inner: list[Dims], heads: int) -> Dim:
+def _batch(result: Spelt, inner: list[Dims], heads: int) -> Dim:
     """What the batches of the queries, the keys, the mask and the values broadcast to."""
-    sizes = dict(zip(result.axes.split(), symbolic(view).shapes[result.name], strict=True))
-    if "B" in sizes or heads == 1:
-        return sizes["B" if "B" in sizes else "BH"]
+    if "B" in result.sizes or heads == 1:
+        return result.sizes["B" if "B" in result.sizes else "BH"]
     return next(shape[0] for shape in reversed(inner) if len(shape) == 4)
 
 
-def _sizes(view: View, spelt: Spelt, heads: int) -> dict[str, Dim]:
-    sizes: dict[str, Dim] = {"B": 1, "H": 1}
-    sizes.update(zip(spelt.axes.split(), symbolic(view).shapes[spelt.name], strict=True))
+def _sizes(spelt: Spelt, heads: int) -> dict[str, Dim]:
+    sizes: dict[str, Dim] = {"B": 1, "H": 1, **spelt.sizes}
     both = sizes.pop("BH", 1)
     if both != 1:
         sizes.update(B=divided(both, heads), H=heads)
-    if sizes["H"] not in (1, heads) or both not in (1, sizes["B"] * heads):
+    if both not in (1, sizes["B"] * heads):
         raise Obstacle("its queries, keys and values are not known to have the heads of its scores")
     if not isinstance(sizes["D"], int):
         raise Obstacle("the size of its heads is not fixed")

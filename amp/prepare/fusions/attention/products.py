@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from amp.graph.nodes import Node
+from amp.graph.shapes.dims import Dim
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.builder import attribute
@@ -20,8 +21,13 @@ _NOT_ATTENTION = "its products do not pair the axes as attention does, with scor
 
 class Spelt(NamedTuple):
     name: str
-    axes: str
-    """Such as "B H S D". An axis on which the tensor is broadcast may be missing."""
+    sizes: Mapping[str, Dim]
+    """Of its axes, in their order. One on which the tensor is broadcast may be missing."""
+
+    @property
+    def axes(self) -> str:
+        """Such as "B H S D"."""
+        return " ".join(self.sizes)
 
 
 def queries_and_keys(view: View, product: Node) -> tuple[Spelt, Spelt]:
@@ -29,7 +35,9 @@ def queries_and_keys(view: View, product: Node) -> tuple[Spelt, Spelt]:
     row, column = scores[-2], scores[-1]
     (queries, query_letters), (keys, key_letters) = operands if row in operands[0][1] else operands[::-1]
     shared = {**_leading(scores), _only_other(query_letters, scores): "D"}
-    return _spelt(queries, query_letters, {**shared, row: "S"}), _spelt(keys, key_letters, {**shared, column: "S"})
+    return _spelt(view, queries, query_letters, {**shared, row: "S"}), _spelt(
+        view, keys, key_letters, {**shared, column: "S"}
+    )
 
 
 def values_and_result(view: View, product: Node, weights: str) -> tuple[Spelt, Spelt]:
@@ -39,7 +47,9 @@ def values_and_result(view: View, product: Node, weights: str) -> tuple[Spelt, S
     shared = {**_leading(scores), _only_other(letters, scores): "D"}
     if len(result) != len(scores) or len(set(scores)) != len(scores):
         raise Obstacle(_NOT_ATTENTION)
-    return _spelt(values, letters, {**shared, column: "S"}), _spelt(product.outputs[0], result, {**shared, row: "S"})
+    return _spelt(view, values, letters, {**shared, column: "S"}), _spelt(
+        view, product.outputs[0], result, {**shared, row: "S"}
+    )
 
 
 def _equation(view: View, product: Node) -> tuple[list[tuple[str, str]], str]:
@@ -69,8 +79,8 @@ def _only_other(letters: str, known: str) -> str:
     return others.pop()
 
 
-def _spelt(name: str, letters: str, meanings: Mapping[str, str]) -> Spelt:
+def _spelt(view: View, name: str, letters: str, meanings: Mapping[str, str]) -> Spelt:
     axes = [meanings[letter] for letter in letters if letter in meanings]
     if len(set(axes)) != len(letters) or not {"S", "D"} <= set(axes):
         raise Obstacle(_NOT_ATTENTION)
-    return Spelt(name, " ".join(axes))
+    return Spelt(name, dict(zip(axes, symbolic(view).shapes[name], strict=True)))

@@ -40,12 +40,12 @@ def stretch(view: View, letter: str, own: Dim, wanted: Dim, reader: Node) -> Str
     return Stretch(letter, wanted, tuple(sorted(_first_axis(view, size, reader) for size in others)))
 
 
-def expanded(out: Emitter, name: str, spelt: str, stretches: Sequence[Stretch]) -> str:
-    """The tensor, whose axes are as spelt, at the full sizes. Layers that stretch one tensor share the result."""
+def expanded(out: Emitter, name: str, axes: Sequence[str], stretches: Sequence[Stretch]) -> str:
+    """The tensor, which has these axes, at the full sizes. Layers that stretch one tensor share the result."""
     by_letter = {each.letter: each for each in stretches}
 
     def make() -> str:
-        sizes = [_size(out, by_letter[axis]) if axis in by_letter else out.ints([1]) for axis in spelt.split()]
+        sizes = [_size(out, by_letter[axis]) if axis in by_letter else out.ints([1]) for axis in axes]
         return out.op("Expand", name, out.op("Concat", *sizes, axis=0))
 
     return out.shared(("stretched", name, *stretches), make) if stretches else name
