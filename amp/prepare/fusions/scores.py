@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from amp.graph.masks.elements import Elements
 from amp.graph.masks.reach import MASKING as MASKING
 from amp.graph.nodes import Node
-from amp.graph.ops.record import setting
+from amp.graph.ops.record import Call
 from amp.graph.patterns.notation import op, value
 from amp.graph.patterns.steps import is_read_only_by, made_by, other_input, readers_of, scalar
 from amp.graph.shapes.symbolic import symbolic
@@ -125,7 +125,7 @@ def _possible_steps(view: View, node: Node) -> Iterator[ScoreStep]:
 
 def _shift(view: View, name: str, rank: int) -> tuple[Node, ...]:
     for _, (largest, difference) in _SHIFTED.bindings(view, name):
-        axes = setting(largest, [symbolic(view).numbers(read) for read in largest.inputs], 1, "axes")
+        axes = Call(largest, (), [symbolic(view).numbers(read) for read in largest.inputs]).setting(1, "axes")
         if axes in ([-1], [rank - 1]) and attribute(largest.proto, "keepdims", 1):
             return largest, difference
     return ()
