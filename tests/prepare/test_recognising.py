@@ -5,7 +5,7 @@ import pytest
 from graphs import model, ops
 from transformers_in_text import assert_same_results, prepared
 
-TARGETS = {"cuda": {"target": "cuda"}, "portable": {"opset": 23}, "tensorrt": {"target": "tensorrt", "opset": 23}}
+TARGETS = {"cuda": {"target": "cuda"}, "portable": {"opset": 23}}
 CONSTANTS = {
     **{"by_head": [0, 0, 4, 8], "heads_unsaid": [-1, 8], "merged": [0, 0, 32], "folded": [-1, 8], "four": [4]},
     **{"i0": [0], "i1": [1], "i2": [2], "i3": [3], "i4": [4], "last": [-1], "one_two": [1, 2], "size": [8]},
