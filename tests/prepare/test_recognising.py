@@ -13,7 +13,7 @@ CONSTANTS = {
     **{"by_heads": np.arange(1.0, 5).reshape(4, 1, 1), "matrix": np.eye(8), "first": 0},
     "learned": np.sin(np.arange(96.0)).reshape(1, 4, 3, 8),
 }
-INPUTS = "float[b,s,32] x, float[b,s,32] memory, int64[b,s] mask"  # the names claim more than is true
+INPUTS = "float[?,?,32] x, float[?,?,32] memory, int64[?,?] mask"
 
 APART = "qr = Reshape(x, by_head) kr = Reshape(memory, by_head) vr = Sin(kr) "
 SPLIT = APART + "".join(f"{name} = Transpose<perm = [0, 2, 1, 3]>({name}r) " for name in "qkv")
@@ -81,9 +81,9 @@ def test_heads_that_are_folded_into_the_batch(target):
     body = SPLIT + "xs = Shape(x) b = Slice(xs, i0, i1) n = Slice(xs, i1, i2) both = Mul(b, four) "
     body += "three = Concat<axis = 0>(both, folded) q3 = Reshape(q, three) k3 = Reshape(k, three) "
     body += "v3 = Reshape(v, three) kt = Transpose<perm = [0, 2, 1]>(k3) p = MatMul(q3, kt) "
-    body += "apart = Concat<axis = 0>(b, four, n, last) s = Reshape(p, apart) " + MASK + "m = Add(s, added) "
-    body += "together = Concat<axis = 0>(both, n, last) m3 = Reshape(m, together) a = Softmax(m3) o3 = MatMul(a, v3) "
-    original, draft = fused(body + "o = Reshape(o3, apart) " + JOIN, **TARGETS[target])
+    body += "ks = Shape(k3) length = Slice(ks, i1, i2) apart = Concat<axis = 0>(b, four, n, length) s = Reshape(p, apart) " + MASK + "m = Add(s, added) "
+    body += "together = Concat<axis = 0>(both, n, length) m3 = Reshape(m, together) a = Softmax(m3) o3 = MatMul(a, v3) "
+    original, draft = fused(body + "back = Concat<axis = 0>(b, four, n, size) o = Reshape(o3, back) " + JOIN, **TARGETS[target])
     for queries, keys in [((2, 3), (2, 5)), ((1, 1), (1, 4))]:
         assert_same_results(original, draft, sample(queries, keys))
 

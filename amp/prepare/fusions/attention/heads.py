@@ -148,6 +148,8 @@ def follow(view: View, stop: Stop, readers: tuple[Node, ...], *, may_scale: bool
         scaling = scale_factor(view, node) if may_scale else None
         if scaling and shapes.get(scaling[0]) == shapes.get(stop.name):
             stop = replace(stop, name=scaling[0], scale=stop.scale * scaling[1])
+        elif node.op == "Cast" and view.elem(node.inputs[0]) == view.elem(stop.name):
+            stop = replace(stop, name=node.inputs[0])  # it was not bypassed, since it names an output
         elif node.op in REARRANGING and node.inputs[0] in shapes:
             layout = stop.layout.across(node, shapes[node.inputs[0]], forwards=False)
             if layout is None:
