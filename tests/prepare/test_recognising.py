@@ -81,9 +81,15 @@ def test_heads_that_are_folded_into_the_batch(target):
     body = SPLIT + "xs = Shape(x) b = Slice(xs, i0, i1) n = Slice(xs, i1, i2) both = Mul(b, four) "
     body += "three = Concat<axis = 0>(both, folded) q3 = Reshape(q, three) k3 = Reshape(k, three) "
     body += "v3 = Reshape(v, three) kt = Transpose<perm = [0, 2, 1]>(k3) p = MatMul(q3, kt) "
-    body += "ks = Shape(k3) length = Slice(ks, i1, i2) apart = Concat<axis = 0>(b, four, n, length) s = Reshape(p, apart) " + MASK + "m = Add(s, added) "
+    body += (
+        "ks = Shape(k3) length = Slice(ks, i1, i2) apart = Concat<axis = 0>(b, four, n, length) s = Reshape(p, apart) "
+        + MASK
+        + "m = Add(s, added) "
+    )
     body += "together = Concat<axis = 0>(both, n, length) m3 = Reshape(m, together) a = Softmax(m3) o3 = MatMul(a, v3) "
-    original, draft = fused(body + "back = Concat<axis = 0>(b, four, n, size) o = Reshape(o3, back) " + JOIN, **TARGETS[target])
+    original, draft = fused(
+        body + "back = Concat<axis = 0>(b, four, n, size) o = Reshape(o3, back) " + JOIN, **TARGETS[target]
+    )
     for queries, keys in [((2, 3), (2, 5)), ((1, 1), (1, 4))]:
         assert_same_results(original, draft, sample(queries, keys))
 

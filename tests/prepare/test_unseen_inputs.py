@@ -3,8 +3,9 @@
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
-from graphs import converted, model, ops, relative_error, run
+from graphs import converted, model, ops, relative_error
 
 WIDTH, HEADS, SIZE, WORDS, POSITIONS = 64, 4, 16, 50, 40
 LOWEST = float(np.finfo(np.float32).min)
@@ -183,6 +184,13 @@ class Transformer:
         return feeds
 
 
+def session(proto):
+    options = onnxruntime.SessionOptions()
+    options.enable_mem_reuse = False  # it goes by the names of axes, which some of these models give wrongly
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
+
+
 def real_tokens(output, mask):
     """What a padded token itself gives is of no use to anyone."""
     by_token = output.swapaxes(1, 2) if output.ndim == 4 else output
@@ -197,14 +205,14 @@ def test_a_conversion_holds_on_what_its_samples_lack(seed, case):
     assert result.report.verdict == "passed"
     assert not options or "Softmax" not in ops(result.model), result.report.unfused
 
+    # The batch, the new tokens, the cache's length, the padding, and the encoder's batch and length.
     unseen = [(1, 1, 0), (3, 9, 0), (3, 1, 11), (1, 4, 6), (2, 7, 0, "right", 2, 4), (3, 1, 5, "none", 1, 6)]
     if "padding" not in options:
         unseen += [(2, 8, 0, "left", 2, 11), (2, 6, 0, "holes"), (2, 1, 7, "left", 1, 5), (3, 4, 6, "holes", 3, 7)]
+    original, narrowed = session(transformer.proto), session(result.model)
     for sizes in unseen:
-        if sizes[1] < 3 and sizes[3:4] == ("left",) and not transformer.has_cache:
-            continue  # no real token would be left
         feeds = transformer.feeds(*sizes)
-        for expected, actual in zip(run(transformer.proto, feeds), run(result.model, feeds), strict=True):
+        for expected, actual in zip(original.run(None, feeds), narrowed.run(None, feeds), strict=True):
             assert actual.shape == expected.shape, sizes
             assert np.isfinite(actual).all(), sizes
             real = [real_tokens(output, feeds["attention_mask"]) for output in (expected, actual)]
