@@ -50,9 +50,8 @@ class Compiled:
     def engine(self) -> Engine:
         layers = attentions = products = fp32_products = 0
         for node in self._model.get_runtime_model().get_ops():
-            kind, precision, made_from = (
-                node.get_rt_info()[key].astype(str) for key in ("layerType", "runtimePrecision", "originalLayersNames")
-            )
+            facts = {key: value.astype(str) for key, value in node.get_rt_info().items()}
+            kind, made_from = facts["layerType"], facts["originalLayersNames"]
             if kind in _BOOKKEEPING:
                 continue
             is_attention = kind == "ScaledDotProductAttention" or (
@@ -62,7 +61,8 @@ class Compiled:
             attentions += is_attention
             if is_attention or kind in _PRODUCTS:
                 products += 1
-                fp32_products += precision == "f32"
+                # A layer's precision is that of its first input, which for attention may be the mask.
+                fp32_products += facts["outputPrecisions" if is_attention else "runtimePrecision"] == "f32"
         builder = f"OpenVINO {self._openvino.__version__.partition('-')[0]}"
         device = f"this processor with {PRECISION_HINT}={self._hint}"
         return Engine(builder, device, layers, attentions, products, fp32_products, is_native=self._is_native)

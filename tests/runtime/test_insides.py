@@ -13,11 +13,9 @@ from amp.policy.targets import load_target
 from amp.runtime.insides.opening import open_fp32_kernels
 from amp.runtime.insides.recurrence import write_steps
 
-RANDOM = np.random.default_rng(0)
 
-
-def normal(*shape):
-    return RANDOM.standard_normal(shape).astype(np.float32)
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
 def graph_of(node, feeds, opset=24):
@@ -39,12 +37,12 @@ def assert_same_results(original, written_out, feeds):
         np.testing.assert_allclose(actual, expected, atol=2e-5, rtol=1e-4)
 
 
-FLAT = {"q": normal(2, 3, 8), "k": normal(2, 5, 8), "v": normal(2, 5, 8)}
-SQUARE = {"q": normal(2, 3, 8), "k": normal(2, 3, 8), "v": normal(2, 3, 8)}
+FLAT = {"q": normal(2, 3, 8), "k": normal(2, 5, 8), "v": normal(2, 5, 8, seed=1)}
+SQUARE = {"q": normal(2, 3, 8), "k": normal(2, 3, 8, seed=1), "v": normal(2, 3, 8, seed=2)}
 SPLIT = {"q": normal(2, 4, 3, 4), "k": normal(2, 2, 5, 4), "v": normal(2, 2, 5, 6)}
-PAST = {"pk": normal(2, 2, 4, 4), "pv": normal(2, 2, 4, 4)}
+PAST = {"pk": normal(2, 2, 4, 4), "pv": normal(2, 2, 4, 4, seed=1)}
 JOINED = {"x": normal(2, 3, 8), "p": normal(8, 24) / 3, "b": normal(24)}
-SUMMED = {"x": normal(2, 3, 8), "s": normal(2, 3, 8), "g": normal(8), "b": normal(8)}
+SUMMED = {"x": normal(2, 3, 8), "s": normal(2, 3, 8, seed=1), "g": normal(8), "b": normal(8, seed=1)}
 KEPT = np.array([[1, 1, 1, 0, 0], [0, 0, 0, 0, 0]], np.int32)
 HEADS = "q_num_heads = 2, kv_num_heads = 2"
 MULTI = "com.microsoft.MultiHeadAttention<num_heads = 2"
@@ -71,7 +69,7 @@ OPENED = {
     "fast gelu": ("y = com.microsoft.FastGelu(x, b)", SUMMED),
     "embeddings": (
         "y, lengths = com.microsoft.EmbedLayerNormalization(ids, ids, words, places, words, g, b)",
-        {"ids": KEPT, "words": normal(2, 8), "places": normal(6, 8), "g": normal(8), "b": normal(8)},
+        {"ids": KEPT, "words": normal(2, 8), "places": normal(6, 8), "g": normal(8), "b": normal(8, seed=1)},
     ),
 }
 
@@ -149,7 +147,7 @@ def test_a_pool_whose_sum_overflows_on_webgpu_stays_fp32():
 
 
 def test_einsum_sums_as_matmul_does_on_webgpu():
-    errors, weight = [], RANDOM.random((4096, 16))
+    errors, weight = [], np.random.default_rng(0).random((4096, 16))
     for product in ("MatMul", 'Einsum<equation = "ik,kj->ij">'):
         graph = model(f"y = {product}(x, k)", "(float[2,4096] x) => (float[2,16] y)", k=weight)
         errors.append(error(converted(graph, target="webgpu", tolerance=9, data={"x": abs(normal(2, 4096))}).report))

@@ -1,9 +1,13 @@
+import logging
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from graphs import case, converted, error, low_ops, mlp, model, reasons, samples, weights
 
 import amp
 from amp.runtime import sessions
+from amp.tune import clock
 from amp.tune.search import Budget, Search
 
 
@@ -48,6 +52,44 @@ def test_max_trials_is_obeyed(limit):
         report = failure.result.report
         assert "--max-trials" in report.problems[-1]
     assert (report.tuning.trials if report.tuning else 0) <= limit
+
+
+def test_max_time_ends_the_search_and_says_so():
+    with pytest.raises(amp.VerificationError, match="in 0 trials; --max-time allows more"):
+        converted(with_cancellation(), max_time=0)
+
+
+def test_when_time_runs_out_the_best_result_so_far_stands(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    def each_trial_takes_a_second(stage, done, total):
+        now[0] += stage == "tuning"
+
+    report = converted(with_cancellation(), max_time=10, progress=each_trial_takes_a_second).report
+    assert report.verdict == "passed"
+    assert report.tuning.trials <= 11
+    assert any("--max-time allows more" in note for note in report.notes)
+
+
+def test_tuning_on_made_up_inputs_stops_early_and_asks_for_samples(monkeypatch):
+    monkeypatch.setattr(clock, "_SECONDS_ON_MADE_UP_INPUTS", 0)
+    with pytest.raises(amp.VerificationError, match="pass real ones with --data"):
+        amp.convert(with_cancellation())
+
+
+def test_the_log_gets_the_trial_and_the_best_error(monkeypatch, caplog):
+    monkeypatch.setattr(clock, "_SECONDS_BETWEEN_LINES", 0.002)
+    with caplog.at_level(logging.INFO, "amp.tuning"):
+        converted(with_cancellation())
+    assert any("of 200; the best error so far is" in line for line in caplog.messages)
+
+
+def test_a_simple_plan_is_tried_when_the_search_is_misled(monkeypatch):
+    monkeypatch.setattr(Search, "select", lambda self, trial, goal, start: ([], goal))
+    monkeypatch.setattr(Search, "extend", lambda self, moved, *goals: moved)
+    report = converted(with_cancellation()).report
+    assert (report.verdict, report.census.work_share) == ("passed", 1)
 
 
 def test_a_tighter_tolerance_is_met_with_a_margin_and_some_work_left():
