@@ -28,6 +28,7 @@ from amp.samples.spool import Values
 BUILDERS = {"tensorrt": ("TensorRT-RTX", on_tensorrt.PACKAGE), "openvino": ("OpenVINO", on_openvino.PACKAGE)}
 """By the name of amp's extra: what to call the builder, and its package."""
 
+_LARGE_MODEL_BYTES = 1 << 24
 _MOST_AXES = 8  # no longer vector of integers is a shape
 
 
@@ -79,7 +80,7 @@ class Optimisation:
 
 
 def _ask(view: View, runtime: Runtime, method: str, argument: object) -> Any:
-    """In a worker of its own, since a builder keeps its memory and its libraries."""
+    """A worker is used again only after a small model that went well, since a builder keeps its state and memory."""
     with ExitStack() as stack:
         content, folder, temporary = staged(view.model, stack)
         load = Load(
@@ -91,6 +92,14 @@ def _ask(view: View, runtime: Runtime, method: str, argument: object) -> Any:
             weights_folder=str(folder.absolute()) if folder else None,
             temporary=temporary,
         )
-        own = worker.Worker(method)
-        stack.callback(own.stop)
-        return own.ask(method, load, argument, doing="building the model", limit=UNMEASURED_SECONDS).value
+        asked = worker.take((method, runtime.custom_ops))
+        try:
+            answer = asked.ask(method, load, argument, doing="building the model", limit=UNMEASURED_SECONDS).value
+        except RunError:
+            asked.stop()
+            raise
+        if view.model.size() > _LARGE_MODEL_BYTES:
+            asked.stop()
+        else:
+            worker.give_back(asked)
+        return answer

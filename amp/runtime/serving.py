@@ -84,9 +84,8 @@ class Server:
         return on_tensorrt.build(load.content, load.weights_folder, profile)
 
     def build_openvino(self, load: Load, profile: Profile) -> Engine:
-        self.load(replace(load, provider=OPENVINO))
-        engine: Engine = self._session.engine()
-        return engine
+        self.temporary_folder = load.weights_folder if load.temporary else None
+        return on_openvino.Compiled(load.content, load.weights_folder, load.provider_options).engine()
 
     def optimise(self, load: Load, path: str) -> None:
         """Write the graph with onnxruntime's fusions, but without its changes of layout."""

@@ -116,8 +116,7 @@ class Tuner:
 
         switched = {key for keys in candidates for key in keys}
         always = [key for key in self._candidates.rounding(first.plan) if key not in switched]
-        arithmetic = replace(reference.bench.target.arithmetic, tf32=False)
-        switchable = make_switchable(self._sites, first.plan, candidates, always, arithmetic)
+        switchable = make_switchable(self._sites, first.plan, candidates, always, reference.bench.arithmetic)
         focus = Focus().widened(first.outcome, count)
         with open_trials(switchable, first.plan, reference, focus, work) as trials:
             search.rank(self._families(candidates), trials.quick, margin)

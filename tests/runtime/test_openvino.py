@@ -11,7 +11,8 @@ from graphs import converted, error, mlp, samples
 from sums_in_text import self_attention
 
 import amp
-from amp.runtime import providers, worker
+from amp.pipeline.stages import builds
+from amp.runtime import providers
 
 ON_OPENVINO = {"target": "openvino", "provider": "openvino", "dtype": "bf16"}
 
@@ -44,12 +45,9 @@ def test_an_fp32_file_with_external_weights_runs_in_fp32(openvino, tmp_path):
 
 
 def test_a_processor_without_bf16_is_named_and_proves_nothing(openvino, monkeypatch):
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    worker.stop_all()
-    try:
-        report = converted(mlp(), **ON_OPENVINO).report
-    finally:
-        worker.stop_all()
+    in_fp32 = builds.Engine("OpenVINO", "an older processor", 8, 0, products=3, fp32_products=3, is_native=False)
+    monkeypatch.setattr(builds.Build, "__call__", lambda self, view: in_fp32)
+    report = converted(mlp(), **ON_OPENVINO).report
     assert any("only emulates bf16" in note for note in report.notes)
     assert report.verdict == "inconclusive"
 

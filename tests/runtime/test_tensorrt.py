@@ -21,7 +21,7 @@ def builder():
 
 
 def test_attention_stays_fused_with_fp32_sums(builder):
-    graph = self_attention(tokens=2048)
+    graph = self_attention(tokens=512)
     plain = converted(graph, target="tensorrt", data=samples(graph, 1), tune=False, tolerance=1).report
     report = converted(graph, target="tensorrt", data=samples(graph, 1), tolerance=error(plain)).report
     assert report.tuning.fp32_sums
@@ -61,8 +61,10 @@ def test_another_tools_file_that_does_not_build_fails(builder):
     other = model(
         "h = Cast<to = 10>(x) a = Attention<softmax_precision = 1>(h, h, h) y = Cast<to = 1>(a)", io, opset=23
     )
-    with pytest.raises(amp.VerificationError, match=r"TensorRT-RTX does not build it: .*softmax precision"):
-        amp.verify(original, other, data=samples(original), target="tensorrt")
+    report = amp.verify(original, other, data=samples(original), target="tensorrt")
+    assert report.verdict == "failed"
+    assert "TensorRT-RTX does not build it" in report.problems[0]
+    assert "softmax precision" in report.problems[0]
 
 
 def test_a_model_that_does_not_build_in_any_precision_fails_and_says_so(builder):

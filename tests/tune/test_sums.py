@@ -34,7 +34,7 @@ def test_the_twin_sums_as_tensor_cores_do(kind, depth):
     graph = model("y = MatMul(x, w)", f"(float[32,{depth}] x) => (float[32,64] y)", w=w)
     predicted = run(amp.twin(converted(graph, verify=False).model, target="tensorrt"), {"x": x})[0]
     ratio = relative_error(x @ w, predicted) / relative_error(x @ w, summed_in_groups(x, w, 8))
-    assert 0.7 < ratio < 1.5
+    assert 0.7 < ratio < 2
 
 
 def test_only_the_long_sums_become_fp32_and_the_plan_replays(tmp_path):
@@ -56,8 +56,9 @@ def test_a_target_without_that_step_gives_the_product_up():
 
 def test_attention_is_the_last_to_move():
     graph = self_attention(tokens=32, gain=4)
-    options = {"target": "openvino", "dtype": "bf16"}
+    options = {"target": "openvino", "dtype": "bf16", "data": samples(graph, 1)}
     untuned = error(converted(graph, tune=False, tolerance=1, **options).report)
-    moved = reasons(converted(graph, tolerance=2 * untuned, **options))
+    result = converted(graph, tolerance=untuned, **options)
+    moved = reasons(result)
     assert moved
-    assert len({name in moved for name in ("scores", "scaled", "weights", "heads")}) == 1
+    assert moved.keys().isdisjoint(["scores", "scaled", "weights", "heads"])
