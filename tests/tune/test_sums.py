@@ -54,11 +54,11 @@ def test_a_target_without_that_step_gives_the_product_up():
     assert reasons(result)["a"].startswith("tuner")
 
 
-def test_attention_is_the_last_to_move():
-    graph = self_attention(tokens=32, gain=4)
+@pytest.mark.parametrize(("gain", "moves"), [(1, False), (4, True)])
+def test_attention_moves_whole_and_only_if_nothing_else_will_do(gain, moves):
+    graph = self_attention(tokens=32, gain=gain)
     options = {"target": "openvino", "dtype": "bf16", "data": samples(graph, 1)}
     untuned = error(converted(graph, tune=False, tolerance=1, **options).report)
-    result = converted(graph, tolerance=untuned, **options)
-    moved = reasons(result)
+    moved = reasons(converted(graph, tolerance=untuned, **options))
     assert moved
-    assert moved.keys().isdisjoint(["scores", "scaled", "weights", "heads"])
+    assert {name in moved for name in ("scores", "scaled", "weights", "heads")} == {moves}
