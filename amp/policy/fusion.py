@@ -20,7 +20,7 @@ class Fusion:
     integer_masks: bool = False
     """Whether onnxruntime's own attention ops take a mask of integers there."""
     square_bias: bool = False
-    """Whether they take a bias only where there are as many queries as keys."""
+    """Whether they take a bias only where the keys are known to be a multiple of 8 whenever the queries are."""
     split_heads: bool = False
     """Whether the standard Attention wants four axes, and takes neither a cache nor grouped keys."""
     raises_opset: bool = False

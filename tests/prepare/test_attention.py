@@ -134,6 +134,16 @@ def test_a_mask_may_broadcast_along_any_axis(options):
         assert_same_results(graph, draft, sample)
 
 
+@pytest.mark.parametrize(("queries", "form"), [(100, "bias, exact sequences"), (96, "bias, exact sequences, key mask")])
+def test_a_bias_that_the_kernel_might_find_misaligned_is_steered_away_from_it(queries, form):
+    graph = encoder_and_decoder(1)
+    for value in (graph.graph.input[0], graph.graph.output[0]):
+        value.type.tensor_type.shape.dim[1].dim_value = queries
+    draft = prepared(graph, target="cuda", opset=18)
+    assert forms(draft)[-1] == f"com.microsoft.MultiHeadAttention (biases, {form})"
+    assert_same_results(graph, draft, feeds(graph, 2, 5, "whole"), 1e-4)
+
+
 def test_fused_attention_states_that_it_takes_no_empty_input():
     assert Assumption(Assumed.NOT_EMPTY) in prepared(attention(), opset=23).record.assumes
 

@@ -210,9 +210,13 @@ class Mask:
         return BATCH, HEAD, QUERY, KEY
 
 
+def largest_bias(out: Emitter) -> float:
+    """It leaves room for the scores, and for the headroom that amp keeps."""
+    return 16000.0 if out.fmt is FP16 else 1e30
+
+
 def _clip(out: Emitter, name: str) -> str:
-    """To what leaves room for the scores, and for the headroom that amp keeps."""
-    limit = 16000.0 if out.fmt is FP16 else 1e30
+    limit = largest_bias(out)
     if out.opset < 11:
         return out.op("Clip", name, min=-limit, max=limit)
     return out.op("Clip", name, out.constant(-limit), out.constant(limit))

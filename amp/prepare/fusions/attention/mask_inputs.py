@@ -13,9 +13,11 @@ from amp.graph.view import View
 from amp.model.formats import FLOAT
 from amp.policy.fusion import Fusion
 from amp.prepare.editing import Emitter
-from amp.prepare.fusions.attention.mask_parts import MaskParts, PaddingFlags, given_as, swallowing_padding
+from amp.prepare.fusions.attention.mask_parts import MaskParts, PaddingFlags, given_as, is_as_large, swallowing_padding
 from amp.prepare.fusions.attention.matching import Attention
-from amp.prepare.fusions.masking import KEY
+from amp.prepare.fusions.masking import BATCH, KEY, largest_bias
+
+_BIAS_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def ways_to_mask(
     if parts is not None and (is_square or with_past or not parts.causal):
         yield from _named_ways(view, attention, parts, op)
     if op != GROUPED and parts != MaskParts():
-        yield from _bias_ways(view, attention, parts, is_square=is_square or op == STANDARD)
+        yield from _bias_ways(view, attention, parts, is_aligned=op == STANDARD or _is_aligned(attention))
 
 
 def _named_ways(view: View, attention: Attention, parts: MaskParts, op: str) -> Iterator[MaskInputs]:
@@ -87,31 +89,32 @@ def _named_ways(view: View, attention: Attention, parts: MaskParts, op: str) -> 
     elif not parts.window:
         yield unpadded if parts.padding else MaskInputs(features, causal=parts.causal)
         # An image's mask is padded along two axes, so that its flags do not end in the padding.
-        is_of_a_sequence = len(inputs) == 1 and len(view.shapes.get(inputs[0], ())) == 2
-        if op != STANDARD and not parts.causal and is_of_a_sequence and parts.padding[0].is_of_keys:
+        flags = parts.only_padding if inputs and len(view.shapes.get(inputs[0], ())) == 2 else None
+        if op != STANDARD and flags and is_as_large(view, attention, flags):
             yield MaskInputs(
                 ("lengths",),
-                lengths=lambda out, sizes: _lengths(out, sizes, attention, parts.padding[0]),
+                lengths=lambda out, sizes: _lengths(out, sizes, attention, flags),
                 suits=lambda target: target.integer_masks,
                 padding=Padding.RIGHT,
                 inexact_rows=True,
             )
 
 
-def _bias_ways(view: View, attention: Attention, parts: MaskParts | None, *, is_square: bool) -> Iterator[MaskInputs]:
+def _bias_ways(view: View, attention: Attention, parts: MaskParts | None, *, is_aligned: bool) -> Iterator[MaskInputs]:
     mask = attention.mask
     may_mask_a_row = mask.may_mask and not (parts and not parts.padding)  # an order leaves each query its own key
-    plain = MaskInputs(("bias",), 2, bias=_bias(attention, levelled=mask.grows_with_length))
+    make = _padding_bias(view, attention, parts) or _bias(attention, levelled=mask.grows_with_length)
+    plain = MaskInputs(("bias",), 2, bias=make)
     ways = [replace(plain, inexact_rows=may_mask_a_row)]
     if may_mask_a_row:
-        if view.model.opset >= 9 and (flags := swallowing_padding(attention)):
+        if view.model.opset >= 9 and (flags := swallowing_padding(view, attention)):
             ways.append(replace(plain, features=("bias", "exact_sequences"), empty_sequences=flags))
         zeroes = mask.may_swallow or (attention.zeroes_infinite_rows and mask.may_be_infinite)
         exact = MaskInputs(("bias", "exact_rows"), 2, bias=_bias(attention, levelled=True), zeroes_rows=zeroes)
         ways = [*ways, exact] if zeroes else [exact, *ways]  # first, if it costs a layer nothing
     for way in ways:
-        yield replace(way, suits=lambda target: is_square or not target.square_bias)
-        if not is_square:
+        yield replace(way, suits=lambda target: is_aligned or not target.square_bias)
+        if not is_aligned:
             # A mask of integers, though it masks nothing, steers to the one kernel that takes any bias.
             yield replace(
                 way,
@@ -121,6 +124,14 @@ def _bias_ways(view: View, attention: Attention, parts: MaskParts | None, *, is_
             )
 
 
+def _is_aligned(attention: Attention) -> bool:
+    """Whether the keys are a multiple of 8 whenever the queries are."""
+    queries, keys = attention.queries.sizes["S"], attention.keys.sizes["S"]
+    if isinstance(queries, int) and queries % _BIAS_ALIGNMENT:
+        return True
+    return queries == keys or (isinstance(keys, int) and keys % _BIAS_ALIGNMENT == 0)
+
+
 def _bias(attention: Attention, *, levelled: bool) -> Make:
     mask, queries, keys = attention.mask, attention.queries.sizes["S"], attention.keys.sizes["S"]
     shapes = [shape for shape in mask.term_shapes() if shape]
@@ -128,13 +139,31 @@ def _bias(attention: Attention, *, levelled: bool) -> Make:
 
     def make(out: Emitter, sizes: OpSizes) -> str:
         bias = mask.levelled(out) if levelled else mask.clipped(out)
-        if is_whole and mask.rank == 4:
-            return bias
-        # The kernels broadcast along the batch and the heads only.
-        wanted = out.op("Concat", out.ints([1, 1]), sizes.query_count(), sizes.key_count(), axis=0)
-        return out.op("Expand", bias, wanted)
+        return bias if is_whole and mask.rank == 4 else _expanded(out, bias, sizes)
 
     return lambda out, sizes: mask.shared(out, ("whole bias", levelled, queries, keys), lambda: make(out, sizes))
+
+
+def _padding_bias(view: View, attention: Attention, parts: MaskParts | None) -> Make | None:
+    """For a mask that is only padding, straight from the flags. Exporters go over a whole matrix up to six times."""
+    mask, flags = attention.mask, parts.only_padding if parts else None
+    if flags is None or view.model.opset < 9:
+        return None
+    element, wanted = flags.element, (attention.queries.sizes["S"], attention.keys.sizes["S"])
+    if element.levels != (0, 1) or (element.index or ())[0] != BATCH or not is_as_large(view, attention, flags):
+        return None
+
+    def make(out: Emitter, sizes: OpSizes) -> str:
+        is_set = out.cast(out.reshape(element.tensor, [0, 1, 1, -1]), TensorProto.BOOL)
+        levels = [out.constant(0.0), out.constant(max(mask.masking_levels[0], -largest_bias(out)))]
+        return _expanded(out, out.op("Where", is_set, *(levels if flags.keeps_higher else levels[::-1])), sizes)
+
+    return lambda out, sizes: out.shared((flags, mask.masking_levels, wanted), lambda: make(out, sizes))
+
+
+def _expanded(out: Emitter, bias: str, sizes: OpSizes) -> str:
+    """The kernels broadcast a bias along the batch and the heads only."""
+    return out.op("Expand", bias, out.op("Concat", out.ints([1, 1]), sizes.query_count(), sizes.key_count(), axis=0))
 
 
 def _all_keys(out: Emitter, sizes: OpSizes, attention: Attention) -> str:

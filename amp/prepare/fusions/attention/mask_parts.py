@@ -11,7 +11,8 @@ import numpy as np
 
 from amp.graph.masks.cases import Cases, Element, NotNegative, combined
 from amp.graph.ops import LOOKUPS, VIEWS
-from amp.graph.shapes.dims import Dim, is_never_negative
+from amp.graph.shapes.dims import Dim, alternatives, is_never_negative
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.fusions.attention.matching import Attention
 from amp.prepare.fusions.masking import BATCH, KEY, QUERY, SWALLOWING
@@ -43,6 +44,12 @@ class MaskParts:
     """How many keys a query sees, its own among them; 0 for no limit."""
     padding: tuple[PaddingFlags, ...] = ()
 
+    @property
+    def only_padding(self) -> PaddingFlags | None:
+        """The padding of the keys, if that is the whole mask."""
+        is_alone = not self.causal and not self.window and len(self.padding) == 1
+        return self.padding[0] if is_alone and self.padding[0].is_of_keys else None
+
 
 def mask_parts(attention: Attention) -> MaskParts | None:
     """None if the mask is anything more than those parts."""
@@ -71,14 +78,22 @@ def mask_parts(attention: Attention) -> MaskParts | None:
     return parts
 
 
-def swallowing_padding(attention: Attention) -> PaddingFlags | None:
+def swallowing_padding(view: View, attention: Attention) -> PaddingFlags | None:
     """The padding of the keys, if nothing else masks, and if its value leaves nothing of a score in fp32."""
     cases = attention.mask.masking_cases
     if cases is None or len(cases.facts) != 1 or not isinstance(fact := cases.facts[0], Element):
         return None
     flags = PaddingFlags(fact, keeps_higher=bool(cases.values[-1] == 0))
     swallows = -math.inf < cases.levels[0] <= SWALLOWING and cases.levels[1:] == (0,)
-    return flags if swallows and len(fact.levels) == 2 and flags.is_of_keys else None
+    is_padding = len(fact.levels) == 2 and flags.is_of_keys and is_as_large(view, attention, flags)
+    return flags if swallows and is_padding else None
+
+
+def is_as_large(view: View, attention: Attention, flags: PaddingFlags) -> bool:
+    """Whether the flags can stand in for the mask. They cannot if the graph reads only a part of them."""
+    wanted = {0: 1, BATCH: attention.queries.sizes["B"], KEY: attention.keys.sizes["S"]}
+    sizes = zip(flags.element.index or (), symbolic(view).shapes[flags.element.tensor], strict=True)
+    return all(size == 1 or alternatives(size) <= alternatives(wanted[place]) for place, size in sizes)
 
 
 def given_as(view: View, flags: PaddingFlags) -> str:
