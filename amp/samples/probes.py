@@ -96,10 +96,8 @@ class Prober:
 
     def _each_axis(self, feeds: Values) -> None:
         """An axis of 1 is broadcast, which a fused op may not do, and one of 0 is empty."""
-        # onnxruntime joins an empty cache to a tensor of any batch, which ONNX does not allow.
-        has_empty = any(isinstance(value, np.ndarray) and not value.size for value in feeds.values())
         for group in self._resizer.apart(feeds)[:_MOST_GROUPS]:
-            for size in () if has_empty and group[0].number == 0 else (1, size_of(feeds, group) + 1):
+            for size in (1, size_of(feeds, group) + 1):
                 self._resize(feeds, group, size)
         for group in self._resizer.by_size(feeds)[:_MOST_GROUPS]:
             for size in (1, 0):

@@ -88,7 +88,10 @@ class Resizer:
         first: dict[Hashable, Axis] = {}
         for axis in axes:
             tied.add_edge(axis, first.setdefault((kind(axis), size_of(feeds, (axis,))), axis))
-        for tie in self._ties:
+        # onnxruntime joins an empty cache to new tokens of any batch, which ONNX does not allow.
+        empty = [Axis(name, 0) for name in self._sequence.caches if not np.size(feeds[name])]
+        batch = [Axis(name, 0) for name in self._sequence.tokens[:1]]
+        for tie in (*self._ties, [*batch, *empty]):
             nx.add_path(tied, [axis for axis in tie if axis in tied])
         groups = [tuple(sorted(members)) for members in nx.connected_components(tied)]
         return sorted(groups, key=lambda group: (-size_of(feeds, group), group))
