@@ -7,6 +7,7 @@ import math
 from onnx import NodeProto
 
 from amp.graph.ops import RECURRENT, SCALABLE
+from amp.graph.patterns.fp32_sums import SURELY_WIDENED
 from amp.graph.view import View
 from amp.model import walk
 from amp.model.builder import Builder, attribute
@@ -57,7 +58,7 @@ class Emulation:
         sums_low = fmt is FP16 and op in inside.sums_in_fp16
         if op in SCALABLE:
             sums_low = self._arithmetic.sums_in_16_bits(fmt)
-        if sums_low and not fp32_sums:
+        if sums_low and not (fp32_sums and op in SURELY_WIDENED):
             self.sum_in_fp16(out, node, self._arithmetic.terms_at_once if is_product else 1, result)
         elif op in inside.near_zero_error:
             exact = _with_new_outputs(out, node)

@@ -30,7 +30,7 @@ def make_twin(view: View, arithmetic: Arithmetic) -> Model:
 
 class _Twin:
     def __init__(self, view: View, arithmetic: Arithmetic) -> None:
-        self._view = view
+        self._view, self._arithmetic = view, arithmetic
         self._low = {name: LOW_TYPES[kind.elem] for name, kind in view.types.items() if kind.elem in LOW_TYPES}
         self.model = view.model.copy()
         if self._low or arithmetic.tf32:
@@ -93,8 +93,10 @@ class _Twin:
         raw = {name: out.names.fresh("amp_raw") for name in rounded}
         proto.output[:] = [raw.get(name, name) for name in node.outputs]
         first = next(filter(None, node.outputs), "")
-        is_float = first in self._low or self._view.elem(first) == FLOAT
-        if is_float and not has_fp32_sums(self._view, node):  # whose operands TF32 would hold exactly
+        if self._arithmetic.fp32_sums and has_fp32_sums(self._view, node):
+            operands = self._low[self._view.producer[node.inputs[0]].inputs[0]]
+            self._emulation.compute(out, proto, operands, first, fp32_sums=True)
+        elif first in self._low or self._view.elem(first) == FLOAT:
             self._emulation.compute(out, proto, self._low.get(first), first)
         else:
             out.keep(proto)

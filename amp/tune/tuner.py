@@ -173,6 +173,7 @@ class Tuner:
         return attempt
 
     def _trust(self, plan: Plan) -> float:
+        """Once every product is written with fp32 sums, what the twin still draws is a precaution, and needs none."""
         bench = self._reference.bench
         is_drawn = bench.target.arithmetic.sums_in_16_bits(plan.fmt) and not bench.on_provider
         has_only_fp32_sums = plan.fp32_sums and not sums_in_fp16(self._sites, plan)

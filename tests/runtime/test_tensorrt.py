@@ -31,14 +31,16 @@ def test_attention_stays_fused_with_fp32_sums(builder):
     assert "nothing ran" in report.engine.describe()
 
 
-def test_convolutions_that_share_an_input_and_have_biases_all_get_fp32_sums(builder):
+def test_convolutions_that_share_an_input_and_have_biases_stay_16_bit_between_their_casts(builder):
     random = np.random.default_rng(0)
     weights = {f"k{n}": random.standard_normal((32, 256, 3, 3)) / 48 for n in range(3)}
     body = "a = Conv(x, k0, b0) b = Conv(x, k1, b0) c = Conv<dilations = [2, 2], pads = [1, 1, 1, 1]>(x, k2, b0)"
     io = "(float[N,256,8,8] x) => (float[N,32,6,6] a, float[N,32,6,6] b, float[N,32,6,6] c)"
     graph = model(body, io, b0=random.standard_normal(32), **weights)
-    report = converted(graph, target="tensorrt", tolerance=2e-3).report
+    plain = converted(graph, target="tensorrt", tune=False).report
+    report = converted(graph, target="tensorrt", tolerance=1.8 * error(plain)).report
     assert (report.tuning.fp32_sums, report.census.work_share) == (3, 1)
+    assert error(report) > 0.8 * error(plain)  # the engine does not record their fp32 sums, so the twin gives no credit
     assert report.engine.products
     assert report.engine.fp32_products == 0
 

@@ -14,6 +14,12 @@ from amp.model.builder import attribute
 from amp.model.formats import FLOAT, LOW_TYPES
 
 _PRODUCTS = SCALABLE | {"Einsum"}
+SURELY_WIDENED = frozenset({"MatMul", "Gemm", "Einsum"})
+"""TensorRT documents the pattern for these, and its engines record their fp32 sums.
+
+It also takes in the Casts around a convolution, but TensorRT-RTX 1.7 then records the same kernel as without them.
+So the twin keeps the error of fp16 sums for a convolution, and a verdict holds either way.
+"""
 
 
 def can_have_fp32_sums(view: View, node: Node) -> bool:
