@@ -8,6 +8,7 @@ from amp import files
 from amp.cli.exits import BAD_INPUT, DONE, say
 from amp.cli.launch import Program, run_program
 from amp.errors import InputError
+from amp.report.emulated import closing_lines
 
 
 def record_script(folder: str, program: Program) -> int:
@@ -42,16 +43,18 @@ def record_script(folder: str, program: Program) -> int:
 
 def emulate_script(target: str | None, program: Program) -> int:
     """Returns the script's own exit code."""
-    from amp.policy.targets import load_target, shipped_targets
-    from amp.report.wording import closing_words_of_emulation
-
     program.check()
-    if target is not None:
-        load_target(target)  # refused now, and not when the script loads a model
-        if target not in shipped_targets():
-            target = str(files.absolute(Path(target)))
+    option = "" if target is None else _checked_target(target)
     told: list[str] = []
-    with run_program(program, "emulate", target or "", told.append) as code:
-        for line in closing_words_of_emulation(told):
+    with run_program(program, "emulate", option, told.append) as code:
+        for line in closing_lines(told):
             say(line)
     return code
+
+
+def _checked_target(target: str) -> str:
+    """It is refused now, and not when the script loads a model. By then the script may have changed its folder."""
+    from amp.policy.targets import load_target, shipped_targets
+
+    load_target(target)
+    return target if target in shipped_targets() else str(files.absolute(Path(target)))

@@ -72,6 +72,8 @@ def check_together(runs: Sequence[Settings], read: Iterable[Path]) -> set[Path]:
             is_its_plan = path is settings.writing.save_plan
             if files.is_among(path, but_the_plan(protected, settings) if is_its_plan else protected):
                 raise files.WouldOverwriteInput(path)
+            if is_its_plan:
+                check_plan_file(path, ())
             if os.path.realpath(path) in written:
                 raise InputError(f"{path}: it would be written twice; give each model its own output and plan")
             written.add(os.path.realpath(path))
@@ -82,7 +84,7 @@ def check_together(runs: Sequence[Settings], read: Iterable[Path]) -> set[Path]:
 
 def check_plan_file(path: Path, protected: Collection[Path]) -> None:
     """A plan is JSON, and so is much else that lies beside a model."""
-    files.check_writable(path, protected)
+    files.check_replaceable(path, protected)
     if path.exists() and path.stat().st_size and not is_plan(path):
         raise NotOurs(path, "not a plan")
 

@@ -23,8 +23,8 @@ from amp.graph.view import View
 from amp.model.load import parse
 from amp.policy.targets import Target, load_target, shipped_targets
 from amp.prepare.inlining import open_model
+from amp.report.emulated import closing_lines
 from amp.report.escaping import log_text
-from amp.report.wording import closing_words_of_emulation
 from amp.rewrite.stamp import read_stamp
 from amp.runtime.providers import CPU
 from amp.runtime.sessions import staged
@@ -49,7 +49,7 @@ def emulate(target: PathLike | None = None) -> Iterator[None]:
         try:
             yield
         finally:
-            for line in closing_words_of_emulation(told):
+            for line in closing_lines(told):
                 print(log_text(f"amp: {line}", getattr(sys.stderr, "encoding", None) or "utf-8"), file=sys.stderr)
 
 

@@ -229,10 +229,3 @@ def range_result(report: Report) -> str:
 
 def precision(report: Report, low: bool) -> str:
     return report.dtype if low else "fp32"
-
-
-def closing_words_of_emulation(told: Iterable[str]) -> list[str]:
-    """Each line once, however many sessions a model had."""
-    return list(dict.fromkeys(told)) or [
-        "warning: nothing was emulated, as the application's own process loaded no 16-bit model"
-    ]

@@ -36,7 +36,7 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from amp.runtime.serving im
 # numpy computes nothing there, what is printed must be in the log by the time of the reply, and models are private.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "ORT_DISABLE_TELEMETRY": "1"}
 # As it was when amp found its own dependencies: the user's folders may come to stand before them later.
-_IMPORT_PATH = [str(absolute(Path(entry))) for entry in sys.path]
+_IMPORT_PATH = [str(path) for entry in sys.path if (path := absolute(Path(entry))).is_absolute()]
 # Status codes, the colours and heads of log lines, and places in onnxruntime's own source with their C++ signatures
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "

@@ -3,8 +3,6 @@
 import errno
 import os
 import signal
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from graphs import mlp, model, run, samples, weights
 from onnx import helper, numpy_helper
 
 import amp
+from amp.cli import main
 from amp.model import save
 
 
@@ -167,6 +166,14 @@ def test_a_new_output_takes_the_earlier_ones_data_away(earlier):
     assert (earlier(), len(list(Path("out").iterdir()))) == ([2], 2)
 
 
+@pytest.mark.parametrize("copy", ["best.onnx", "BEST.ONNX", "half.onnx.bak"])
+def test_a_kept_copy_of_the_earlier_output_keeps_its_weights(earlier, copy):
+    expected = weights(onnx.load("out/half.onnx"))
+    Path("out", copy).write_bytes(Path("out/half.onnx").read_bytes())
+    amp.convert("model.onnx", verify=False, output="out/half.onnx")
+    np.testing.assert_equal(weights(onnx.load(f"out/{copy}", format="protobuf")), expected)
+
+
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 @pytest.mark.parametrize("step", [0, 1])
 @pytest.mark.parametrize("call", ["fsync", "replace"])
@@ -186,23 +193,25 @@ def test_an_interrupt_or_a_full_disk_leaves_the_earlier_output_and_nothing_else(
     assert snapshot() == before
 
 
-KILLED = """
-import os, sys
-from amp.cli import main
-real, calls = os.replace, iter(range(1, 9))
-def replace(*arguments):
-    real(*arguments)
-    if next(calls) == int(sys.argv[1]):
-        os.kill(os.getpid(), int(sys.argv[2]))
-os.replace = replace
-sys.exit(main(["convert", "model.onnx", "--no-verify", "-o", "out/half.onnx"]))
-"""
+def killed_after_rename(step, number):
+    """The exit code of a forked amp, which saves starting Python."""
+    if process := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+    real, calls = os.replace, iter(range(1, 9))
+
+    def replace(*arguments):
+        real(*arguments)
+        if next(calls) == step:
+            os.kill(os.getpid(), number)
+
+    os.replace = replace
+    os._exit(main(["convert", "model.onnx", "--no-verify", "-o", "out/half.onnx"]))
 
 
 @pytest.mark.parametrize(("step", "expected"), [(1, [1]), (2, [2])])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_kill_never_pairs_a_model_with_the_wrong_weights(earlier, step, expected, number):
-    code = subprocess.run([sys.executable, "-c", KILLED, str(step), str(int(number))], capture_output=True).returncode
+    code = killed_after_rename(step, number)
     assert earlier() == expected
     if number == signal.SIGTERM:
         assert (code, len(list(Path("out").iterdir()))) == (130, 2)

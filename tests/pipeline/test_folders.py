@@ -1,13 +1,14 @@
 """Converting a folder of models, and the names that the results get."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from graphs import mlp, model, samples
+from graphs import mlp, model, samples, weights
 from onnxruntime import InferenceSession
 
 import amp
@@ -300,3 +301,159 @@ def test_an_output_folder_inside_the_folder_does_not_hide_the_models_in_it(expor
     shutil.copy("app/encoder.onnx", "app/inner")
     with pytest.raises(amp.InputError, match="one of the inputs"):
         amp.convert("app", output="app/inner", verify=False)
+
+
+@pytest.mark.parametrize(("flag", "mine"), [("--save-plan", "encoder.json"), ("-o", "config.json")])
+@pytest.mark.parametrize("place", ["app/mine", "elsewhere"])
+def test_a_folder_of_the_users_keeps_its_files(export, cli, flag, mine, place):
+    Path(place).mkdir()
+    Path(place, mine).write_text("mine")
+    assert cli("convert", "app", "--no-verify", flag, place).code == 2
+    assert (names_in(place), Path(place, mine).read_text()) == ({mine}, "mine")
+
+
+def test_a_second_run_follows_the_input_and_refuses_to_undo_an_edit(export):
+    for text in ("first", "second"):
+        Path("app/tokenizer.json").write_text(text)
+        amp.convert("app", verify=False, output="out", save_plan="app/plans")
+        assert Path("out/tokenizer.json").read_text() == text
+    assert not Path("out/plans").exists()
+    Path("out/tokenizer.json").write_text("edited")
+    os.utime("out/tokenizer.json", (0, 0))  # whatever the clock's resolution
+    with pytest.raises(amp.InputError, match=r"out/tokenizer\.json: cannot write: it is not as amp has written it"):
+        amp.convert("app", verify=False, output="out")
+
+
+@pytest.mark.parametrize("shared", ["weights.bin", "a.onnx_data", "b.onnx_data", "weights.onnx"])
+def test_models_that_share_a_data_file_convert(folder, shared):
+    Path("app").mkdir()
+    save_external(mlp(), "app/a.onnx", shared)
+    for copy in ("b", "c"):
+        shutil.copy("app/a.onnx", f"app/{copy}.onnx")
+    for _ in range(2):
+        amp.convert("app", verify=False, output="out")
+    expected = InferenceSession("app/a.onnx").run(None, X)[0]
+    for name in "abc":
+        np.testing.assert_allclose(InferenceSession(f"out/{name}.onnx").run(None, X)[0], expected, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("sample", "arguments"),
+    [
+        ("0.npy", ["--data", "app"]),
+        ("model/0.npy", ["--data", "app"]),
+        ("inputs/0.npy", ["--config", "amp.toml"]),
+        ("forgotten.npz", []),
+        ("test_data_set_0/input_0.pb", []),
+    ],
+)
+def test_no_sample_is_copied_into_a_result(cli, sample, arguments):
+    Path("app", sample).parent.mkdir(parents=True)
+    Path("model.onnx").rename("app/model.onnx")
+    with Path("app", sample).open("wb") as file:
+        np.savez(file, **X) if sample.endswith(".npz") else np.save(file, X["x"])
+    Path("app/voices").mkdir()
+    np.savez("app/voices/all.npz", low=[1])
+    Path("amp.toml").write_text('models = [{ model = "app/model.onnx", data = "app/inputs" }]')
+    ran = cli("convert", "app", "--no-verify", *arguments)
+    assert names_in("app.fp16") == {"model.onnx", "voices/all.npz"}
+    assert f"left out, as samples: {sample}" in ran.out
+
+
+def test_a_recording_beside_the_folder_that_it_is_named_after(folder):
+    os.renames("model.onnx", "model/model.onnx")
+    Path("model/config.json").write_text("{}")
+    with amp.record("."):
+        InferenceSession("model/model.onnx").run(None, X)
+    assert amp.convert("model", data=".", output="out").report.verdict == "passed"
+    assert names_in("model") == names_in("out") == {"model.onnx", "config.json"}
+
+
+@pytest.mark.parametrize("way", ["command", "function"])
+def test_a_broken_model_is_a_failed_entry_in_a_fresh_report(export, cli, way):
+    Path("app/torn.onnx").write_bytes(Path("app/encoder.onnx").read_bytes()[:999])
+    if way == "command":
+        assert cli("convert", "app", "--no-verify", "-o", "out", "--report", "report.json").code == 2
+    else:
+        with pytest.raises(amp.InputError, match=r"torn\.onnx: not an ONNX model"):
+            amp.convert("app", verify=False, output="out", report="report.json")
+    verdicts = {Path(report.model).name: report.verdict for report in amp.load_reports("report.json")}
+    assert verdicts == {"decoder.onnx": "unverified", "encoder.onnx": "unverified", "torn.onnx": "failed"}
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("way", ["refused", "configuration", "interrupt", "function"])
+def test_a_run_that_is_cut_short_leaves_no_earlier_verdict(export, cli, monkeypatch, way):
+    amp.convert("app", verify=False, report="report.json")
+    Path("pyproject.toml").write_text("[" if way == "configuration" else "")
+    monkeypatch.setattr(shutil, "copyfile", interrupt)
+    if way == "function":
+        with pytest.raises(amp.InputError, match="no fp32"):
+            amp.convert("data", report="report.json")
+    else:
+        assert cli("convert", "data" if way == "refused" else "app", "--no-verify", "--report", "report.json").code
+    assert [report.verdict for report in amp.load_reports("report.json")] == ["failed"]
+
+
+@pytest.mark.parametrize(("name", "expected"), [("", "app.fp16/encoder.onnx"), ("encoder.onnx", "encoder.fp16.onnx")])
+def test_the_default_output_stays_out_of_the_hubs_cache(export, cli, name, expected):
+    cached = into_the_hubs_cache(shared_store=False)
+    before = names_in("hub")
+    assert cli("convert", cached / name, "--no-verify").code == 0
+    assert (names_in("hub"), Path(expected).exists()) == (before, True)
+
+
+@pytest.mark.parametrize("layout", ["same", "hub"])
+def test_two_folders_are_verified_model_by_model(export, cli, layout):
+    converted = amp.convert("app", verify=False, output="out", layout=layout).reports
+    ran = cli("verify", "app", "out", "--data", "samples", "--strict", "--report", "report.json")
+    assert (ran.code, "2 models: 2 passed" in ran.out) == (0, True)
+    verified = amp.load_reports("report.json")
+    assert [report.output for report in verified] == [report.output for report in converted]
+    assert all("`amp emulate SCRIPT" in report.advice[-1] for report in (*converted, *verified))
+    Path(converted[0].output).unlink()
+    ran = cli("verify", "app", "out", "--data", "samples")
+    assert (ran.code, "1 failed (app/decoder.onnx), 1 passed" in ran.out) == (2, True)
+
+
+def test_verifying_folders_returns_the_gravest_report(export):
+    amp.convert("app", verify=False, output="out")
+    amp.convert(mlp(seed=1), verify=False, output="out/encoder.onnx")
+    report = amp.verify("app", "out", data="samples")
+    assert (report.model, report.verdict) == ("app/encoder.onnx", "failed")
+    with pytest.raises(amp.InputError, match="name two folders, or two models"):
+        amp.verify("app", "out/encoder.onnx")
+
+
+def test_a_folder_is_inspected_with_its_16_bit_models(export, cli):
+    amp.convert("app/encoder.onnx", verify=False, output="app/half.onnx")
+    assert cli("inspect", "app", "--data", "samples", "--report", "report.json").code == 0
+    found = [
+        (Path(each.model).stem, each.census.work_share, bool(each.ranges)) for each in amp.load_reports("report.json")
+    ]
+    assert found == [("decoder", 0, True), ("encoder", 0, True), ("half", 1, False)]
+
+
+def with_4_bit_weights(path):
+    graph = model(
+        "k = com.microsoft.MatMulNBits<K = 64, N = 64, bits = 4, block_size = 32>(x, packed, scales) "
+        '"present.0" = Concat<axis = 0>("past_key_values.0", k) logits = Relu(k)',
+        '(float[new,64] x, float[old,64] "past_key_values.0") => (float[new,64] logits, float[T,64] "present.0")',
+        packed=np.random.default_rng(0).integers(0, 256, (64, 2, 16), np.uint8),
+        scales=np.full(128, 0.01),
+    )
+    onnx.save(graph, path)
+
+
+def test_a_q4_model_becomes_q4f16_in_the_hubs_layout(export, cli):
+    with_4_bit_weights("app/decoder_q4.onnx")
+    reports = amp.convert("app", data="samples", output="out", layout="hub", io={"past*": "low"}, strict=True).reports
+    assert Path(reports[-1].output) == Path("out/onnx/decoder_q4f16.onnx")
+    assert weights(onnx.load(reports[-1].output))["scales"].dtype == np.float16
+    assert json.loads(Path("out/config.json").read_text())["transformers.js_config"] == {
+        "use_external_data_format": {"decoder_fp16.onnx": 1, "encoder_fp16.onnx": 1, "decoder_q4f16.onnx": 1},
+        "kv_cache_dtype": {"fp16": "float16", "q4f16": "float16"},
+    }
+    assert "3 models: 3 passed" in cli("verify", "app", "out", "--data", "samples").out
+    assert cli("convert", "app/decoder_q4.onnx", "--no-verify", "--layout", "hub").code == 0
+    assert Path("app/onnx/decoder_q4f16.onnx").exists()

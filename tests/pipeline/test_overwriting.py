@@ -125,3 +125,58 @@ def test_a_fixed_name_never_pairs_a_model_with_other_weights(folder, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         results[1].save("half.onnx")
     assert snapshot() == before
+
+
+def test_of_two_outputs_that_race_for_one_data_file_one_is_refused(folder):
+    results = [amp.convert(mlp(seed=seed), verify=False, data_file="weights.bin") for seed in range(2)]
+    start = threading.Barrier(2)
+
+    def save(result, path):
+        start.wait()
+        try:
+            result.save(path)
+        except amp.InputError as error:
+            return str(error)
+        np.testing.assert_equal(weights(onnx.load(path)), weights(result.model))
+        return "saved"
+
+    with ThreadPoolExecutor(2) as pool:
+        for number in range(ROUNDS):
+            refused, saved = sorted(pool.map(save, results, [f"{number}/a.onnx", f"{number}/b.onnx"]))
+            assert ("holds the weights of" in refused, saved) == (True, "saved")
+
+
+@pytest.mark.parametrize(("other", "location"), [("in/OTHER.ONNX", "w.json"), ("other.onnx", "./in/w.json")])
+@pytest.mark.parametrize(
+    "arguments",
+    [["-o", "in/w.json"], ["-o", "in/a.onnx", "--data-file", "w.json"], ["--report", "in/w.json"]],
+    ids=" ".join,
+)
+def test_no_output_replaces_the_weights_of_a_model_that_is_no_input(cli, other, location, arguments):
+    Path("in").mkdir()
+    onnx.save(mlp(), other, format="protobuf", save_as_external_data=True, location=location)
+    before = snapshot()
+    ran = cli("convert", "model.onnx", "--no-verify", *arguments)
+    assert (ran.code, "holds the weights of" in ran.err) == (2, True), ran.err
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("mine", "arguments"),
+    [
+        ("model.fp16.onnx", []),
+        ("onnx/model_fp16.onnx", ["--layout", "hub"]),
+        ("notes.txt", ["--data-file", "notes.txt"]),
+        ("config.json", ["--save-plan", "config.json"]),
+    ],
+)
+def test_a_file_that_the_user_put_there_stays(cli, mine, arguments):
+    Path(mine).parent.mkdir(exist_ok=True)
+    shutil.copy("model.onnx", mine)
+    before = snapshot()
+    ran = cli("convert", "model.onnx", "--no-verify", *arguments)
+    assert (ran.code, f"{mine}: cannot write: it is not" in ran.err) == (2, True), ran.err
+    assert snapshot() == before
+    Path(mine).unlink()
+    for _ in range(2):  # amp's own file is replaced
+        assert cli("convert", "model.onnx", "--no-verify", *arguments).code == 0

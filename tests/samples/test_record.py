@@ -1,10 +1,6 @@
 """Recording what an application feeds to its sessions."""
 
 import shutil
-import signal
-import subprocess
-import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,12 +9,12 @@ import onnx
 import onnxruntime
 import pytest
 from graphs import mlp, model
-from onnxruntime import InferenceSession, OrtValue
+from onnxruntime import InferenceSession
+from ways_to_run import WAYS, X
 
 import amp
 from amp.samples import selection
 
-X = np.random.default_rng(0).standard_normal((2, 64)).astype(np.float32)
 CACHED = model(
     "k = MatMul(x, w) present = Concat<axis = 0>(past, k)",
     "(float[new,4] x, float[old,4] past) => (float[T,4] present)",
@@ -28,46 +24,6 @@ CACHED = model(
 def recorded(name="model"):
     paths = sorted(Path("samples", name).glob("*.npz"), key=lambda path: int(path.stem))
     return [dict(np.load(path)) for path in paths]
-
-
-def through_ort_values(session):
-    return session.run_with_ort_values(["y"], {"x": OrtValue.ortvalue_from_numpy(X)})[0].numpy()
-
-
-def through_a_callback(session):
-    done, results = threading.Event(), []
-
-    def finished(outputs, user_data, error):
-        results.extend(outputs)
-        done.set()
-
-    session.run_async(["y"], {"x": X}, finished, None)
-    assert done.wait(60)
-    return results[0]
-
-
-def bound_by(bind):
-    def call(session):
-        binding = session.io_binding()
-        bind(binding)
-        binding.bind_output("y")
-        session.run_with_iobinding(binding)
-        return binding.copy_outputs_to_cpu()[0]
-
-    return call
-
-
-WAYS = {
-    "run": lambda session: session.run(None, {"x": X})[0],
-    "keywords": lambda session: session.run(input_feed={"x": X}, output_names=["y"])[0],
-    "lists": lambda session: session.run(None, {"x": X.tolist()})[0],
-    "run with an OrtValue": lambda session: session.run(None, {"x": OrtValue.ortvalue_from_numpy(X)})[0],
-    "run_with_ort_values": through_ort_values,
-    "run_async": through_a_callback,
-    "bind_cpu_input": bound_by(lambda binding: binding.bind_cpu_input("x", X)),
-    "bind_ortvalue_input": bound_by(lambda binding: binding.bind_ortvalue_input("x", OrtValue.ortvalue_from_numpy(X))),
-    "bind_input": bound_by(lambda binding: binding.bind_input("x", "cpu", 0, np.float32, X.shape, X.ctypes.data)),
-}
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -213,47 +169,49 @@ def test_strings_sequences_and_awkward_names_come_back(folder):
     assert amp.convert("model.onnx", data="samples").report.verdict == "passed"
 
 
-SCRIPT = """
-import sys, numpy, onnxruntime, neighbour
-if __name__ == "__main__":
-    onnxruntime.InferenceSession("model.onnx").run(None, {"x": numpy.ones((2, 64), "float32")})
-    print(sys.argv[1:], flush=True)
-"""
+@pytest.mark.parametrize("own", ["source.json", "notes.txt", "0.npz"])
+def test_a_folder_that_is_no_recording_is_not_written_into(folder, own):
+    Path("samples/model").mkdir(parents=True)
+    Path("samples/model", own).write_text("mine")
+    with amp.record("samples"):
+        InferenceSession("model.onnx").run(None, {"x": X})
+    assert [(path.name, path.read_text()) for path in Path("samples/model").iterdir()] == [(own, "mine")]
+    assert len(recorded("model-2")) == 1
+
+
+def test_samples_that_were_put_there_by_hand_count_beside_a_recording(folder):
+    shutil.copytree("data", "samples/model")
+    with amp.record("samples"):
+        InferenceSession("model.onnx").run(None, {"x": X})
+    assert amp.convert("model.onnx", data="samples").report.verification.samples == 4 + 1
 
 
 @pytest.fixture
-def script(folder):
-    Path("app").mkdir()
-    Path("app/neighbour.py").touch()
-    path = Path("app/main.py")
-    path.write_text(SCRIPT)
-    return path
+def unet_is_recorded(folder):
+    for seed, part in enumerate(("unet", "vae")):
+        Path("first", part).mkdir(parents=True)
+        onnx.save(mlp(seed=seed), f"first/{part}/model.onnx")
+    with amp.record("samples"):
+        InferenceSession("first/unet/model.onnx").run(None, {"x": X})
 
 
-def test_the_command_passes_arguments_on_and_says_what_samples_hold(cli, script):
-    ran = cli("record", "-o", "samples", script, "-o=x", "--help")
-    assert (ran.code, ran.out, len(recorded())) == (0, "['-o=x', '--help']\n", 1)
-    assert "kept 1 of 1 calls" in ran.err
-    assert "the samples hold the data" in ran.err
+@pytest.mark.parametrize("place", ["first", "moved"])
+def test_another_models_recording_gives_no_pass(unet_is_recorded, place):
+    Path("first").rename(place)
+    with pytest.raises(amp.InputError, match=r"only for model \(recorded from .*unet/model\.onnx\)"):
+        amp.convert(f"{place}/vae/model.onnx", data="samples")
+    assert amp.convert(f"{place}/vae", data="samples").report.verdict == "inconclusive"
 
 
-@pytest.mark.parametrize(("ending", "code"), [("sys.exit(5)", 5), ("1 / 0", 1)])
-def test_a_script_that_fails_keeps_its_exit_code_and_its_samples(cli, script, ending, code):
-    script.write_text(SCRIPT + ending)
-    assert (cli("record", script).code, len(recorded())) == (code, 1)
+def test_another_models_recording_serves_if_it_is_named_and_the_report_says_so(unet_is_recorded):
+    report = amp.convert("first/vae/model.onnx", data="samples/model").report
+    assert report.verdict == "passed"
+    assert "recorded from another model" in report.notes[0]
 
 
-def test_a_server_that_is_stopped_keeps_its_samples(script):
-    script.write_text(SCRIPT + "import time; time.sleep(600)")
-    with subprocess.Popen([sys.executable, "-m", "amp", "record", script], stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGTERM)
-    assert (process.returncode, len(recorded())) == (130, 1)
-
-
-def test_a_missing_script_and_one_that_runs_no_model(cli):
-    Path("idle.py").touch()
-    for name, message in (("absent.py", "no such script"), ("idle.py", "nothing was recorded")):
-        ran = cli("record", name)
-        assert ran.code == 2
-        assert message in ran.err
+def test_a_recording_serves_a_copy_a_conversion_and_new_weights_in_the_same_place(unet_is_recorded):
+    shutil.copytree("first", "copy")
+    assert amp.convert("copy/unet/model.onnx", data="samples", output="half/model.onnx").report.verdict == "passed"
+    assert amp.inspect("half/model.onnx", data="samples").ranges
+    onnx.save(mlp(seed=9), "first/unet/model.onnx")
+    assert amp.convert("first/unet/model.onnx", data="samples").report.verdict == "passed"

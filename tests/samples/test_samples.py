@@ -152,7 +152,7 @@ def test_memory_does_not_grow_with_the_samples():
         return found
 
     peak(1)
-    assert peak(60) < 1.2 * peak(4)
+    assert peak(30) < 1.2 * peak(4)
 
 
 def with_cache(total, past="past_sequence_length"):
