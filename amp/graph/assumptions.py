@@ -81,9 +81,9 @@ def statements(assumptions: Iterable[Assumption], padding: Padding) -> tuple[str
         lines.append(f"no negative id in {_listed(inputs(Assumed.NO_NEGATIVE_IDS))}")
     if of(Assumed.NOT_EMPTY):
         lines.append("no empty batch or sequence")
-    if of(Assumed.MASKED_ROWS) and padding is Padding.ANY:
+    if of(Assumed.MASKED_ROWS):
         lines.append(
-            "nobody reads the outputs of a position whose keys are all masked (in an empty row, or in left padding "
+            "nobody reads the outputs of a position whose keys are all masked (as in an empty row, or in left padding "
             "under a causal mask): they stay finite, but differ from the original's"
         )
     return tuple(lines)

@@ -195,3 +195,18 @@ def test_a_report_gives_kernels_bytes_and_the_oldest_runtime():
     assert report.traffic.kernels < report.original_traffic.kernels / 2
     assert report.traffic.bytes_moved < report.original_traffic.bytes_moved / 2
     assert report.oldest_onnxruntime
+
+
+@pytest.mark.parametrize(
+    ("idle", "stays"),
+    [
+        ("e = Slice(x, eight, eight, last) s = Concat<axis = -1>(x, e)", []),
+        ("s = Dropout(x, half)", []),
+        ("s = Dropout(x, zero, training)", ["Dropout"]),
+    ],
+)
+def test_a_node_that_changes_nothing_is_bypassed(idle, stays):
+    graph = graph_of(f"{idle} y = Softmax(s)", eight=[8], zero=0.0, training=True)
+    draft = prepared(graph)
+    assert ops(draft.view.model.proto) == [*stays, "Softmax"]
+    assert_same_results(graph, draft, samples(graph)[0])

@@ -59,11 +59,14 @@ def _bypass(name: str, other: str) -> Form:
 def _passed_on(view: View, node: Node) -> str | None:
     """The input that the node gives out unchanged."""
     known, source = symbolic(view), next(iter(node.inputs), "")
-    if node.op == "Identity" or (node.op in ("Concat", "Dropout") and len(node.inputs) == 1):
+    if node.op == "Identity" or (node.op == "Dropout" and len(node.inputs) == 1):
         return source if view.model.opset >= 7 else None
     if node.op == "Dropout":
         is_training = view.small_constant(node.inputs[2]) if any(node.inputs[2:]) else np.array(False)
         return source if is_training is not None and not is_training.any() else None
+    if node.op == "Concat":
+        filled = [name for name in node.inputs if 0 not in known.shapes.get(name, ())]
+        return filled[0] if len(filled) == 1 else None
     if node.op == "Cast":
         return source if source in view.types and view.types[source] == view.types.get(node.outputs[0]) else None
     if node.op in _NEUTRAL and scalar(view, node.inputs[1]) != _NEUTRAL[node.op]:
