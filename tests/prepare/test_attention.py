@@ -77,7 +77,8 @@ def test_a_row_that_is_masked_whole_is_exact_or_stated(shape, options):
         ("padding, filled", "self", "none", "com.microsoft.Attention (unpadded)"),
         ("causal and padding", "self", "right", "com.microsoft.Attention (bias)"),
         ("causal and padding", "self", "none", "com.microsoft.Attention (causal, unpadded)"),
-        ("padding, by arithmetic", "cross", "right", "Attention (bias, exact rows)"),
+        ("padding, by arithmetic", "cross", "any", "Attention (bias, exact rows)"),
+        ("padding, by arithmetic", "cross", "right", "Attention (bias, right padded)"),
         ("causal", "past", "any", "com.microsoft.MultiHeadAttention (packed, biases, cache, causal)"),
         ("two triangles", "past", "any", "com.microsoft.MultiHeadAttention (packed, biases, cache, causal)"),
         ("causal and padding", "decoder", "any", "Attention (packed, rotary, cache, bias)"),
@@ -102,6 +103,29 @@ def test_an_unpadded_decoder_is_one_product_and_one_op(mask, rotary, past):
     assert not {"Transpose", "RotaryEmbedding", "Where"} & set(made)
     for batch, length, before in ((2, 5, 0), (2, 1, 7), (1, 4, 3)):
         assert_same_results(graph, draft, feeds(graph, batch, length, before=before))
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        "q_f, k_f, v_f = Split<axis = 2>(qkv, widths)",
+        "q_f = Slice(qkv, axis0, at64, axis2) k_f = Slice(qkv, at64, at96, axis2) v_f = Slice(qkv, at96, at128, axis2)",
+        "q_f = Slice(qkv, axis0, at64, axis2) v_f = Slice(qkv, at64, at96, axis2) k_f = Slice(qkv, at96, at128, axis2)",
+    ],
+    ids=["Split", "Slices", "values first"],
+)
+def test_a_product_that_the_model_has_packed_goes_to_the_op_uncut_if_it_is_in_order(cut):
+    graph = attention("causal", **SHAPES["decoder"])
+    stored = {"wqkv": np.hstack([weights(graph)[name] for name in ("wq", "wk", "wv")]), "widths": [64, 32, 32]}
+    front = model(f"qkv = MatMul(x, wqkv) {cut}", **stored, at64=[64], at96=[96], at128=[128]).graph
+    nodes = [*front.node, *(node for node in graph.graph.node if node.output[0][1:] not in ("_p", "_f"))]
+    graph.graph.ClearField("node")
+    graph.graph.node.extend(nodes)
+    graph.graph.initializer.extend(front.initializer)
+    draft = prepared(graph, target="cuda", padding="none")
+    fused = next(node for node in draft.view.nodes if node.op.endswith("GroupQueryAttention"))
+    assert (fused.inputs[0] == "qkv") == (cut.index("k_f") < cut.index("v_f"))
+    assert_same_results(graph, draft, feeds(graph, 1, 4))
 
 
 @pytest.mark.parametrize(("padding", "op"), [("any", "Attention"), ("none", "GroupQueryAttention")])

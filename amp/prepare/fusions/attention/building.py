@@ -79,6 +79,8 @@ def _data(out: Emitter, wiring: Wiring, empty: PaddingFlags | None) -> list[str]
         source = wiring.products[0].inputs[0]
         source = empty_rows.averaged_where_empty(out, source, empty) if empty else source
         return [source, projections.joined_weight(out, wiring.products)]
+    if wiring.packed:
+        return [wiring.packed, "", ""]
     if wiring.products:
         packed = projections.packed_product(out, wiring.products, wiring.products[0].inputs[0])
         if any(part.bias for part in wiring.parts):
@@ -121,7 +123,8 @@ def _projected_anew(out: Emitter, wiring: Wiring, place: int, empty: PaddingFlag
 def _sizes(out: Emitter, wiring: Wiring, data: list[str]) -> OpSizes:
     queries_axis, keys_axis = (2 if operand.spelt == SPLIT else 1 for operand in wiring.operands[:2])
     past = wiring.caches[0].inputs[0] if wiring.caches else ""
-    return OpSizes(out, data[0], data[0] if wiring.products else data[1], (queries_axis, keys_axis), past)
+    keys = data[0] if wiring.products or wiring.packed else data[1]
+    return OpSizes(out, data[0], keys, (queries_axis, keys_axis), past)
 
 
 def _grouped_inputs(out: Emitter, attention: Attention, wiring: Wiring, sizes: OpSizes) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from amp.graph.assumptions import Assumed, Assumption
-from amp.graph.patterns.fused_attention import STANDARD, Call, Trait
+from amp.graph.patterns.fused_attention import GROUPED, STANDARD, Call, Trait
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.formats import FORMATS
@@ -87,6 +87,8 @@ def _is_self_attention(view: View, attention: Attention) -> bool:
 
 
 def _form(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_exact_rows: bool) -> Form:
+    keys = attention.keys
+
     def suits(target: Fusion) -> bool:
         if not masking.suits(target) or (masking.inexact_rows and needs_exact_rows):
             return False
@@ -94,6 +96,8 @@ def _form(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_ex
             return False
         if (wiring.split_products or wiring.memory) and not target.packs_projections:
             return False
+        if wiring.op == GROUPED and not (wiring.features or masking.window or attention.softcap or keys.grouped):
+            return False  # it would only write keys that nobody reads
         call = _call(attention, wiring, masking)
         if Trait.OWN_SCALE not in call.traits:
             return True

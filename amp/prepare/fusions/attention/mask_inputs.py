@@ -79,8 +79,7 @@ def ways_to_mask(
 
 
 def _named_ways(view: View, attention: Attention, parts: MaskParts, op: str) -> Iterator[MaskInputs]:
-    inputs = [given_as(view, flags) for flags in parts.padding]
-    if not all(inputs):
+    if not all(given_as(view, flags) for flags in parts.padding):
         return
     features = ("causal",) * parts.causal + ("window",) * bool(parts.window)
     unpadded = MaskInputs((*features, "unpadded"), causal=parts.causal, window=parts.window, padding=Padding.NONE)
@@ -88,15 +87,13 @@ def _named_ways(view: View, attention: Attention, parts: MaskParts, op: str) -> 
         yield from [unpadded] * parts.causal
     elif not parts.window:
         yield unpadded if parts.padding else MaskInputs(features, causal=parts.causal)
-        # An image's mask is padded along two axes, so that its flags do not end in the padding.
-        flags = parts.only_padding if inputs and len(view.shapes.get(inputs[0], ())) == 2 else None
-        if op != STANDARD and flags and is_as_large(view, attention, flags):
+        flags = parts.only_padding
+        if op != STANDARD and flags and _is_of_a_sequence(view, flags) and is_as_large(view, attention, flags):
             yield MaskInputs(
                 ("lengths",),
                 lengths=lambda out, sizes: _lengths(out, sizes, attention, flags),
                 suits=lambda target: target.integer_masks,
                 padding=Padding.RIGHT,
-                inexact_rows=True,
             )
 
 
@@ -107,8 +104,12 @@ def _bias_ways(view: View, attention: Attention, parts: MaskParts | None, *, is_
     plain = MaskInputs(("bias",), 2, bias=make)
     ways = [replace(plain, inexact_rows=may_mask_a_row)]
     if may_mask_a_row:
-        if view.model.opset >= 9 and (flags := swallowing_padding(view, attention)):
-            ways.append(replace(plain, features=("bias", "exact_sequences"), empty_sequences=flags))
+        swallowing = swallowing_padding(view, attention)
+        padding = parts.padding if parts and not parts.window else tuple(filter(None, [swallowing]))
+        if padding and all(_is_of_a_sequence(view, flags) for flags in padding):  # every query sees the first key
+            ways.append(replace(plain, features=("bias", "right_padded"), padding=Padding.RIGHT))
+        if swallowing and view.model.opset >= 9:
+            ways.append(replace(plain, features=("bias", "exact_sequences"), empty_sequences=swallowing))
         zeroes = mask.may_swallow or (attention.zeroes_infinite_rows and mask.may_be_infinite)
         exact = MaskInputs(("bias", "exact_rows"), 2, bias=_bias(attention, levelled=True), zeroes_rows=zeroes)
         ways = [*ways, exact] if zeroes else [exact, *ways]  # first, if it costs a layer nothing
@@ -122,6 +123,11 @@ def _bias_ways(view: View, attention: Attention, parts: MaskParts | None, *, is_
                 integers=lambda out, sizes: _all_keys(out, sizes, attention),
                 suits=lambda target: target.integer_masks,
             )
+
+
+def _is_of_a_sequence(view: View, flags: PaddingFlags) -> bool:
+    """Whether `--padding right` speaks of them. An image's mask is padded along two axes, and so has gaps when flat."""
+    return flags.is_of_keys and flags.keeps_higher and len(view.shapes.get(given_as(view, flags), ())) == 2
 
 
 def _is_aligned(attention: Attention) -> bool:

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.graph.masks.cases import Cases, Element, NotNegative, combined
-from amp.graph.ops import LOOKUPS, VIEWS
-from amp.graph.shapes.dims import Dim, alternatives, is_never_negative
+from amp.graph.ops import MOVES
+from amp.graph.shapes.dims import Dim, alternatives, is_never_negative, origins
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.fusions.attention.matching import Attention
-from amp.prepare.fusions.masking import BATCH, KEY, QUERY, SWALLOWING
+from amp.prepare.fusions.masking import BATCH, HEAD, KEY, QUERY, SWALLOWING
 
-_HANDS_ON = VIEWS | LOOKUPS | {"Cast", "Expand", "Slice", "Transpose", "Tile", "Resize", "Not", "Equal", "Greater"}
+_HANDS_ON = (MOVES - {"Concat", "Pad", "If", "Loop", "Scan"}) | {"Cast", "Resize", "Not", "Equal", "Greater"}
 
 
 class PaddingFlags(NamedTuple):
@@ -118,5 +118,6 @@ def _possible(cases: Cases | None) -> Cases | None:
 
 
 def _is_by_token(fact: Element) -> bool:
-    places = [place for place in fact.index or () if place != 0]
-    return len(fact.levels) == 2 and places in ([KEY], [BATCH, KEY], [QUERY], [BATCH, QUERY])
+    """Whether it varies along the keys or along the queries, but not along both. The heads may be part of the batch."""
+    places = [place for place in fact.index or () if origins(place) - origins(BATCH, HEAD)]
+    return len(fact.levels) == 2 and places in ([KEY], [QUERY])

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from onnx import helper
 
 from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS, SHAPE_READERS
+from amp.graph.ops.moves import slices
 from amp.graph.patterns.steps import is_read_only_by, made_by, readers_of
 from amp.graph.shapes.layouts import REARRANGING
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import Step, View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
@@ -71,6 +74,26 @@ def nearest_product(view: View, name: str) -> Node | None:
     makers = {view.producer.get(value) for value in view.upstream([name], is_after_a_product)}
     products = [node for node in makers if node and node.op in DOT_PRODUCTS]
     return products[0] if len(products) == 1 else None
+
+
+def cut_from(view: View, parts: Sequence[Projection]) -> str:
+    """The tensor that is these parts side by side, if a Split or Slices cut them from it; otherwise empty."""
+    known = symbolic(view)
+    cuts = [cut for part in parts if not part.bias and (cut := made_by(view, part.unbiased, "Split", "Slice"))]
+    if not cuts or len(cuts) < len(parts) or len({cut.inputs[0] for cut in cuts}) > 1:
+        return ""
+    whole, widths = cuts[0].inputs[0], [part.width for part in parts]
+    if known.shapes.get(whole) != (*known.shapes[parts[0].unbiased][:-1], sum(widths)):
+        return ""
+    if cuts[0].outputs == tuple(part.unbiased for part in parts):
+        return whole
+    for cut, start in zip(cuts, accumulate([0, *widths]), strict=False):
+        values = [known.value(name) for name in cut.inputs]
+        if cut.op != "Slice" or any(value is None for value in values[1:]):
+            return ""
+        if [(first, step) for axis, first, _, step in slices(cut, values) if axis in (-1, 2)] != [(start, 1)]:
+            return ""
+    return whole
 
 
 def packable(view: View, candidates: Sequence[Node | None]) -> tuple[Node, ...]:

@@ -28,6 +28,8 @@ class Wiring:
     """If the biases are added as one, by the op or just before it."""
     products: tuple[Node, ...] = ()
     """If the op makes its operands itself, or takes them side by side from one product."""
+    packed: str = ""
+    """The tensor that holds the operands side by side, if the model has one and the op takes it."""
     split_products: tuple[Node, ...] = ()
     """If one product and a Split stand in for three products."""
     memory: Memory = field(default_factory=dict)
@@ -41,7 +43,7 @@ class Wiring:
     def features(self) -> tuple[str, ...]:
         features = {
             "four_axes": self.plain,
-            "packed": self.split_products or (self.op == GROUPED and self.products),
+            "packed": self.split_products or self.packed or (self.op == GROUPED and self.products),
             "packed_memory": self.memory,
             "biases": self.op == MULTI_HEAD and self.parts,
             "rotary": self.rotary_op or self.turns_inside,
@@ -117,6 +119,8 @@ def _with_projections(view: View, attention: Attention, wiring: Wiring) -> Itera
         if not _fits_grouped(view, wiring):
             return
         wiring = replace(wiring, turns_inside=_can_turn_inside(wiring))
+        if not (is_stretched or wiring.rotary_op) and (packed := projections.cut_from(view, parts)):
+            yield replace(wiring, packed=packed)
         if products and not wiring.rotary_op:
             yield replace(wiring, parts=parts, products=products)
     elif wiring.op == MULTI_HEAD and not is_turned:
