@@ -17,6 +17,11 @@ from amp.runtime.providers import OPENVINO
 from amp.verification.findings import Verification
 from amp.verification.reference import Reference
 
+_TWIN_OF_OPENVINO = (
+    f"the twin keeps fp32 nodes in fp32, which OpenVINO does only with {PRECISION_HINT}=f32; "
+    "--provider openvino measures it with its 16-bit hint"
+)
+
 
 def with_answers(
     report: Report, original: View, converted: View, target: Target, reference: Reference | None
@@ -27,6 +32,9 @@ def with_answers(
     found, builder = report.verification, builder_of(reference.bench)
     answer = built(converted, reference)
     losses = [lost_fusions(converted, reference)]
+    if builder == "openvino" and found.provider is None:
+        found = replace(found, blind_spots=(*found.blind_spots, _TWIN_OF_OPENVINO))
+        report = replace(report, verification=found)
     if isinstance(answer, Engine):
         engine = replace(answer, ran=reference.bench.runtime.provider == OPENVINO)
         report = _with_engine(report, found, engine)
