@@ -18,6 +18,7 @@ from amp.model.builder import Builder, Names, attribute, set_attribute
 from amp.model.formats import FLOAT
 from amp.model.model import Model
 from amp.plan.plan import Plan
+from amp.rewrite.axis_names import name_inner_axes
 from amp.rewrite.caches import declare_longer_caches
 from amp.rewrite.naming import Naming
 from amp.rewrite.sums import Widener
@@ -244,6 +245,15 @@ class _Rewriter:
         for value in graph.value_info:
             if naming.name_is_low(value.name):
                 self._set_low(value)
+        if self._plan.preparation.clean_up:
+            name_inner_axes(self._view, scope, graph, self._versions)
+
+    def _versions(self, name: str) -> dict[str, int]:
+        """The names that a value may have in the result, with their element types."""
+        elem = self._view.elem(name)
+        if elem != FLOAT:
+            return {name: elem} if elem else {}
+        return {self._naming.of(name, False): FLOAT, self._naming.of(name, True): self._fmt.elem_type}
 
     def _declare(self, value: ValueInfoProto, low: bool) -> None:
         if self._view.elem(value.name) == FLOAT:
