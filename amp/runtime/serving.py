@@ -115,9 +115,11 @@ def _options(load: Load) -> Any:
     else:
         # The optimiser would fuse the roundings away.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # File order: the default order puts probes last, and so keeps every activation alive.
+        # File order: the default order puts taps last, and so keeps every activation alive.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
+        # Buffers are shared by the names of axes, which may lie, and a probe gives those axes different sizes.
+        options.enable_mem_reuse = False
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if load.weights_folder:

@@ -171,6 +171,8 @@ def parse_tensorrt_doc(text: str, history: Iterable[Version], last_opset: int | 
         raise SystemExit("The document names no TensorRT release and opset range.")
     oldest, newest = int(header[2]), last_opset or int(header[3])
     rows = dict(re.findall(r"^\| *(\w+) *\| *Y[^|]*\|([^|\n]*)", text, re.MULTILINE))
+    if "DequantizeLinear" in rows:  # its row names the types that it reads, and it gives what QuantizeLinear takes
+        rows["DequantizeLinear"] = rows.get("QuantizeLinear", "")
     tables = tabulate(
         (dtype, version.op, (max(version.opsets[0], oldest), min(version.opsets[1], newest)))
         for version in history

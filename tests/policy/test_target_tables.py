@@ -144,6 +144,7 @@ def shipped(name):
         ("tensorrt", "fp16", "MatMul", "9-25"),
         ("tensorrt", "fp16", "Attention", "23-25"),
         ("tensorrt", "fp16", "Swish", "24-25"),
+        ("tensorrt", "fp32", "DequantizeLinear", "10-25"),
         ("tensorrt", "fp16", "STFT", None),
         ("tensorrt", "bf16", "Conv", "22-25"),
         ("tensorrt", "bf16", "GridSample", None),
