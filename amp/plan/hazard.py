@@ -98,6 +98,8 @@ class Hazard:
     """Whether a product that it finds may stay in 16 bits, multiplied by a power of two."""
     exact_weights: bool = False
     """Whether the weights of its nodes may not even be stored in 16 bits."""
+    exact_inputs: bool = False
+    """Whether rounding an input of the model that its nodes read does the same harm."""
     on_replay: bool = False
     """Whether it follows from the weights or the samples, which a replayed plan is held against."""
     covers: Rule | None = None

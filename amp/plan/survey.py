@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from amp.plan.hazard import Facts, Finding, Hazard
-from amp.plan.plan import Rescale
+from amp.plan.hazards import all_hazards
+from amp.plan.plan import Plan, Rescale
 from amp.plan.reasons import Why
 from amp.plan.rescaling import fit_rescale
 
@@ -49,3 +50,12 @@ def survey(facts: Facts, hazards: Iterable[Hazard], *, rescaling: bool = True) -
         if hazard.exact_weights:
             found.exact_weights.add(key)
     return found
+
+
+def rounded_inputs(facts: Facts, plan: Plan) -> dict[str, str]:
+    """The 16-bit inputs whose digits a hazard needs, such as a time step, each with the hazard's reason."""
+    inputs = [value.name for value in facts.view.root.graph.input if value.name in plan.low_io]
+    hazards = [hazard for hazard in all_hazards() if hazard.exact_inputs] if inputs else []
+    reasons = {finding.site: finding.reason for hazard in hazards for finding in hazard.find(facts)}
+    readings = ((name, site.key) for name in inputs for site in facts.sites.readers.get(name, []))
+    return {name: reasons[key] for name, key in readings if key in reasons}

@@ -6,11 +6,9 @@ from graphs import converted, low_ops, model, ops, reasons, relative_error, run,
 
 import amp
 
-RANDOM = np.random.default_rng(0)
 
-
-def normal(*shape, scale=1.0):
-    return (scale * RANDOM.standard_normal(shape)).astype(np.float32)
+def normal(*shape, scale=1.0, seed=0):
+    return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(np.float32)
 
 
 def error_on(original, result, feeds):
@@ -38,6 +36,17 @@ def test_time_steps_keep_their_digits(angle, dtype):
     result = converted(graph, data=data, dtype=dtype)
     assert "MatMul" in low_ops(result.model)
     assert error_on(graph, result, data[0] | {"t": np.array([[981.77]], np.float32)}) < 0.02
+
+
+@pytest.mark.parametrize(("io", "warned"), [("low", True), ({"x": "low"}, False)])
+def test_a_time_step_that_io_rounds_is_warned_of(io, warned):
+    graph = model(
+        "a = Mul(t, rates) s = Sin(a) h = Add(x, s) y = MatMul(h, w)",
+        "(float[1,4] x, float[1,1] t) => (float[1,4] y)",
+        rates=[[1, 0.5, 0.25, 0.125]],
+    )
+    notes = [note for note in converted(graph, io=io).report.notes if note.startswith("--io rounds")]
+    assert ["'t'" in note and "angle" in note for note in notes] == [True] * warned
 
 
 def test_a_layer_before_a_sine_activation_stays_16_bit():
@@ -130,7 +139,7 @@ def test_a_max_shape_that_the_input_cannot_have_is_refused(shapes, message):
 
 def log_power(guard, floor):
     body = f"z = MatMul(x, w) p = Mul(z, z) m = MatMul(p, bands) c = {guard}(m, floor) y = Log(c)"
-    return model(body, "(float[16,4] x) => (float[16,4] y)", bands=RANDOM.random((4, 4)), floor=floor)
+    return model(body, "(float[16,4] x) => (float[16,4] y)", bands=np.random.default_rng(0).random((4, 4)), floor=floor)
 
 
 @pytest.mark.parametrize("loudness", [1.0, 3000.0])
@@ -140,14 +149,27 @@ def test_quiet_input_does_not_underflow_before_a_log(guard, loudness):
     result = converted(graph, data={"x": normal(16, 4, scale=loudness)})
     assert "m" in reasons(result)
     assert low_ops(result.model)[0] == "MatMul"
-    assert error_on(graph, result, {"x": normal(16, 4, scale=loudness / 3000)}) < 0.002
+    assert error_on(graph, result, {"x": normal(16, 4, scale=loudness / 3000, seed=1)}) < 0.002
+
+
+@pytest.mark.parametrize(
+    "power",
+    ["m = Sqrt(s) p = Pow(m, two)", "m = Sqrt(s) p = Mul(m, m)", "m = Pow(s, half) a = Abs(m) p = Pow(a, two)"],
+)
+def test_a_magnitude_does_not_hide_an_underflow_before_a_log(power):
+    body = f"z = MatMul(x, w) r = Mul(z, z) s = Add(r, r) {power} c = Max(p, floor) y = Log(c)"
+    constants = {name: value for name, value in {"two": 2.0, "half": 0.5}.items() if name in power}
+    graph = model(body, "(float[16,4] x) => (float[16,4] y)", floor=1e-12, **constants)
+    result = converted(graph, data={"x": normal(16, 4)})
+    assert {"r", "s"} <= reasons(result).keys()
+    assert error_on(graph, result, {"x": normal(16, 4, scale=1 / 3000, seed=1)}) < 0.002
 
 
 def test_a_rescaling_that_fits_down_to_the_floor_is_kept():
     graph = log_power("Add", 1.0)
     result = converted(graph, data={"x": normal(16, 4, scale=100)})
     assert [node.name for node in result.report.rescaled_nodes] == ["m"]
-    assert error_on(graph, result, {"x": normal(16, 4)}) < 0.002
+    assert error_on(graph, result, {"x": normal(16, 4, seed=1)}) < 0.002
 
 
 @pytest.mark.parametrize("planned_for", [1, 20_000], ids=["plain", "rescaled"])
@@ -177,7 +199,7 @@ NEWTON = """
 
 @pytest.mark.parametrize("count", ['""', "most"])
 def test_a_loop_that_runs_until_it_converges_stays_fp32(count):
-    weights = {"k": RANDOM.random((4, 4)) + 0.1, "going": True, "half": 0.5, "close": 1e-4, "most": 1000}
+    weights = {"k": np.random.default_rng(0).random((4, 4)) + 0.1, "going": True, "half": 0.5, "close": 1e-4, "most": 1000}
     graph = model(NEWTON.replace("COUNT", count), **weights)
     result = converted(graph, data=[{"x": abs(sample["x"])} for sample in samples(graph)])
     assert low_ops(result.model) == ["MatMul", "MatMul"]

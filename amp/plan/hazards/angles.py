@@ -86,4 +86,4 @@ def _has_few_terms(view: View, product: Node) -> bool:
     return terms <= _COORDINATES
 
 
-HAZARD = Hazard(Rule.ANGLE, find, precedence=25, exact_weights=True)
+HAZARD = Hazard(Rule.ANGLE, find, precedence=25, exact_weights=True, exact_inputs=True)

@@ -79,4 +79,4 @@ def _same_number(view: View, name: str) -> bool:
     return node is None or view.elem(name) not in FLOAT_TYPES or node.op in KEEP_WHOLE or node.op == "Div"
 
 
-HAZARD = Hazard(Rule.DECISION, find, precedence=10, exact_weights=True)
+HAZARD = Hazard(Rule.DECISION, find, precedence=10, exact_weights=True, exact_inputs=True)

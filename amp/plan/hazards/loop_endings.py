@@ -41,4 +41,4 @@ def _feeders_of_condition(view: View, loop: Node) -> set[str]:
     return view.upstream([body.graph.output[0].name], is_tested) & own
 
 
-HAZARD = Hazard(Rule.LOOP_ENDING, find, precedence=22, exact_weights=True)
+HAZARD = Hazard(Rule.LOOP_ENDING, find, precedence=22, exact_weights=True, exact_inputs=True)
