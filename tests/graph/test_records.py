@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import model, run
-from onnx import defs
+from onnx import TensorProto, defs
 
 from amp.graph.ops import OPS
 from amp.graph.ops.record import Flow, Holds
@@ -11,6 +11,7 @@ from amp.graph.schemas import known_ops
 from amp.graph.shapes.dims import estimated
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
+from amp.graph.work.census import take_census
 from amp.graph.work.costs import Costs, Measures
 from amp.model.load import load
 
@@ -70,3 +71,10 @@ def test_the_shapes_and_the_work_of_onnxruntimes_ops(body, inputs, width, work):
     for name, actual in zip(results, run(graph, feeds), strict=True):
         assert tuple(estimated(dim, known.lengths(input_shapes), 7) for dim in known.shapes[name]) == actual.shape
     assert Costs(view, Measures(input_shapes=input_shapes)).work(view.nodes[0]) == work
+
+
+@pytest.mark.parametrize(("elem", "word"), [(TensorProto.UINT8, "int8"), (TensorProto.FLOAT8E4M3FN, "fp8")])
+def test_quantised_work_is_reported_in_its_own_type(elem, word):
+    body = f"q = QuantizeLinear<output_dtype = {elem}>(x, s) d = DequantizeLinear(q, s) y = MatMul(d, d)"
+    census = take_census(View(load(model(body, "(float[4,4] x) => (float[4,4] y)", 21, s=0.1))), Measures())
+    assert (census.quantised_share, census.quantised_to) == (1, (word,))

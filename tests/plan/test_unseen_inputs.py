@@ -199,7 +199,13 @@ NEWTON = """
 
 @pytest.mark.parametrize("count", ['""', "most"])
 def test_a_loop_that_runs_until_it_converges_stays_fp32(count):
-    weights = {"k": np.random.default_rng(0).random((4, 4)) + 0.1, "going": True, "half": 0.5, "close": 1e-4, "most": 1000}
+    weights = {
+        "k": np.random.default_rng(0).random((4, 4)) + 0.1,
+        "going": True,
+        "half": 0.5,
+        "close": 1e-4,
+        "most": 1000,
+    }
     graph = model(NEWTON.replace("COUNT", count), **weights)
     result = converted(graph, data=[{"x": abs(sample["x"])} for sample in samples(graph)])
     assert low_ops(result.model) == ["MatMul", "MatMul"]

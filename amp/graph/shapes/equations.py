@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from amp.graph.shapes.dims import (
     Dims,
     Symbol,
     alone,
+    alternatives,
     divided,
     is_never_negative,
     origins,
@@ -23,6 +25,7 @@ from amp.graph.shapes.dims import (
 )
 
 _MOST_UNSOLVED = 16  # what settles an equation follows within a few nodes
+_MOST_CHOICES = 64
 
 
 class Equations:
@@ -49,7 +52,7 @@ class Equations:
         if first == second or (first, second) in self._seen:
             return
         self._seen.add((first, second))
-        waiting = [product(first) - product(second)]
+        waiting = [product(first) - product(second), *self._not_broadcast(first, second)]
         while waiting:
             gap = self.resolved(waiting.pop())
             if isinstance(gap, int):
@@ -58,6 +61,15 @@ class Equations:
                 waiting, self._unsolved = waiting + self._unsolved, []
             else:
                 self._unsolved = [*self._unsolved[-_MOST_UNSOLVED:], gap]
+
+    def _not_broadcast(self, first: Dims, second: Dims) -> list[Dim]:
+        """Broadcasting only makes sizes larger, so if the product is that of some of its operands, none has grown."""
+        sizes, wanted = [self.resolved(size) for size in first], self.resolved(product(second))
+        choices = itertools.product(*(sorted(alternatives(size), key=str) for size in sizes))
+        for chosen in itertools.islice(choices, _MOST_CHOICES):
+            if product(chosen) == wanted:
+                return [size - own for size, own in zip(sizes, chosen, strict=True) if size != own]
+        return []
 
     def _solve(self, gap: Dim, wanted: str) -> bool:
         """Sizes that the graph computes give way before the inputs' axes."""

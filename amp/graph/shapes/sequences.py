@@ -13,6 +13,7 @@ from functools import cached_property
 from itertools import product
 
 from amp.graph.assumptions import Assumed, Assumption
+from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS, ELEMENTWISE, INTEGER_PRODUCTS, LOOKUPS, MEANS, SHAPE_READERS, SUMS
 from amp.graph.ops.moves import slices
 from amp.graph.ops.record import Call
@@ -53,7 +54,8 @@ class Sequences:
         """The first meeting settles an axis. If a sample has refuted that, nothing else is assumed in its place."""
         if not self._has_several:
             return
-        self._follow_contents(call)
+        # A product of one term, as of positions and frequencies, is no layer.
+        self.follow_contents(call.node, is_outer_product=call.node.op == "MatMul" and (call.shapes[0] or (0,))[-1] == 1)
         for position, own, other, is_last in self._meetings(call, result) if result is not None else ():
             own, other = known.resolved(own), known.resolved(other)
             if own == other or own == 1 or other == 1:
@@ -90,13 +92,12 @@ class Sequences:
                 if len(self.declared[name]) == 2 and call.node.outputs[0] in self._in_scores:
                     yield 0, self.declared[name][1], places[-1], False
 
-    def _follow_contents(self, call: Call) -> None:
-        node = call.node
+    def follow_contents(self, node: Node, *, is_outer_product: bool = False) -> None:
+        if not self._has_several:
+            return
         reads = [] if node.op in SHAPE_READERS else [name for name in node.inputs if name in self._sources]
         if reads:
             self._sources.update(dict.fromkeys(node.outputs, _NONE.union(*map(self._sources.__getitem__, reads))))
-            # A product of one term, as of positions and frequencies, is no layer.
-            is_outer_product = node.op == "MatMul" and (call.shapes[0] or (0,))[-1] == 1
             if (node.op in _MIXING and not is_outer_product) or not self._mixed.isdisjoint(reads):
                 self._mixed.update(node.outputs)
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -19,7 +20,7 @@ from onnx import TensorProto, TensorShapeProto, TypeProto, defs, helper
 
 from amp.graph.assumptions import Assumption
 from amp.graph.nodes import Node, Scope
-from amp.graph.ops import MOVES, OPS
+from amp.graph.ops import ELEMENTWISE, MOVES, OPS
 from amp.graph.ops.record import Call
 from amp.graph.shapes import dims
 from amp.graph.shapes.dims import Dim, Dims, Polynomial, as_symbol, follows_from_inputs, origins, symbol
@@ -29,7 +30,7 @@ from amp.graph.shapes.sequences import Sequences, axis_name
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.model.checker import ONNX_ERRORS
-from amp.model.formats import Array
+from amp.model.formats import FLOAT_TYPES, Array
 
 _FOLLOWED = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _LONGEST = 16  # elements; a longer tensor is no shape
@@ -75,6 +76,17 @@ class Symbolic:
         pairs = zip(proven, annotated, strict=True)
         return tuple(size if hint is None or follows_from_inputs(size) else hint for size, hint in pairs)
 
+    @cached_property
+    def likely_shapes(self) -> dict[Any, list[str]]:
+        """Each likely shape, with the values that have it. There are far fewer shapes than values."""
+        alike: dict[object, list[str]] = {}
+        for name in self.shapes.keys() | self._view.shapes.keys():
+            alike.setdefault((self.shapes.get(name), self._view.shapes.get(name)), []).append(name)
+        shapes: dict[Any, list[str]] = {}
+        for names in alike.values():
+            shapes.setdefault(self.likely(names[0]), []).extend(names)
+        return shapes
+
     def lengths(self, input_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
         """How long each dynamic axis is, in inputs of these shapes."""
         own: dict[str, int] = {}
@@ -99,15 +111,25 @@ class Symbolic:
             self._assume(cast(Assumption, assumption))
         for node in scope.nodes:
             # Of a merged decoder's branches, the one that reads the cache shows best how long the mask is.
-            for body in sorted(node.bodies, key=self._count_inputs_read, reverse=True):
+            for body in sorted(node.bodies, key=self._count_inputs_read, reverse=True) if node.bodies else ():
                 self._scope(body)
             if node.op == "If":
                 self._branch_results(node)
+            elif self._keeps_the_shape(node):
+                self.shapes[node.outputs[0]] = self.shapes[node.inputs[0]]
+                self._sequences.follow_contents(node)
             elif node.outputs and not node.bodies and node.outputs[0] not in self.shapes:
                 self._node(node)
         made = (name for node in scope.nodes for name in node.outputs)
         self._resolve([*self.shapes, *self._values] if scope.owner is None else made)
         self._equations.pop()
+
+    def _keeps_the_shape(self, node: Node) -> bool:
+        """The most common node, which needs no rule: an elementwise one on floats, with operands of one shape."""
+        if node.op not in ELEMENTWISE or self._view.elem(node.outputs[0]) not in FLOAT_TYPES:
+            return False
+        shape = self.shapes.get(node.inputs[0])
+        return shape is not None and (len(node.inputs) == 1 or all(self.shapes.get(n) == shape for n in node.inputs))
 
     def _count_inputs_read(self, body: Scope) -> int:
         inputs = {value.name for value in self._view.root.graph.input}

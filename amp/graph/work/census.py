@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from dataclasses import dataclass
+
+from onnx import TensorProto
 
 from amp.graph.nodes import Node
 from amp.graph.ops import INTEGER_PRODUCTS, SHAPE_READERS
@@ -33,7 +36,9 @@ class Census:
     ops: tuple[OpCount, ...]
     """Nodes that compute on floats, most frequent op type first."""
     quantised_share: float = 0.0
-    """The share of multiply-adds done on integers."""
+    """The share of multiply-adds done on quantised operands."""
+    quantised_to: tuple[str, ...] = ("int8",)
+    """The types of those operands, such as int8 and fp8."""
 
 
 def take_census(view: View, measures: Measures, *, fp32_sums: bool = False) -> Census:
@@ -41,7 +46,7 @@ def take_census(view: View, measures: Measures, *, fp32_sums: bool = False) -> C
     costs = Costs(view, measures)
     counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
     low_work = quantised_work = total = casts = 0
-    measured = True
+    measured, quantised_to = True, set[str]()
     widened = [node for node in view.nodes if has_fp32_sums(view, node)] if fp32_sums else []
     operand_types = {node: view.elem(view.producer[node.inputs[0]].inputs[0]) for node in widened}
     merged = {view.producer[name] for node in widened for name in node.inputs[:2]}
@@ -55,7 +60,8 @@ def take_census(view: View, measures: Measures, *, fp32_sums: bool = False) -> C
         if work and (elem or node.op in INTEGER_PRODUCTS):
             total += work
             measured = measured and costs.is_exact(node)
-            if _is_quantised(view, node):
+            if quantised := _quantised_types(view, node):
+                quantised_to |= quantised
                 quantised_work += work
             elif elem != FLOAT:
                 low_work += work
@@ -67,6 +73,7 @@ def take_census(view: View, measures: Measures, *, fp32_sums: bool = False) -> C
         casts,
         tuple(OpCount(op, counts[True][op], counts[False][op]) for op, _ in ops),
         quantised_work / total if total else 0.0,
+        tuple(sorted(quantised_to)),
     )
 
 
@@ -102,7 +109,13 @@ def _is_float_cast(view: View, node: Node) -> bool:
     return node.op == "Cast" and {view.elem(node.inputs[0]), view.elem(node.outputs[0])} <= FLOAT_TYPES
 
 
-def _is_quantised(view: View, node: Node) -> bool:
-    """Runtimes merge a product with the DequantizeLinear of both operands into one integer kernel."""
+def _quantised_types(view: View, node: Node) -> set[str]:
+    """Runtimes merge a product with the DequantizeLinear of both operands into one quantised kernel."""
     makers = [view.producer.get(name) for name in node.inputs[:2]]
-    return node.op in INTEGER_PRODUCTS or all(maker and maker.op.endswith("DequantizeLinear") for maker in makers)
+    operands = [maker.inputs[0] for maker in makers if maker and maker.op.endswith("DequantizeLinear")]
+    if node.op in INTEGER_PRODUCTS:
+        operands = list(node.inputs[:1]) if view.elem(node.inputs[0]) not in FLOAT_TYPES else list(node.inputs[1:2])
+    elif len(operands) < 2:
+        return set()
+    spelt = (TensorProto.DataType.Name(view.elem(name) or TensorProto.INT8).lower() for name in operands)
+    return {re.sub(r"^u|e\dm\d.*", "", name).replace("float", "fp") for name in spelt}  # float8e4m3fn is fp8

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 
 from amp.graph.nodes import Node
 from amp.graph.ops import LOOKUPS, OPS, SHAPE_READERS, VIEWS
@@ -51,21 +51,21 @@ class Measures:
 class Costs:
     def __init__(self, view: View, measures: Measures) -> None:
         self.view, self.measures = view, measures
-        # Size counts too: a Cast is always worth its launch if it makes the file a hundredth smaller.
-        self.launch = min(_LAUNCH_BYTES, max(_CHEAPEST_LAUNCH, view.model.size() // 100))
         self._known = symbolic(view)
         self._lengths = self._known.lengths(measures.input_shapes)
-        self._sizes = dict(measures.sizes)
-        count = cache(lambda shape: math.prod(map(self._length, shape)))  # most values share a few shapes
-        for name in (self._known.shapes.keys() | view.shapes.keys()) - self._sizes.keys():
-            self._sizes[name] = count(self._known.likely(name))
+        self._sizes = self._sizes_by_shape() | measures.sizes
         for node in view.nodes:
             if node.op.endswith("QuantizeLinear"):  # integer tensors are not measured
                 self._sizes[node.outputs[0]] = self.size(node.inputs[0])
             for name in node.outputs:
-                if name and name not in self._sizes:  # it is taken to be as large as the data that it is made from
+                if name not in self._sizes and name:  # it is taken to be as large as the data that it is made from
                     data = (self.size(read) for read in node.inputs if read and read not in view.constants)
                     self._sizes[name] = max(data, default=_GUESSED_SIZE) if node.op not in LOOKUPS else _GUESSED_SIZE
+
+    @cached_property
+    def launch(self) -> int:
+        """In bytes. Size counts too: a Cast is always worth its launch if it makes the file a hundredth smaller."""
+        return min(_LAUNCH_BYTES, max(_CHEAPEST_LAUNCH, self.view.model.size() // 100))
 
     def size(self, name: str) -> int:
         return self._sizes.get(name, _GUESSED_SIZE)
@@ -101,6 +101,12 @@ class Costs:
         """Whether `work` rests on no guess."""
         names = filter(None, (*node.inputs[:2], *node.outputs[:1]))
         return all(name in self.measures.sizes or None not in self.view.shapes.get(name, (None,)) for name in names)
+
+    def _sizes_by_shape(self) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for shape, names in self._known.likely_shapes.items():
+            sizes.update(dict.fromkeys(names, math.prod(map(self._length, shape))))
+        return sizes
 
     def _length(self, dim: Dim | None) -> int:
         return _GUESSED_AXIS if dim is None else estimated(dim, self._lengths, _GUESSED_AXIS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from onnx import helper
 
@@ -29,10 +30,8 @@ class Traffic:
 def count_traffic(view: View, input_shapes: Mapping[str, tuple[int, ...]]) -> Traffic:
     """The axes of inputs that have no shape here are guessed."""
     known, costs = symbolic(view), Costs(view, Measures(input_shapes=dict(input_shapes)))
-
-    def bytes_of(name: str) -> int:
-        return costs.size(name) * helper.tensor_dtype_to_np_dtype(view.elem(name) or FLOAT).itemsize if name else 0
-
+    width = cache(lambda elem: helper.tensor_dtype_to_np_dtype(elem or FLOAT).itemsize)
+    sizes = {name: costs.size(name) * width(kind.elem) for name, kind in view.types.items()}
     folded = set(view.constants)  # by the runtime, when it loads the model
     kernels = moved = 0
     for node in view.nodes:
@@ -40,6 +39,7 @@ def count_traffic(view: View, input_shapes: Mapping[str, tuple[int, ...]]) -> Tr
             folded.update(node.outputs)
         elif node.op not in _FREE and not node.bodies and node.outputs and known.value(node.outputs[0]) is None:
             kernels += 1
-            written, read = sum(map(bytes_of, node.outputs)), map(bytes_of, set(node.inputs))
-            moved += written + sum(min(size, written) if node.op in _READ_IN_PART else size for size in read)
+            written = sum([sizes.get(name, 0) for name in node.outputs])
+            read = [sizes.get(name, 0) for name in set(node.inputs)]
+            moved += written + sum([min(size, written) for size in read] if node.op in _READ_IN_PART else read)
     return Traffic(kernels, moved)
