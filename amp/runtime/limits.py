@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from amp.graph.loops import is_open_loop as is_open_loop
+from amp.graph.loops import is_open_loop
 from amp.model import walk
 from amp.model.model import Model
 from amp.runtime.providers import CPU

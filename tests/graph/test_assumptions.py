@@ -44,6 +44,12 @@ def test_a_mask_has_the_sizes_of_the_keys_that_it_masks(inputs, body, expected):
     assert spelt(view_of(f"int64[n,n] ids, {inputs}", EMBED + MASK + body + ATTEND)) == expected
 
 
+def test_a_mask_covers_the_cache_and_a_step_of_one_token():
+    inputs = "int64[a,1] ids, int64[b,c] mask, float[d,e,4] past"
+    view = view_of(inputs, EMBED + MASK + "keys = Concat<axis = 1>(past, x) " + ATTEND)
+    assert spelt(view) == {"mask0 ids0", "mask1 past1 ids1"}
+
+
 def test_a_mask_of_a_fixed_length_has_the_batch_of_its_ids():
     view = view_of("int64[a,6] ids, int64[b,6] mask", EMBED + MASK + "keys = Identity(x) " + ATTEND)
     assert spelt(view) == {"mask0 ids0"}

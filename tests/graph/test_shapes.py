@@ -45,7 +45,9 @@ STEPS = [
     lambda g: g.add("MatMul", g.value("f"), g.value("f")),
     lambda g: g.add("Gemm", g.value("f", [2]), g.value("f", [2]), transA=g.pick(0, 1), transB=g.pick(0, 1)),
     lambda g: g.add("com.microsoft.FusedMatMul", "d", "d", transB=g.pick(0, 1), transBatchA=g.pick(0, 1)),
-    lambda g: g.add("Einsum", g.value("f"), g.value("f"), equation=g.pick("...ij,...kj->...ik", "bi,bj->bij")),
+    lambda g: g.add(
+        "Einsum", g.value("f"), g.value("f"), equation=g.pick("...ij,...kj->...ik", "bi,bj->bij", "...kj,...ij")
+    ),
     lambda g: g.add("Concat", g.value("f"), g.value("f"), axis=axis(g)),
     lambda g: g.add("Reshape", g.value("f"), sizes(g, 0, -1, -1, 1)),
     lambda g: g.add("Reshape", g.value("f"), g.add("Concat", g.size(), [-1], axis=0)),

@@ -21,7 +21,7 @@ from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT_TYPES, INTEGERS
 
-ARITHMETIC = {op: FORMULAS[op] for op in ("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Where", "And", "Or", "Not")}
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Where", "And", "Or", "Not")
 # What is at least 0 where a comparison of two integers holds.
 _MARGINS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "Less": lambda left, right: right - left - 1,
@@ -95,8 +95,8 @@ class Elements:
             return self._triangle(node, index)
         if node.op == "Cast":
             return self._cast(node, index)
-        if node.op in ARITHMETIC and (node.op != "Div" or view.elem(name) in FLOAT_TYPES):
-            return combined(ARITHMETIC[node.op], self._operands(node, index))
+        if node.op in _ARITHMETIC and (node.op != "Div" or view.elem(name) in FLOAT_TYPES):
+            return combined(FORMULAS[node.op], self._operands(node, index))
         if node.op == "Expand" and index is not None:
             return self.cases(node.inputs[0], index, self._known.shapes.get(name))
         source = self._moved(node, index) or self._read_in_order(node, index)
@@ -204,11 +204,9 @@ class Elements:
         if node.op == "Slice":
             places = self._before_slice(node, index)
             return None if places is None else (source, places)
-        if node.op == "Concat" and all(
-            shapes.get(read, (0,))[-1] == 1 for read in node.inputs
-        ):  # as indices are stacked
-            is_stack = isinstance(index[-1], int) and shapes[node.outputs[0]][-1] == len(node.inputs)
-            return (node.inputs[index[-1]], (*index[:-1], 0)) if is_stack else None  # type: ignore[index]
+        if node.op == "Concat" and isinstance(index[-1], int) and shapes[node.outputs[0]][-1] == len(node.inputs):
+            is_stack = all(shapes.get(read, (0,))[-1] == 1 for read in node.inputs)  # as the parts of an index are
+            return (node.inputs[index[-1]], (*index[:-1], 0)) if is_stack else None
         return self._before_views(source, index, shapes[node.outputs[0]]) if node.op in VIEWS else None
 
     def _before_views(self, name: str, index: Dims, shape: Dims) -> tuple[str, Dims] | None:

@@ -57,7 +57,9 @@ def _fused_matmul(call: Call) -> Dims:
 
 
 def _einsum(call: Call) -> Dims:
-    operands, result = call.attribute("equation").decode().replace(" ", "").replace("...", ".").split("->")
+    operands, arrow, result = call.attribute("equation").decode().replace(" ", "").replace("...", ".").partition("->")
+    if not arrow:
+        result = sorted(letter for letter in {*operands, "."} - {","} if letter == "." or operands.count(letter) == 1)
     sizes: dict[str, Dims] = {}
     for letters, shape in zip(operands.split(","), call.shapes, strict=True):
         rest = list(shape)

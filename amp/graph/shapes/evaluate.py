@@ -9,7 +9,6 @@ import numpy as np
 
 from amp.graph.nodes import Node
 from amp.graph.ops import OPS
-from amp.graph.ops.moves import slices as slices
 from amp.graph.ops.record import Call
 from amp.model.formats import Array
 

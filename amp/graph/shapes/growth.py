@@ -15,7 +15,7 @@ from amp.graph.ops import ATTENTIONS, BOUNDED, MEANS, MOVES, RECURRENT, SUMS
 from amp.graph.ops.products import MATRIX_PRODUCTS, Place, summed_axes
 from amp.graph.ops.record import Call
 from amp.graph.patterns.steps import made_by, scalar
-from amp.graph.shapes.dims import Dim, evaluated, origins
+from amp.graph.shapes.dims import Dim, as_symbol, evaluated, origins
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.graph.work.costs import Measures, Range
@@ -57,7 +57,8 @@ class Growth:
         """For each dynamic axis of the inputs, the length that the factors are for."""
         if any(None in view.shapes.get(name, ()) for name in measures.input_shapes):
             self._symbolic = symbolic(view)
-            self._sampled, self._stated = map(self._symbolic.lengths, (measures.input_shapes, max_shapes))
+            self._sampled = self._symbolic.lengths(measures.input_shapes)
+            self._stated = self._with_namesakes(self._symbolic.lengths(max_shapes))
             for axis, length in self._sampled.items():
                 self.limits[axis] = max(length, self._stated.get(axis, USUAL_LIMIT))
             self._scope(view.root)
@@ -73,9 +74,24 @@ class Growth:
         """Exporters give axes names such as "s20", so the user is told where the axis is."""
         for name in self._measures.input_shapes:
             for position, dim in enumerate(self._symbolic.shapes.get(name, ())):
-                if axis in origins(dim):
+                if as_symbol(dim).name == axis:
                     return f"axis {position} of {name!r}"
         return axis
+
+    def _with_namesakes(self, stated: dict[str, int]) -> dict[str, int]:
+        """What the user says of one axis goes for the others of its name too. The report gives each one's limit."""
+        by_name: dict[str, list[str]] = {}
+        for value in self._view.root.graph.input:
+            for dim, size in zip(
+                value.type.tensor_type.shape.dim, self._symbolic.shapes.get(value.name, ()), strict=False
+            ):
+                if dim.dim_param and as_symbol(size).name:
+                    by_name.setdefault(dim.dim_param, []).append(as_symbol(size).name)
+        inherited: dict[str, int] = {}
+        for axes in by_name.values():
+            if lengths := [stated[axis] for axis in axes if axis in stated]:
+                inherited.update(dict.fromkeys(axes, max(lengths)))
+        return inherited | stated
 
     def _scope(self, scope: Scope) -> None:
         for node in scope.nodes:

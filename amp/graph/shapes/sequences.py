@@ -50,13 +50,13 @@ class Sequences:
         self.settled: set[Axis] = set()
         """The axes of which something has been assumed, or refuted."""
 
-    def assumed_at(self, call: Call, result: Dims | None, known: Equations) -> Iterator[Assumption]:
+    def assumed_at(self, call: Call, result: Dims, known: Equations) -> Iterator[Assumption]:
         """The first meeting settles an axis. If a sample has refuted that, nothing else is assumed in its place."""
         if not self._has_several:
             return
         # A product of one term, as of positions and frequencies, is no layer.
         self.follow_contents(call.node, is_outer_product=call.node.op == "MatMul" and (call.shapes[0] or (0,))[-1] == 1)
-        for position, own, other, is_last in self._meetings(call, result) if result is not None else ():
+        for position, own, other, is_last in self._meetings(call, result):
             own, other = known.resolved(own), known.resolved(other)
             if own == other or own == 1 or other == 1:
                 continue
@@ -157,10 +157,14 @@ class Sequences:
         ]
 
     def _sum_of_axes(self, dim: Dim) -> list[Axis]:
-        terms = terms_of(dim)
-        if not all(factor == 1 and len(symbols) == 1 and symbols[0].name in self.axes for symbols, factor in terms):
-            return []
-        return [self.axes[symbols[0].name] for symbols, _ in terms]
+        """The axes that add up to this size. A number stands for ids of that length, as in a step of one token."""
+        parts: list[Axis] = []
+        for symbols, factor in terms_of(dim):
+            if not symbols and not isinstance(dim, int):
+                parts += [(name, 1) for name, shape in self.declared.items() if shape[1:] == (factor,)][:1]
+            elif factor == 1 and len(symbols) == 1 and symbols[0].name in self.axes:
+                parts.append(self.axes[symbols[0].name])
+        return parts if len(parts) == len(terms_of(dim)) else []
 
     @cached_property
     def _in_scores(self) -> set[str]:

@@ -126,10 +126,10 @@ class Symbolic:
 
     def _keeps_the_shape(self, node: Node) -> bool:
         """The most common node, which needs no rule: an elementwise one on floats, with operands of one shape."""
-        if node.op not in ELEMENTWISE or self._view.elem(node.outputs[0]) not in FLOAT_TYPES:
+        if node.op not in ELEMENTWISE or not (node.inputs and node.outputs):
             return False
-        shape = self.shapes.get(node.inputs[0])
-        return shape is not None and (len(node.inputs) == 1 or all(self.shapes.get(n) == shape for n in node.inputs))
+        shape = self.shapes.get(node.inputs[0]) if self._view.elem(node.outputs[0]) in FLOAT_TYPES else None
+        return shape is not None and all(self.shapes.get(name) == shape for name in node.inputs[1:])
 
     def _count_inputs_read(self, body: Scope) -> int:
         inputs = {value.name for value in self._view.root.graph.input}
@@ -185,8 +185,9 @@ class Symbolic:
         for name, shape in zip(node.outputs, found if isinstance(found, list) else [found], strict=False):
             if name and shape is not None:
                 self.shapes[name] = shape
-        for assumption in self._sequences.assumed_at(call, self.shapes.get(result), self._equations[-1]):
-            self._assume(assumption)
+        if found is not None and result in self.shapes:
+            for assumption in self._sequences.assumed_at(call, self.shapes[result], self._equations[-1]):
+                self._assume(assumption)
         for first, second in call.forced:
             self._equations[-1].equate(first, second)
         if node.op in EVALUATED and self._is_small(result):

@@ -18,6 +18,7 @@ from amp.pipeline.request import Request
 from amp.pipeline.stages.conversion import Conversion
 from amp.plan.planfile import SavedPlan
 from amp.plan.reasons import Rule, Why, number
+from amp.plan.survey import rounded_inputs
 from amp.policy.targets import Target
 from amp.report import wording
 from amp.report.report import Report
@@ -31,6 +32,7 @@ def conversion_notes(conversion: Conversion, request: Request) -> Iterator[str]:
     else:
         yield from _on_wishes(conversion)
         yield from _on_state_io(conversion)
+    yield from _on_rounded_inputs(conversion)
     yield from _on_reach(conversion)
 
 
@@ -111,6 +113,14 @@ def _on_state_io(conversion: Conversion) -> Iterator[str]:
     followers = [name for pair in lopsided for name in pair if (name in as_named) != (name in low)]
     if followers:
         yield f"--io names one end of a state, so the other end follows it: {wording.first_few(followers, 3)}"
+
+
+def _on_rounded_inputs(conversion: Conversion) -> Iterator[str]:
+    for name, reason in rounded_inputs(conversion.facts, conversion.plan).items():
+        yield (
+            f"--io rounds {name!r} to {conversion.plan.dtype}, though the node that reads it needs fp32 ({reason}); "
+            f"--io {name}=keep avoids that"
+        )
 
 
 def _on_reach(conversion: Conversion) -> Iterator[str]:

@@ -6,8 +6,7 @@ import math
 
 from onnx import NodeProto
 
-from amp.graph.ops import MEANS as MEANS
-from amp.graph.ops import NORMS
+from amp.graph.ops import MEANS, NORMS
 from amp.model import walk
 from amp.model.builder import Builder, attribute
 from amp.model.formats import FLOAT
