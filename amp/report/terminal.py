@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from typing import TextIO
 
 from amp.report import sections, tables, wording
@@ -64,11 +65,16 @@ def _summary(report: Report) -> list[Line]:
         *wording.capped(outputs, _MAX_LINES),
         *([_state(found.state)] if found and found.state else []),
         *sections.measurements(report),
-        *sections.fusions(report),
+        *_one_line_for_each_label(sections.fusions(report)),
         *([_fp32(report)] if report.fp32_nodes else []),
         *wording.capped(notes, _MAX_REASONS),
-        *([Line("blind spot", "; ".join(found.blind_spots))] if found and found.blind_spots else []),
+        *_one_line_for_each_label(Line("blind spot", text) for text in (found.blind_spots if found else ())),
     ]
+
+
+def _one_line_for_each_label(lines: Iterable[Line]) -> list[Line]:
+    groups = groupby(lines, key=lambda line: line.label)
+    return [Line(label, "; ".join(line.text for line in group)) for label, group in groups]
 
 
 def _state(state: StateCheck) -> Line:

@@ -17,6 +17,7 @@ from amp.verification.findings import MetricCheck, OutputCheck, StateCheck, Veri
 WORST_FIRST: tuple[Verdict, ...] = tuple(Verdict)
 _CACHE_NAME = re.compile(r"(present|past)\D*\d")
 _FOLDED_FROM = 3
+_RULE_NAMES = {"top-1": "top-1 gap"}  # beside it stands the top-1 agreement
 
 
 class Line(NamedTuple):
@@ -177,7 +178,8 @@ def in_users_units(check: OutputCheck) -> list[str]:
 def other_rules(check: OutputCheck) -> list[str]:
     """Each figure beside its limit. The first rule's are the error and the tolerance."""
     return [
-        f"{figure.rule} {number(figure.value)}" + ("" if figure.limit is None else f" (limit {number(figure.limit)})")
+        f"{_RULE_NAMES.get(figure.rule, figure.rule)} {number(figure.value)}"
+        + ("" if figure.limit is None else f" (limit {number(figure.limit)})")
         for figure in check.figures[1:]
         if figure.value
     ]
