@@ -40,14 +40,15 @@ def run_program(program: Program, task: str, option: str, receive: Callable[[Any
     reading, writing = os.pipe()
     with os.fdopen(reading, "rb") as pipe, ExitStack() as stack:
         try:
-            process = stack.enter_context(_start(program, f"{_inheritable(writing)} {task} {option}"))
+            order = f"{_inheritable(writing)} {task} {option}"
+            process, received = stack.enter_context(relaying_signals(lambda: _start(program, order)))
         finally:
             os.close(writing)
+        stack.enter_context(process)
         stack.callback(process.kill)  # it has ended by then, unless amp has failed
-        received = stack.enter_context(relaying_signals(process))
         for message in _messages(pipe):
             receive(message)
-        pipe.close()
+        pipe.close()  # so that the script never waits to send more
         code = process.wait()
         if -code in received and -code in _INTERRUPTS:
             yield INTERRUPTED
@@ -57,7 +58,7 @@ def run_program(program: Program, task: str, option: str, receive: Callable[[Any
 
 def _start(program: Program, order: str) -> subprocess.Popen[bytes]:
     """`startup/sitecustomize.py` reads the order, and takes both variables out of the environment again."""
-    path = [str(_STARTUP), *([os.environ["PYTHONPATH"]] if "PYTHONPATH" in os.environ else [])]
+    path = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
     command = [sys.executable, "-m" if program.is_module else "--", program.name, *program.arguments]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "AMP_SCRIPT": order}
     return subprocess.Popen(command, env=environment, close_fds=False)  # a shell may have opened files for it

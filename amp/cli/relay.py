@@ -14,25 +14,28 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+
+Process = subprocess.Popen[bytes]
 
 _SECONDS_TO_REACH_ALL = 0.05
 _FATAL_BY_DEFAULT = "HUP INT QUIT ABRT USR1 USR2 ALRM TERM STKFLT XCPU VTALRM PROF IO PWR BREAK"
 _BYSTANDER = """
 import os, signal, sys
+script = int(sys.stdin.readline())
 for line in sys.stdin:
     has_it = int(line) in signal.sigpending()
     if has_it:
         signal.sigwait([int(line)])
     print(int(has_it), flush=True)
-os.kill(int(sys.argv[1]), signal.SIGKILL)
+os.kill(script, signal.SIGKILL)
 """
 
 
 @contextmanager
-def relaying_signals(script: subprocess.Popen[bytes]) -> Iterator[set[int]]:
-    """Yields a set that fills with the signals which amp gets, and which meanwhile do not stop it."""
+def relaying_signals(start: Callable[[], Process]) -> Iterator[tuple[Process, set[int]]]:
+    """Start the script once all is ready. Also yields a set that fills with the signals which amp gets meanwhile."""
     received: set[int] = set()
     is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
     numbers = _stopping_signals() if is_main else []
@@ -40,11 +43,18 @@ def relaying_signals(script: subprocess.Popen[bytes]) -> Iterator[set[int]]:
         for number in numbers:
             before = signal.signal(number, lambda number, frame: received.add(number))
             stack.callback(signal.signal, number, before)
-        if sys.platform != "win32":  # there, a console's signals always reach both
-            bystander = stack.enter_context(_bystander(script, numbers))
-            if is_main:
-                stack.enter_context(_passing_on(numbers, script, bystander))
-        yield received
+        if sys.platform == "win32":  # there, a console's signals always reach both
+            yield start(), received
+            return
+        bystander = stack.enter_context(_bystander(numbers))
+        scripts: list[Process] = []
+        if is_main:
+            stack.enter_context(_passing_on(numbers, scripts, bystander))
+        if received:
+            raise KeyboardInterrupt
+        scripts.append(start())
+        _tell(bystander, scripts[0].pid)
+        yield scripts[0], received
 
 
 def _stopping_signals() -> list[int]:
@@ -56,10 +66,10 @@ def _stopping_signals() -> list[int]:
 
 
 @contextmanager
-def _bystander(script: subprocess.Popen[bytes], numbers: Collection[int]) -> Iterator[subprocess.Popen[bytes]]:
+def _bystander(numbers: Collection[int]) -> Iterator[Process]:
     before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # it inherits this, so its signals stay pending
     try:
-        command = [sys.executable, "-I", "-S", "-c", _BYSTANDER, str(script.pid)]
+        command = [sys.executable, "-I", "-S", "-c", _BYSTANDER]
         process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -71,10 +81,8 @@ def _bystander(script: subprocess.Popen[bytes], numbers: Collection[int]) -> Ite
 
 
 @contextmanager
-def _passing_on(
-    numbers: Collection[int], script: subprocess.Popen[bytes], bystander: subprocess.Popen[bytes]
-) -> Iterator[None]:
-    """Python writes the number of each signal to a pipe, and a thread reads them there."""
+def _passing_on(numbers: Collection[int], scripts: list[Process], bystander: Process) -> Iterator[None]:
+    """Python writes each signal's number to a pipe, which a thread reads. `scripts` fills when the script starts."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
 
@@ -83,8 +91,8 @@ def _passing_on(
             time.sleep(_SECONDS_TO_REACH_ALL)  # `timeout` signals amp first, and then the whole group
             others = os.read(reading, 256) if select.select([reading], [], [], 0)[0] else b""
             for number in dict.fromkeys(first + others):
-                if number in numbers and not _has_got(bystander, number):
-                    script.send_signal(number)
+                if number in numbers and scripts and not _has_got(bystander, number):
+                    scripts[0].send_signal(number)
 
     thread = threading.Thread(target=pass_on, name="amp-relay")
     before = signal.set_wakeup_fd(writing)
@@ -98,9 +106,13 @@ def _passing_on(
         os.close(reading)
 
 
-def _has_got(bystander: subprocess.Popen[bytes], number: int) -> bool:
-    assert bystander.stdin and bystander.stdout
-    with suppress(OSError):
+def _tell(bystander: Process, number: int) -> None:
+    assert bystander.stdin
+    with suppress(OSError):  # without it, every signal is passed on
         bystander.stdin.write(b"%d\n" % number)
-        return bystander.stdout.readline().strip() == b"1"
-    return False
+
+
+def _has_got(bystander: Process, number: int) -> bool:
+    assert bystander.stdout
+    _tell(bystander, number)
+    return bystander.stdout.readline().strip() == b"1"

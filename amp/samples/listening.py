@@ -12,12 +12,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import onnxruntime
 
 from amp import files
 from amp.errors import one_line
 from amp.model.formats import Array
 from amp.samples.archives import member_name
 from amp.samples.hooks import Feeds, hearing_feeds
+from amp.samples.patching import Arguments, patched
 from amp.samples.recorder import Heard, Recorder
 from amp.samples.recordings import Source
 
@@ -56,7 +58,12 @@ def listening(offer: Callable[[Source, Heard], object]) -> Iterator[None]:
             heard = one_line(error)
         offer(sources[session], heard)
 
-    with hearing_feeds(hear):
+    def create(call: Callable[[], Any], given: Arguments) -> None:
+        call()
+        if not isinstance(given["path_or_bytes"], bytes):  # by its first run, the current folder may be another
+            sources[given["self"]] = _source_of(given["self"])
+
+    with hearing_feeds(hear), patched(onnxruntime.InferenceSession, "__init__", create):
         yield
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,7 +82,9 @@ def _is_free_for(source: Source, folder: Path) -> bool:
         return not os.path.lexists(folder)
     if holds_models(folder):  # a model's folder may be published
         return False
-    return not any(folder.iterdir()) or Source.read(folder) == source
+    with suppress(InputError):  # a recording that is damaged, or from a later amp
+        return not any(folder.iterdir()) or Source.read(folder) == source
+    return False
 
 
 def _stem_of(source: Source) -> str:

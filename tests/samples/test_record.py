@@ -14,6 +14,7 @@ from ways_to_run import WAYS, X
 
 import amp
 from amp.samples import selection
+from amp.samples.recordings import Source
 
 CACHED = model(
     "k = MatMul(x, w) present = Concat<axis = 0>(past, k)",
@@ -215,3 +216,12 @@ def test_a_recording_serves_a_copy_a_conversion_and_new_weights_in_the_same_plac
     assert amp.inspect("half/model.onnx", data="samples").ranges
     onnx.save(mlp(seed=9), "first/unet/model.onnx")
     assert amp.convert("first/unet/model.onnx", data="samples").report.verdict == "passed"
+
+
+def test_a_model_is_known_by_where_it_was_when_its_session_was_made(unet_is_recorded, folder, monkeypatch):
+    with amp.record("again"):
+        monkeypatch.chdir("first/unet")
+        session = InferenceSession("model.onnx")
+        monkeypatch.chdir("../vae")
+        session.run(None, {"x": X})
+    assert Source.read(folder / "again/model").path.endswith("unet/model.onnx")
