@@ -4,97 +4,23 @@
 
 Each model lands in OUT_DIR/NAME as model.onnx, calib/*.npz (inputs a converter
 may see) and eval/*.npz (inputs kept for judging its result).
-Needs: torch transformers onnx onnxscript onnxruntime scikit-image (in a venv of their own).
+Needs, in a venv of their own: torch transformers==4.57.6 optimum-onnx diffusers==0.35.2 onnx onnxscript onnxruntime
+scikit-image sentencepiece
 """
 
-import json
+import re
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 from huggingface_hub import hf_hub_download
+from zoo_inputs import LJSPEECH, TEXTS, photos, piper_feeds, speech, text_batches
 
-TEXTS = [
-    "The ferry left the harbour twenty minutes late because of fog.",
-    "Summarize: The council met on Tuesday and voted to repair the old bridge, to widen the cycle "
-    "lane along the river, and to put off the decision on the new library until the spring budget.",
-    "Translate English to German: My sister keeps bees behind the house.",
-    "What is the boiling point of water at the top of a high mountain?",
-    "def area(r):\n    return 3.14159 * r * r  # circle",
-    "I did not enjoy the film, although the music was wonderful and the cast tried hard.",
-    "Invoice 4471 for $12,380.50 is due on 3 March; late payment costs 1.5% a month.",
-    "Yes.",
-    "A glacier moves slowly, grinding rock into flour that turns the lakes below it a milky blue.",
-    "Answer the question: which is heavier, a kilogram of iron or a kilogram of feathers?",
-    "Please restart the router, wait thirty seconds, and tell us whether the green light stays on.",
-    "Translate English to French: The train to Lyon leaves from platform nine.",
-    "She planted tomatoes, basil and three kinds of pepper, and the slugs ate all of them by June.",
-    "No way!",
-    "In 1969 two astronauts walked on the Moon while a third waited in orbit.",
-    "Review: the battery lasts two days, the screen is dim, and the charger broke in a week.",
-]
-PHONEMES = [
-    "ðə fˈɛɹi lˈɛft ðə hˈɑːɹbɚ.",
-    "maɪ sˈɪstɚ kˈiːps bˈiːz bɪhˈaɪnd ðə hˈaʊs.",
-    "plˈiːz wˈeɪt θˈɜːɾi sˈɛkəndz.",
-    "ɐ ɡlˈeɪʃɚ mˈuːvz slˈoʊli.",
-    "ðə tɹˈeɪn lˈiːvz æt nˈaɪn.",
-    "ʃiː plˈæntᵻd təmˈeɪɾoʊz ɪn dʒˈuːn.",
-    "wˌɪtʃ wˈʌn ɪz hˈɛviɚ?",
-    "ðə ɡɹˈiːn lˈaɪt stˈeɪz ˈɑːn.",
-]
-LJSPEECH = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-
-
-def text_batches(repo, keys=("input_ids", "attention_mask")):
-    """Padded batches of two sentences, so that attention masks matter."""
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(repo)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    batches = (tokenizer(TEXTS[i : i + 2], padding=True, return_tensors="np") for i in range(0, len(TEXTS), 2))
-    return [{key: batch[key].astype(np.int64) for key in keys} for batch in batches]
-
-
-def photos(size=224):
-    from skimage import color, data, transform
-
-    names = ["astronaut", "chelsea", "coffee", "camera", "rocket", "coins", "hubble_deep_field", "brick"]
-    feeds = []
-    for name in names:
-        image = getattr(data, name)()
-        image = transform.resize(color.gray2rgb(image) if image.ndim == 2 else image, (size, size))
-        image = (image - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-        feeds.append({"pixel_values": image.transpose(2, 0, 1)[None].astype(np.float32)})
-    return feeds
-
-
-def piper_feeds(voice):
-    """Noise scales are zero, which makes the voice deterministic."""
-    config = json.loads(Path(hf_hub_download("rhasspy/piper-voices", voice + ".json")).read_text())
-    table = config["phoneme_id_map"]
-    feeds = []
-    for text in PHONEMES:
-        ids = [*table["^"], 0, *(i for ch in text for i in (*table[ch], 0)), *table["$"]]
-        feeds.append(
-            {
-                "input": np.array([ids], np.int64),
-                "input_lengths": np.array([len(ids)], np.int64),
-                "scales": np.array([0, 1, 0], np.float32),
-            }
-        )
-    return feeds
-
-
-def speech():
-    """16 kHz waveforms, spoken by the piper voice."""
-    import onnxruntime
-    from scipy.signal import resample_poly
-
-    session = onnxruntime.InferenceSession(hf_hub_download("rhasspy/piper-voices", LJSPEECH))
-    waves = (session.run(None, feed)[0].ravel() for feed in piper_feeds(LJSPEECH))
-    return [resample_poly(wave, 320, 441).astype(np.float32) for wave in waves]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def export(model, feeds, path, output, *, dynamo, opset, dynamic=True, **extra):
@@ -174,13 +100,158 @@ def whisper_encoder(path):
     return export(model, feeds, path, "last_hidden_state", dynamo=False, opset=14, dynamic=False)
 
 
+def with_optimum(repo, task, path):
+    from optimum.exporters.onnx import main_export
+
+    with tempfile.TemporaryDirectory() as folder:
+        main_export(repo, folder, task=task, do_validation=False)
+        shutil.copy(Path(folder, "model.onnx"), path)
+
+
+def cross_encoder(path):
+    """Its attention takes its scale from a shape, as PyTorch's scaled_dot_product_attention is exported."""
+    repo = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    with_optimum(repo, "text-classification", path)
+    return text_batches(repo, ("input_ids", "attention_mask", "token_type_ids"))
+
+
+def resnet_name(name):
+    """A weight's name in the ResNet of transformers, from its name in timm's, which would need torchvision."""
+    part = {"conv": "convolution", "bn": "normalization"}
+    name = re.sub(r"model\.(conv|bn)1\.", lambda m: f"model.embedder.embedder.{part[m[1]]}.", name)
+    name = re.sub(r"\.layer(\d)\.", lambda m: f".encoder.stages.{int(m[1]) - 1}.layers.", name)
+    name = re.sub(r"\.(conv|bn)(\d)\.", lambda m: f".layer.{int(m[2]) - 1}.{part[m[1]]}.", name)
+    return name.replace("downsample.0", "shortcut.convolution").replace("downsample.1", "shortcut.normalization")
+
+
+def detr(path):
+    """Frozen batch norms, three kinds of attention, and boxes that only the paired logits make matter."""
+    import torch
+    from safetensors.torch import load_file
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+    config = DetrConfig(
+        num_labels=91,
+        use_timm_backbone=False,
+        use_pretrained_backbone=False,
+        backbone=None,
+        backbone_config=ResNetConfig(out_features=["stage4"]),
+    )
+    model, weights = (
+        DetrForObjectDetection(config),
+        load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors")),
+    )
+    model.load_state_dict({resnet_name(name): weight for name, weight in weights.items() if "num_batches" not in name})
+
+    class Detector(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = model
+
+        def forward(self, pixel_values, pixel_mask):
+            result = self.net(pixel_values, pixel_mask)
+            return result.logits, result.pred_boxes
+
+    feeds = [{**feed, "pixel_mask": np.ones((1, 320, 320), np.int64)} for feed in photos(320)[:6]]
+    axes = {"pixel_values": {0: "batch", 2: "height", 3: "width"}, "pixel_mask": {0: "batch", 1: "height", 2: "width"}}
+    torch.onnx.export(
+        Detector().eval(),
+        tuple(map(torch.from_numpy, feeds[0].values())),
+        str(path),
+        input_names=list(feeds[0]),
+        output_names=["logits", "pred_boxes"],
+        dynamic_axes=axes,
+        opset_version=17,
+        dynamo=False,
+    )
+    return feeds[::2] + feeds[1::2]
+
+
+def unet(path):
+    """Stable Diffusion's blocks at their real first width, with random weights."""
+    import torch
+    from diffusers import UNet2DConditionModel
+
+    torch.manual_seed(0)
+    model = UNet2DConditionModel(
+        block_out_channels=(320, 320),
+        layers_per_block=1,
+        cross_attention_dim=128,
+        attention_head_dim=8,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+    )
+    rng = np.random.default_rng(0)
+    feeds = [
+        {
+            "sample": rng.standard_normal((2, 4, 16, 16), "f"),
+            "timestep": np.array([step], "f"),
+            "encoder_hidden_states": rng.standard_normal((2, 77, 128), "f"),
+        }
+        for step in (981, 501, 21, 741, 261.5, 1)
+    ]
+    axes = {"sample": {0: "batch", 2: "height", 3: "width"}, "encoder_hidden_states": {0: "batch", 1: "tokens"}}
+    torch.onnx.export(
+        model.eval(),
+        tuple(map(torch.from_numpy, feeds[0].values())),
+        str(path),
+        input_names=list(feeds[0]),
+        output_names=["out_sample"],
+        dynamic_axes=axes,
+        opset_version=17,
+        dynamo=False,
+    )
+    return feeds
+
+
+def decoder_with_cache(repo, path):
+    """For each of four prompts, the prompt and the step after it. Nothing is padded."""
+    from transformers import AutoTokenizer
+
+    with_optimum(repo, "text-generation-with-past", path)
+    tokenizer, session, feeds = AutoTokenizer.from_pretrained(repo), onnxruntime.InferenceSession(path), []
+    caches = [value for value in session.get_inputs() if value.name.startswith("past")]
+    for text in TEXTS[:4]:
+        ids, seen = tokenizer(text, return_tensors="np")["input_ids"].astype(np.int64), 0
+        past = {value.name: np.zeros((1, value.shape[1], 0, value.shape[3]), "f") for value in caches}
+        for _ in range(2):
+            total = seen + ids.shape[1]
+            feeds.append(
+                {
+                    "input_ids": ids,
+                    "attention_mask": np.ones((1, total), np.int64),
+                    "position_ids": np.arange(seen, total)[None],
+                    **past,
+                }
+            )
+            logits, *present = session.run(None, feeds[-1])
+            ids, seen, past = logits[:, -1:].argmax(-1), total, dict(zip(past, present, strict=True))
+    return feeds
+
+
+def four_bit(build, path):
+    """The weights of its products in 4 bits, by onnxruntime's quantiser, as in the Hub's model_q4.onnx."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    feeds = build(path)
+    quantiser = MatMulNBitsQuantizer(onnx.load(path), block_size=32, is_symmetric=True)
+    quantiser.process()
+    onnx.save(quantiser.model.model, path)
+    return feeds
+
+
 MODELS = {
     "minilm": minilm,
     "resnet50": resnet50,
     "whisper-tiny-encoder": whisper_encoder,
     "flan-t5-small": lambda path: t5("google/flan-t5-small", path),
-    "smollm2-135m": lambda path: causal_lm("HuggingFaceTB/SmolLM2-135M-Instruct", path),
+    "smollm2-135m": lambda path: causal_lm(SMOLLM2, path),
     "piper-ljspeech": lambda path: piper(LJSPEECH, path),
+    "cross-encoder": cross_encoder,
+    "detr": detr,
+    "unet": unet,
+    "smollm2-cache": lambda path: decoder_with_cache(SMOLLM2, path),
+    "minilm-q4": lambda path: four_bit(minilm, path),
 }
 
 
