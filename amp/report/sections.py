@@ -110,7 +110,8 @@ def _work(census: Census) -> str:
     if census.work_share is None:
         return "no multiply-adds"
     estimated = "" if census.work_measured else " (estimated)"
-    quantised = f", {percent(census.quantised_share)} quantised to int8" if census.quantised_share else ""
+    types = " and ".join(census.quantised_to)
+    quantised = f", {percent(census.quantised_share)} quantised to {types}" if census.quantised_share else ""
     return f"{percent(census.work_share)} of multiply-adds in 16 bits{quantised}{estimated}"
 
 

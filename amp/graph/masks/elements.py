@@ -167,7 +167,7 @@ class Elements:
     def _integer(self, name: str, index: Index, depth: int) -> Dim | None:
         """The element as a sum of positions and sizes."""
         value, node = self._known.value(name), self._view.producer.get(name)
-        if value is not None and value.size == 1:
+        if value is not None and value.size == 1 and value.item() is not None:
             return value.item()  # type: ignore[no-any-return]
         index = aligned(index, self._known.shapes.get(name))
         if node is None or index is None or not depth or self._view.elem(name) not in INTEGERS:

@@ -82,9 +82,8 @@ class Growth:
         """What the user says of one axis goes for the others of its name too. The report gives each one's limit."""
         by_name: dict[str, list[str]] = {}
         for value in self._view.root.graph.input:
-            for dim, size in zip(
-                value.type.tensor_type.shape.dim, self._symbolic.shapes.get(value.name, ()), strict=False
-            ):
+            shape = self._symbolic.shapes.get(value.name, ())
+            for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=False):
                 if dim.dim_param and as_symbol(size).name:
                     by_name.setdefault(dim.dim_param, []).append(as_symbol(size).name)
         inherited: dict[str, int] = {}
