@@ -82,7 +82,7 @@ def _is_near(values: Array, like: Array) -> bool:
         return bool((values == like[0]).all())
     with np.errstate(all="ignore"):
         gaps, pattern = np.abs(values - like[0]), np.abs(like[0] - np.median(like[0]))
-        return not gaps.any() or bool(np.median(gaps) < _NEAR * np.median(pattern))
+        return not gaps.any() or bool(np.sqrt(np.mean(np.square(gaps))) < _NEAR * np.median(pattern))
 
 
 def no_detections(checks: Iterable[OutputCheck]) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,9 +15,8 @@ from amp.verification.criteria import Bound
 from amp.verification.findings import Figure
 from amp.verification.kinds import Reading
 from amp.verification.masks import far_error, far_values
-from amp.verification.pieces import cut_out
+from amp.verification.pieces import cut_up
 from amp.verification.scales import Scales
-from amp.verification.whole_numbers import WholeNumbers
 
 _SCORES = (OutputKind.TENSOR, OutputKind.LOGITS, OutputKind.PROBABILITIES)
 _CLEAR_WINNER = 4  # times the size of the scores
@@ -53,7 +51,7 @@ class Yardstick:
     def __init__(self, reading: Reading, *, varies: bool = True) -> None:
         self.reading = reading
         self.scales = [Scales(reading, piece, varies=varies) for piece in range(len(reading.chances))]
-        self.whole = [WholeNumbers(reading, piece) for piece in range(len(self.scales))]
+        self.loudest = self.peak = 0.0
         self.sums_to_one = all(reading.chances)
         """Whether the last axis holds a distribution."""
 
@@ -61,35 +59,14 @@ class Yardstick:
         """Take in one of the output's values, with the labels of its pieces."""
         for array in arrays_in(value):
             if array.size and array.dtype.kind == "f":
-                self._learn(np.atleast_1d(array.astype(np.float64)), labels)
+                tensor = np.atleast_1d(array.astype(np.float64))
+                tensor = tensor if (far := far_values(tensor)) is None else np.where(far, 0, tensor)
+                self.sums_to_one &= tensor.shape[-1] > 1 and np.allclose(tensor.sum(-1), 1, atol=1e-3)
+                for piece, (own,) in cut_up(labels, tensor):
+                    self.scales[piece].learn(own)
+        self.loudest, self.peak = max(each.loudest for each in self.scales), max(each.peak for each in self.scales)
         for scales in self.scales:
             scales.around = self.loudest
-
-    @property
-    def loudest(self) -> float:
-        return max(scales.loudest for scales in self.scales)
-
-    @property
-    def peak(self) -> float:
-        return max(scales.peak for scales in self.scales)
-
-    def pieces(self, labels: Array | None) -> Iterator[tuple[int, Callable[[Array], Array]]]:
-        """Each piece that has values, with a function that takes it from the output. A lone axis becomes a column."""
-        for piece in [0] if labels is None else np.unique(labels).tolist():
-            take = np.asarray if labels is None else cut_out(labels, piece)
-            yield piece, lambda tensor, take=take: _as_table(take(tensor))  # type: ignore[misc]
-
-    def _learn(self, tensor: Array, labels: Array | None) -> None:
-        far = far_values(tensor)
-        tensor = tensor if far is None else np.where(far, 0, tensor)
-        self.sums_to_one = self.sums_to_one and tensor.shape[-1] > 1 and np.allclose(tensor.sum(-1), 1, atol=1e-3)
-        for piece, take in self.pieces(labels):
-            self.scales[piece].learn(take(tensor))
-            self.whole[piece].learn(take(tensor))
-
-
-def _as_table(tensor: Array) -> Array:
-    return tensor[:, None] if tensor.ndim == 1 else tensor
 
 
 def arrays_in(value: Any) -> list[Array]:
@@ -173,14 +150,13 @@ def _compare(expected: Array, actual: Array, yardstick: Yardstick, labels: Array
 
     change = got - want
     figures, inexact = [], []
-    for piece, take in yardstick.pieces(labels):
-        ours, wrong, scales = take(want), take(change), yardstick.scales[piece]
+    for piece, (ours, wrong, *is_mask) in cut_up(labels, want, change, *([] if far is None else [far])):
+        scales, is_logits = yardstick.scales[piece], reading.kind is OutputKind.LOGITS
         found = [rules.size(ours, wrong, scales)]
         if bound.tolerance is not None:
-            is_mask = None if far is None else take(far)
-            found += rules.by_parts(ours, wrong, is_mask, scales, is_logits=reading.kind is OutputKind.LOGITS)
+            found += rules.by_parts(ours, wrong, next(iter(is_mask), None), scales, is_logits=is_logits)
         figures += found if labels is None else [_within(figure, reading.packing.sources[piece]) for figure in found]
-        inexact.append(yardstick.whole[piece].changes(wrong))
+        inexact.append(scales.whole_numbers(wrong) != 0)
     changed = np.concatenate(inexact)
     return Difference(
         figures=(*figures, *added),

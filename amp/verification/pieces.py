@@ -6,9 +6,8 @@ tensors that hold nothing but the number of their piece. That works for any layo
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import itemgetter
 
 import numpy as np
 from onnx import helper
@@ -72,12 +71,15 @@ def add_labels(out: Builder, packing: Packing, output: str) -> str:
     return labels[output]
 
 
-def cut_out(labels: Array, piece: int) -> Callable[[Array], Array]:
-    """A function that takes one piece from the output: as the block that it fills, or else as a row of values."""
-    inside = labels == piece
-    axes = range(labels.ndim)
-    block = np.ix_(*(inside.any(tuple(other for other in axes if other != axis)) for axis in axes))
-    return itemgetter(block if inside[block].all() else inside)
+def cut_up(labels: Array | None, *tensors: Array) -> Iterator[tuple[int, list[Array]]]:
+    """Each piece that has values, and its part of each tensor: the block that it fills, or else a column."""
+    for piece in [0] if labels is None else np.unique(labels).tolist():
+        parts = list(tensors)
+        if labels is not None:
+            inside, axes = labels == piece, range(labels.ndim)
+            block = np.ix_(*(inside.any(tuple(other for other in axes if other != axis)) for axis in axes))
+            parts = [tensor[block] if inside[block].all() else tensor[inside] for tensor in tensors]
+        yield piece, [part[:, None] if part.ndim == 1 else part for part in parts]
 
 
 def _data_inputs(node: Node) -> tuple[str, ...]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 import numpy as np
 
 from amp.model.formats import Array
 from amp.verification.findings import Figure
-from amp.verification.scales import MANY, Scales, along, squares_along
+from amp.verification.scales import MANY, Scales, by_channel
 
 _TIMES_TOLERANCE = {"spread": 10, "vector": 15, "position": 4}
 """The worst of many channels or vectors lies well above their average. Any other rule's limit is the tolerance."""
@@ -20,7 +21,7 @@ def limit_of(rule: str, tolerance: float | None) -> float | None:
 
 def size(want: Array, change: Array, scales: Scales) -> Figure:
     """The relative L2 error."""
-    return Figure("size", _worst(squares_along(change, None), want, along(want, None), scales)[0])
+    return Figure("size", float(_errors(change, want, want, want.size, scales)[0, 0]))
 
 
 def by_parts(want: Array, change: Array, is_mask: Array | None, scales: Scales, *, is_logits: bool) -> Iterator[Figure]:
@@ -29,14 +30,15 @@ def by_parts(want: Array, change: Array, is_mask: Array | None, scales: Scales, 
     is_wide = want.shape[-1] >= MANY and not scales.is_chance
     signal, contrast = (_centred(want, is_mask), _centred(change, is_mask)) if is_wide else (want, change)
     if want[0].size >= MANY:
-        value, row = _worst(squares_along(contrast, 0), signal, along(want, 0), scales)
-        yield Figure("row", value, part=f"row {row}" if len(want) > 1 else None)
-    yield _spread(change, scales)
-    value, place = _worst_vector(want, signal, change, scales)
-    yield Figure("vector", value, part=f"the vector at {place}" if want.size > want.shape[-1] else None)
+        errors = _errors(contrast, signal, want, want[0].size, scales)
+        yield Figure("row", float(errors.max()), part=f"row {errors.argmax()}" if len(want) > 1 else None)
+    yield max((_spread(change, axis, scales) for axis in scales.channel_axes(want.shape)), key=attrgetter("value"))
+    errors = _errors(change, signal, want, want.shape[-1], scales)
+    place = [int(index) for index in np.unravel_index(errors.argmax(), want.shape[:-1])]
+    yield Figure("vector", float(errors.max()), part=f"the vector at {place}" if errors.size > 1 else None)
     if is_logits and is_wide:  # a decoder's caller reads one position alone
-        value, place = _worst_vector(want, signal, contrast, scales)
-        yield Figure("position", value, part=f"position {place[-1]}" if want.ndim > 2 else None)
+        errors = _errors(contrast, signal, want, want.shape[-1], scales).max(0)
+        yield Figure("position", float(errors.max()), part=f"position {errors.argmax()}" if len(errors) > 1 else None)
 
 
 def top1(ours: Array, theirs: Array, least_height: float | None) -> Figure:
@@ -53,32 +55,21 @@ def top1(ours: Array, theirs: Array, least_height: float | None) -> Figure:
     return Figure("top-1", float(np.nan_to_num(clarity, posinf=1).max(initial=0)), part="its top-1 choice")
 
 
-def _spread(change: Array, scales: Scales) -> Figure:
+def _errors(change: Array, signal: Array, want: Array, values: int, scales: Scales) -> Array:
+    """For each run of so many values, as [row, run]: its error against its size, or its row's median size if larger."""
+    shape = (-1, max(want[0].size // values, 1), values)
+    change, signal, want = (each.reshape(shape) for each in (change, signal, want))
+    wrong, norms = (np.sqrt(np.einsum("...i,...i", each, each)) for each in (change, signal))
+    scale = scales.of_parts(norms, values, np.count_nonzero(want, -1))
+    return np.asarray(wrong / np.maximum(scale, np.median(norms, 1, keepdims=True)))
+
+
+def _spread(change: Array, axis: int | None, scales: Scales) -> Figure:
     """The worst channel's error, against how much that channel varies over all samples."""
-    worst = Figure("spread", 0.0)
-    for axis in scales.channel_axes(change.shape):
-        wrong = squares_along(change, axis)
-        errors = np.sqrt(wrong * len(wrong) / change.size) / scales.of_channels(axis)
-        if errors.max() > worst.value:
-            part = f"channel {errors.argmax()} of axis {axis}" if len(errors) > 1 else None
-            worst = Figure("spread", float(errors.max()), part=part)
-    return worst
-
-
-def _worst_vector(want: Array, signal: Array, change: Array, scales: Scales) -> tuple[float, list[int]]:
-    """The worst vector's error, against its own size, or the median size in its row of the batch if that is larger."""
-    width = want.shape[-1]
-    wrong, norms = (np.sqrt(np.einsum("...i,...i", each, each)).reshape(len(want), -1) for each in (change, signal))
-    nonzero = np.count_nonzero(want, -1).reshape(norms.shape)
-    errors = wrong / np.maximum(scales.of_parts(norms, width, nonzero), np.median(norms, 1, keepdims=True))
-    return float(errors.max()), [int(index) for index in np.unravel_index(errors.argmax(), want.shape[:-1])]
-
-
-def _worst(wrong: Array, signal: Array, parts: Array, scales: Scales) -> tuple[float, int]:
-    """The largest relative error among some parts, given as [1, part, value], and which part has it."""
-    norms = np.sqrt(squares_along(signal.reshape(parts.shape), 1))
-    errors = np.sqrt(wrong) / scales.of_parts(norms, parts.shape[2], np.count_nonzero(parts[0], -1))
-    return float(errors.max()), int(errors.argmax())
+    wrong = by_channel(np.square(change), axis)
+    errors = np.sqrt(wrong * len(wrong) / change.size) / scales.spreads[axis]
+    part = f"channel {errors.argmax()} of axis {axis}" if len(errors) > 1 else None
+    return Figure("spread", float(errors.max()), part=part)
 
 
 def _centred(tensor: Array, is_mask: Array | None) -> Array:

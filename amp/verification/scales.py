@@ -8,7 +8,6 @@ usual size outright. And a probability matters in absolute terms.
 from __future__ import annotations
 
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,35 +22,12 @@ _FLOOR = 1e-4  # of the size on the loudest sample
 _SILENCE = 0.03  # the same for sound and pictures; also how much of a fixed pattern a change must be to matter
 _BEHIND_NORM = 0.02  # a norm gives values of size 1, so a smaller change in them drowns in any 16-bit model
 _NOISE = 1e-6  # of a value's size: what fp32 itself may get wrong
+_LARGEST_ID = 2**23  # beyond this, every fp32 value is whole
 
 
-class Slices(NamedTuple):
-    """Sums for each slice of a tensor."""
-
-    values: Array
-    nonzero: Array
-    total: Array
-    squares: Array
-
-    @classmethod
-    def of(cls, tensor: Array, axis: int | None) -> Slices:
-        """The slices that lie along the axis. With none, the tensor is one slice."""
-        table = along(tensor, axis)
-        values = np.full(table.shape[1], table.shape[0] * table.shape[2])
-        nonzero = values if table.all() else np.count_nonzero(table, (0, 2))
-        return cls(values, nonzero, table.sum((0, 2)), squares_along(tensor, axis))
-
-
-def along(tensor: Array, axis: int | None) -> Array:
-    """As [before, slice, after]."""
-    if axis is None:
-        return tensor.reshape(1, 1, -1)
-    return tensor.reshape(int(np.prod(tensor.shape[:axis])), tensor.shape[axis], -1)
-
-
-def squares_along(tensor: Array, axis: int | None) -> Array:
-    table = along(tensor, axis)
-    return np.asarray(np.einsum("ijk,ijk->j", table, table))
+def by_channel(tensor: Array, axis: int | None) -> Array:
+    """The sum of each channel along the axis. With none, the tensor is one channel."""
+    return np.atleast_1d(tensor.sum(tuple(other for other in range(tensor.ndim) if other != axis)))
 
 
 class Scales:
@@ -59,39 +35,34 @@ class Scales:
 
     def __init__(self, reading: Reading, piece: int, *, varies: bool) -> None:
         """`varies` is False where the samples barely differ, so that their spread tells nothing."""
-        self._reading, self._varies, self.is_chance = reading, varies, reading.chances[piece]
-        self.peak = 0.0
+        self._reading, self._piece, self._varies, self.is_chance = reading, piece, varies, reading.chances[piece]
+        self.peak = self.loudest = 0.0
         self.around = 0.0
         """The size of the loudest piece of the same output."""
         self._sizes: list[float] = []
-        self._channels: dict[int | None, Slices] = {}
+        """For each sample, the root mean square of the values other than zero."""
+        self._channels: dict[int | None, Array] = {}
+        """By axis, five rows: each channel's number of values, of nonzero ones, of fractions, its sum and squares."""
         self._shape: tuple[int, ...] = ()
 
     def learn(self, tensor: Array) -> None:
         if not self._shape:
-            self._shape = tensor.shape
-            is_sequence = tensor.ndim == 3 and tensor.shape[1] > tensor.shape[2]
-            axes = dict.fromkeys([None, tensor.ndim - 1] + [1] * (not is_sequence))
-            self._channels = {axis: Slices.of(tensor, axis) for axis in axes}
-        else:  # an axis whose size differs between samples is a length, and has no channels
-            self._channels = {
-                axis: Slices(*map(np.add, self._channels[axis], Slices.of(tensor, axis)))
-                for axis in self.channel_axes(tensor.shape)
-            }
+            self._shape, is_sequence = tensor.shape, tensor.ndim == 3 and tensor.shape[1] > tensor.shape[2]
+            self._channels = dict.fromkeys([None, tensor.ndim - 1] + [1] * (not is_sequence), np.array(0))
+        terms = (np.ones_like(tensor, bool), tensor != 0, tensor != np.rint(tensor), tensor, np.square(tensor))
+        self._channels = {
+            axis: self._channels[axis] + np.array([by_channel(term, axis) for term in terms])
+            for axis in self.channel_axes(tensor.shape)
+        }
         self._sizes.append(float(np.sqrt(np.vdot(tensor, tensor) / (np.count_nonzero(tensor) or 1))))
-        self.peak = max(self.peak, tensor.max(), -tensor.min())
-
-    @property
-    def loudest(self) -> float:
-        """The root mean square of the values other than zero, on the sample where that is largest."""
-        return max(self._sizes, default=0.0)
+        self.loudest, self.peak = max(self.loudest, self._sizes[-1]), max(self.peak, tensor.max(), -tensor.min())
 
     @property
     def floor(self) -> float:
         return self.loudest * (_SILENCE if self._reading.is_signal else _FLOOR)
 
     def channel_axes(self, shape: tuple[int, ...]) -> list[int | None]:
-        """None stands for the tensor as a single channel."""
+        """An axis whose size differs between samples is a length, and has no channels."""
         same_rank = len(shape) == len(self._shape)
         return [axis for axis in self._channels if axis is None or (same_rank and shape[axis] == self._shape[axis])]
 
@@ -102,19 +73,29 @@ class Scales:
         least = max(self.peak, LEAST_CHANCE) if self.is_chance else 0.0
         return np.asarray(np.maximum(scale, max(self.floor * values**0.5, least)))
 
-    def of_channels(self, axis: int | None) -> Array:
-        """The standard deviation to divide by, for each channel along the axis."""
-        return self._spreads[axis]
+    def whole_numbers(self, tensor: Array) -> Array:
+        """Those of its values that the original always gives as whole numbers, such as class ids."""
+        reading, piece, last = self._reading, self._piece, tensor.ndim - 1
+        if reading.from_integers[piece]:
+            return tensor.ravel()
+        is_table = tensor.shape[-1] <= MANY and last in self.channel_axes(tensor.shape)
+        values, nonzero, fractions, total, squares = self._channels[last if is_table else None]
+        is_whole = (fractions == 0) & (nonzero < squares) & (squares < values * _LARGEST_ID**2)  # and not only 0 and 1
+        if reading.summed[piece]:  # ids may still be among its columns, but one value, or all columns, prove nothing
+            is_whole &= (total**2 < values * squares) & fractions.any()
+        is_whole &= not (self.is_chance or reading.quantised[piece])
+        return tensor.reshape(-1, len(is_whole))[:, is_whole].ravel()
 
     @cached_property
-    def _spreads(self) -> dict[int | None, Array]:
-        return {axis: self._spread(channels) for axis, channels in self._channels.items()}
+    def spreads(self) -> dict[int | None, Array]:
+        """By axis, the standard deviation to divide by for each channel."""
+        return {axis: self._spread(*sums) for axis, sums in self._channels.items()}
 
-    def _spread(self, channels: Slices) -> Array:
-        mean, size = channels.total / channels.values, np.sqrt(channels.squares / channels.values)
+    def _spread(self, values: Array, nonzero: Array, _: Array, total: Array, squares: Array) -> Array:
+        mean, size = total / values, np.sqrt(squares / values)
         spread = np.sqrt(np.maximum(size**2 - mean**2, 0))
         spread = np.where(self._varies & (spread > 10 * _NOISE * size), spread, size)
-        count, is_real = channels.nonzero if self._varies else np.ones(len(size)), size > self._noise
+        count, is_real = nonzero if self._varies else np.ones(len(size)), size > self._noise
         has_peers = is_real.any() and not self._is_sparse
         usual = np.quantile(spread[is_real], 0.5, method="lower") if has_peers else self._usual
         if len(size) >= MANY:  # they are of one kind, and are read beside each other
@@ -141,8 +122,8 @@ class Scales:
     @property
     def _is_sparse(self) -> bool:
         """The few values that are not zero may have only just escaped a Relu, and tell little of the scale."""
-        whole = self._channels[None]
-        return bool(MANY * whole.nonzero[0] < whole.values[0])
+        values, nonzero = self._channels[None][:2, 0]
+        return bool(MANY * nonzero < values)
 
 
 def _by_chance(values: Array, parts: int) -> Array:
