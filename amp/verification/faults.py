@@ -51,7 +51,8 @@ def _without_kernel(converted: View, target: Target) -> set[str]:
         if node.op in _NEED_NO_KERNEL or node.op in SHAPE_READERS or node.bodies or node.op not in known_ops():
             continue
         fmt, opset = LOW_TYPES.get(precision_of(converted, node) or 0), opsets.get(node.op.rpartition(".")[0], 1)
-        if stands_alone and node.op not in listed:
+        # The tables leave out the standard ops that take no floats, such as And.
+        if stands_alone and node.op not in listed and (precision_of(converted, node) or "." in node.op):
             lacking.add(node.op)
         elif fmt is BF16 and not target.has_kernel(node.op, fmt.name, opset) and (stands_alone or node.op not in MOVES):
             lacking.add(f"{node.op} in {fmt.name}")

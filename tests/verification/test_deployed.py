@@ -102,7 +102,7 @@ def test_bf16_fails_where_the_target_has_no_kernel_for_it():
     assert report.problems == ("webgpu cannot run Add in bf16, MatMul in bf16, Relu in bf16",)
 
 
-def test_a_cache_between_two_casts_gets_a_buffer_of_its_own(tmp_path):
+def test_a_cache_between_two_casts_gets_a_buffer_of_its_own():
     body = """y, new_k, new_v = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(
         x, x, x, old_k, old_v, last, total)"""
     io = """(float[1,S,16] x, float[1,1,P,16] old_k, float[1,1,P,16] old_v, int32[1] last, int32 total)
@@ -113,6 +113,5 @@ def test_a_cache_between_two_casts_gets_a_buffer_of_its_own(tmp_path):
     assert (result.report.verdict, low_ops(result.model)) == ("passed", ["com.microsoft.GroupQueryAttention"])
     undeclared = onnx.ModelProto.FromString(result.model.SerializeToString())
     undeclared.graph.ClearField("value_info")
-    (tmp_path / "gpu.toml").write_text("format = 3\ncaches_in_place = true")
-    assert "over the shorter one" in amp.verify(graph, undeclared, data=data, target=tmp_path / "gpu.toml").problems[0]
+    assert "over the shorter one" in amp.verify(graph, undeclared, data=data, target="webgpu").problems[0]
     assert amp.verify(graph, undeclared, data=data, target="cpu").verdict == "passed"
