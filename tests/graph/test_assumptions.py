@@ -61,9 +61,16 @@ def test_a_mask_of_a_fixed_length_has_the_batch_of_its_ids():
         ("float[n,n,4] a, float[n,n,4] b", "y = Add(a, b)"),
         ("int64[n,n] a, int64[n,n] b", "e = Gather(table, a) f = Gather(table, b) p = MatMul(e, w) q = MatMul(f, w) "),
         ("int64[n,6] a, float[n,4] b", "e = Gather(table, a) p = ReduceSum<keepdims = 0>(e, second) q = Identity(b) "),
+        ("int64[n,6] a, float[n,1,4] b", "p = Gather(table, a) q = MatMul(b, w) "),
         ("int64[n,1] a, int64[n,1] b", "p = Gather(table, a) q = Gather(table, b) "),
     ],
-    ids=["floats", "two texts after their layers", "a text and an image", "a user and items"],
+    ids=[
+        "floats",
+        "two texts after their layers",
+        "a text and an image",
+        "an image that conditions each token",
+        "a user and items",
+    ],
 )
 def test_one_name_does_not_join_separate_sequences(inputs, body):
     view = view_of(inputs, body if "y =" in body else body + "y = Mul(p, q)")

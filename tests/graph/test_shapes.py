@@ -11,6 +11,7 @@ from amp.graph.shapes.evaluate import EVALUATED, evaluate
 from amp.graph.shapes.symbolic import symbolic
 
 GRAPHS = int(os.environ.get("AMP_RANDOM_GRAPHS", 60))
+EQUATIONS = ("...ij,...kj->...ik", "bi,bj->bij", "...kj,...ij")
 RANKS = {"a": 2, "b": 2, "c": 3, "d": 4}
 
 
@@ -45,9 +46,7 @@ STEPS = [
     lambda g: g.add("MatMul", g.value("f"), g.value("f")),
     lambda g: g.add("Gemm", g.value("f", [2]), g.value("f", [2]), transA=g.pick(0, 1), transB=g.pick(0, 1)),
     lambda g: g.add("com.microsoft.FusedMatMul", "d", "d", transB=g.pick(0, 1), transBatchA=g.pick(0, 1)),
-    lambda g: g.add(
-        "Einsum", g.value("f"), g.value("f"), equation=g.pick("...ij,...kj->...ik", "bi,bj->bij", "...kj,...ij")
-    ),
+    lambda g: g.add("Einsum", g.value("f"), g.value("f"), equation=g.pick(*EQUATIONS)),
     lambda g: g.add("Concat", g.value("f"), g.value("f"), axis=axis(g)),
     lambda g: g.add("Reshape", g.value("f"), sizes(g, 0, -1, -1, 1)),
     lambda g: g.add("Reshape", g.value("f"), g.add("Concat", g.size(), [-1], axis=0)),

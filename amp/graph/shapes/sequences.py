@@ -17,7 +17,7 @@ from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS, ELEMENTWISE, INTEGER_PRODUCTS, LOOKUPS, MEANS, SHAPE_READERS, SUMS
 from amp.graph.ops.moves import slices
 from amp.graph.ops.record import Call
-from amp.graph.shapes.dims import Dim, Dims, alternatives, as_symbol, origins, terms_of
+from amp.graph.shapes.dims import Dim, Dims, alternatives, as_symbol, terms_of
 from amp.graph.shapes.equations import Equations
 from amp.graph.view import View
 from amp.model.formats import FLOAT_TYPES
@@ -50,12 +50,22 @@ class Sequences:
         self.settled: set[Axis] = set()
         """The axes of which something has been assumed, or refuted."""
 
+    def follow_contents(self, node: Node, shapes: Mapping[str, Dims]) -> None:
+        if not self._has_several or node.op in SHAPE_READERS:
+            return
+        passed_on = (name for lane in node.lanes for name in lane.reads)
+        reads = [name for name in (*node.inputs, *passed_on) if name in self._sources]
+        if reads:
+            self._sources.update(dict.fromkeys(node.outputs, _NONE.union(*map(self._sources.__getitem__, reads))))
+            # A product of one term, as of positions and frequencies, is no layer.
+            is_outer_product = node.op == "MatMul" and shapes.get(node.inputs[0], ())[-1:] == (1,)
+            if (node.op in _MIXING and not is_outer_product) or not self._mixed.isdisjoint(reads):
+                self._mixed.update(node.outputs)
+
     def assumed_at(self, call: Call, result: Dims, known: Equations) -> Iterator[Assumption]:
         """The first meeting settles an axis. If a sample has refuted that, nothing else is assumed in its place."""
         if not self._has_several:
             return
-        # A product of one term, as of positions and frequencies, is no layer.
-        self.follow_contents(call.node, is_outer_product=call.node.op == "MatMul" and (call.shapes[0] or (0,))[-1] == 1)
         for position, own, other, is_last in self._meetings(call, result):
             own, other = known.resolved(own), known.resolved(other)
             if own == other or own == 1 or other == 1:
@@ -85,21 +95,12 @@ class Sequences:
             yield 0, shapes[0][-1], values[1][-1], True
         elif op == "Slice" and all(value is not None for value in values[1:]):  # a mask is cut to the keys
             for axis, start, end, _ in slices(call.node, values):
-                if start == 0 and end is not None and axis in (-1, len(result) - 1):
+                if start == 0 and end is not None and axis in (-1, len(result) - 1) and self._feeds_softmax(call):
                     yield 0, shapes[0][axis], end, True
         elif op in LOOKUPS and len(places := shapes[1][:-1] if op == "GatherND" else shapes[1]) > 1:
             for name in self._unmixed_in(call.node.inputs[0]):  # a mask is read at each key's position
-                if len(self.declared[name]) == 2 and call.node.outputs[0] in self._in_scores:
+                if len(self.declared[name]) == 2 and self._feeds_softmax(call):
                     yield 0, self.declared[name][1], places[-1], False
-
-    def follow_contents(self, node: Node, *, is_outer_product: bool = False) -> None:
-        if not self._has_several:
-            return
-        reads = [] if node.op in SHAPE_READERS else [name for name in node.inputs if name in self._sources]
-        if reads:
-            self._sources.update(dict.fromkeys(node.outputs, _NONE.union(*map(self._sources.__getitem__, reads))))
-            if (node.op in _MIXING and not is_outer_product) or not self._mixed.isdisjoint(reads):
-                self._mixed.update(node.outputs)
 
     def _by_length(self, name: str, own: Dim, other: Dim) -> list[Assumption]:
         """An input of [batch, length] meets the length of a sequence, or that of a cache and a sequence together."""
@@ -113,16 +114,18 @@ class Sequences:
         return [_assumption(kind, follower, *parts), *self._same_batch(follower[0], parts[-1][0])]
 
     def _by_batch(self, call: Call, position: int, own: Dim, other: Dim, known: Equations) -> list[Assumption]:
-        """An input whose length is fixed, or has been resized as an image's mask is, meets a single sequence."""
+        """An input meets one sequence all along its length, which may be fixed, or resized as an image's mask is."""
         follower, leader = self.axes.get(as_symbol(own).name), self.axes.get(as_symbol(other).name)
         if not follower or not leader or follower[1] or leader[1] or call.node.op not in ELEMENTWISE:
             return []
-        lengths = tuple(map(known.resolved, self.declared[follower[0]][1:]))
+        lengths = self.declared[follower[0]][1:]
         if follower[0] not in self._unmixed_in(call.node.inputs[position]) or set(lengths) <= {1}:
             return []
         batches = {self.declared[name][:1] for name in self._sources.get(call.node.outputs[0], _NONE)}
         dynamic = {known.resolved(size) for batch in batches for size in batch if not isinstance(size, int)}
-        if dynamic != {own, other} or origins(*lengths) & origins(*call.shapes[position]):
+        others = [shape for shape in call.shapes if shape and other in map(known.resolved, shape)]
+        pairs = (pair for shape in others for pair in zip(call.shapes[position][::-1], shape[::-1], strict=False))
+        if dynamic != {own, other} or any(size != 1 and met == 1 for size, met in pairs):
             return []
         return self._same_batch(follower[0], leader[0])
 
@@ -134,7 +137,7 @@ class Sequences:
         if len(caches) != 2 or sorted(factor for _, factor in terms_of(gap)) != [-1, 1]:
             return []
         has_heads = all(len(self.declared[name]) == 4 and axis == 2 for name, axis in caches)
-        is_of_keys = call.node.outputs[0] in self._in_scores or (call.node.op == "MatMul" and has_heads)
+        is_of_keys = self._feeds_softmax(call) or (call.node.op == "MatMul" and has_heads)
         if not is_of_keys or any(name in self._in_scores for name, _ in caches):
             return []
         leader, follower = sorted(caches, key=lambda axis: list(self.declared).index(axis[0]))
@@ -165,6 +168,9 @@ class Sequences:
             elif factor == 1 and len(symbols) == 1 and symbols[0].name in self.axes:
                 parts.append(self.axes[symbols[0].name])
         return parts if len(parts) == len(terms_of(dim)) else []
+
+    def _feeds_softmax(self, call: Call) -> bool:
+        return call.node.outputs[0] in self._in_scores
 
     @cached_property
     def _in_scores(self) -> set[str]:

@@ -113,11 +113,11 @@ class Symbolic:
             # Of a merged decoder's branches, the one that reads the cache shows best how long the mask is.
             for body in sorted(node.bodies, key=self._count_inputs_read, reverse=True) if node.bodies else ():
                 self._scope(body)
+            self._sequences.follow_contents(node, self.shapes)
             if node.op == "If":
                 self._branch_results(node)
             elif self._keeps_the_shape(node):
                 self.shapes[node.outputs[0]] = self.shapes[node.inputs[0]]
-                self._sequences.follow_contents(node)
             elif node.outputs and not node.bodies and node.outputs[0] not in self.shapes:
                 self._node(node)
         made = (name for node in scope.nodes for name in node.outputs)
