@@ -18,6 +18,10 @@ inputs:
     description: conservative, balanced, aggressive or weights.
   target:
     description: The runtime that the converted model is for.
+  padding:
+    description: Where the masks that the model gets have their zeros; any, right or none.
+  max-time:
+    description: The seconds after which tuning stops.
   io:
     description: Whether inputs and outputs stay fp32; keep, low or NAME=low, one a line.
   data:
@@ -78,6 +82,8 @@ runs:
         INPUT_DTYPE: ${{ inputs.dtype }}
         INPUT_LEVEL: ${{ inputs.level }}
         INPUT_TARGET: ${{ inputs.target }}
+        INPUT_PADDING: ${{ inputs.padding }}
+        INPUT_MAX_TIME: ${{ inputs.max-time }}
         INPUT_IO: ${{ inputs.io }}
         INPUT_DATA: ${{ inputs.data }}
         INPUT_EVAL_DATA: ${{ inputs.eval-data }}
@@ -101,6 +107,8 @@ runs:
         option --dtype "$INPUT_DTYPE"
         option --level "$INPUT_LEVEL"
         option --target "$INPUT_TARGET"
+        option --padding "$INPUT_PADDING"
+        option --max-time "$INPUT_MAX_TIME"
         each_line --io "$INPUT_IO"
         each_line --data "$INPUT_DATA"
         each_line --eval-data "$INPUT_EVAL_DATA"

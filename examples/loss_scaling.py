@@ -44,6 +44,7 @@ def session(model):
     """The twin's roundings only stay with optimisation off."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1  # the model is too small to gain from more
     inner = onnxruntime.InferenceSession(model.SerializeToString(), options)
     names = [output.name for output in inner.get_outputs()]
     return lambda feeds: dict(zip(names, inner.run(None, feeds), strict=True))

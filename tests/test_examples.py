@@ -25,11 +25,13 @@ def test_small(capsys):
     assert "work in 16 bits: 100%" in out
 
 
-def test_accuracy_from_python_and_from_the_command_line(folder, capsys):
-    assert printed("accuracy.py", capsys).startswith("passed: accuracy 9")
+def test_accuracy_from_python_and_from_the_command_line(folder, cli, capfd, monkeypatch):
+    assert printed("accuracy.py", capfd).startswith("passed: accuracy 9")
     command = next(line for line in (EXAMPLES / "accuracy.py").read_text().splitlines() if "amp convert" in line)
     command = command.replace("digits.onnx", str(folder / "digits.onnx"))
-    assert subprocess.run(command.split(), cwd=EXAMPLES, env=ENVIRONMENT, capture_output=True).returncode == 0
+    monkeypatch.chdir(EXAMPLES)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert cli(*command.split()[1:]).code == 0
 
 
 def test_loss_scaling():
@@ -59,9 +61,9 @@ def test_the_language_model(folder):
     assert "emulated model.bf16/model.onnx in bf16" in ran.stderr
 
 
-@pytest.mark.parametrize(("replaced", "code"), [({}, 0), ({"w1": np.eye(64) * 1e30, "w2": np.eye(64) * 1e-30}, 1)])
+@pytest.mark.parametrize(("replaced", "code"), [({}, 0), ({"w0": np.eye(64) * 1e30}, 1)])
 def test_the_pipeline_is_green_on_a_good_model_and_red_on_a_broken_one(folder, replaced, code):
-    onnx.save(mlp(**replaced), "model.onnx")
+    onnx.save(mlp(depth=1, **replaced), "model.onnx")
     ran = subprocess.run(
         ["bash", EXAMPLES / "pipeline.sh", "model.onnx", "data", "out"], env=ENVIRONMENT, capture_output=True
     )

@@ -135,6 +135,7 @@ class _Emulator:
                 options.register_custom_ops_library(library)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it drops roundings
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # widens each weight only when it is read
+        options.enable_mem_reuse = False  # buffers are shared by the names of axes, which may lie
         if weights_folder:
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(weights_folder.absolute()))
         return options

@@ -6,7 +6,7 @@ import filecmp
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -87,10 +87,17 @@ def assign(recordings: Sequence[Path], models: Sequence[Path]) -> list[list[Path
     return assigned
 
 
-def recorded_from_another(recording: Path, model: Path) -> Path | None:
-    """The file that a recording was made with, if that is there, and is a different model."""
-    source = Source.read(recording) if files.is_folder(recording) else None
-    return _Candidate(model).rival(source) if source and source.path else None
+def doubts_on_recordings(source: Path, model: Path) -> Iterator[str]:
+    """What to tell the user of the recordings that `model` gets from `source`, where they may be another model's."""
+    for recording in filter(files.is_folder, samples_for(source, [model], 0)):
+        origin = Source.read(recording)
+        if origin is None or not origin.path:
+            continue
+        recorded, candidate = Path(origin.path), _Candidate(model)
+        if rival := candidate.rival(origin):  # the user has named this very recording
+            yield f"the samples in {recording} were recorded from another model, {rival}"
+        elif not candidate.original_of(origin) and recorded.parent.name != files.absolute(model).parent.name:
+            yield f"the samples in {recording} were recorded from {recorded}, which is gone; is this that model?"
 
 
 def holds_models(folder: Path) -> bool:
@@ -121,12 +128,16 @@ class _Candidate:
             return by_name  # the user has renamed the recording for this model
         return 0 if self.rival(source) else shared
 
-    def rival(self, source: Source) -> Path | None:
-        """The recorded model, where it was or where it has moved along with this one, unless this is a form of it."""
+    def original_of(self, source: Source) -> Path | None:
+        """The recorded model, where it was, or where it has moved along with this one from another folder."""
         recorded, own = PurePosixPath(source.path).parts, files.absolute(self.path).parts
         depths = range(min(len(recorded), len(own)) - 1, 1, -1)
         places = [Path(source.path), *(Path(*own[:-depth], *recorded[-depth:]) for depth in depths)]
-        found = next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113, which never raises
+        return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113, which never raises
+
+    def rival(self, source: Source) -> Path | None:
+        """The recorded model, unless this one is that file, a copy of it, or may be its conversion."""
+        found = self.original_of(source)
         if found is None or files.is_among(self.path, [found]):
             return None
         this = outline(self.path)

@@ -210,6 +210,11 @@ def test_another_models_recording_serves_if_it_is_named_and_the_report_says_so(u
     assert "recorded from another model" in report.notes[0]
 
 
+def test_a_recording_whose_model_is_gone_is_named_if_the_folders_differ(unet_is_recorded):
+    shutil.rmtree("first/unet")
+    assert "unet/model.onnx, which is gone" in amp.convert("first/vae/model.onnx", data="samples").report.notes[0]
+
+
 def test_a_recording_serves_a_copy_a_conversion_and_new_weights_in_the_same_place(unet_is_recorded):
     shutil.copytree("first", "copy")
     assert amp.convert("copy/unet/model.onnx", data="samples", output="half/model.onnx").report.verdict == "passed"

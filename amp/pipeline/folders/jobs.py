@@ -23,7 +23,7 @@ from amp.report.report import Report
 from amp.report.wording import first_few
 from amp.report.writers import write_reports
 from amp.samples.axes import CannotMakeUp
-from amp.samples.recordings import recorded_from_another, samples_for
+from amp.samples.recordings import doubts_on_recordings, samples_for
 from amp.settings import ModelCommand, Progress, Settings
 
 OwnSettings = Callable[[Path, Settings], Settings]
@@ -53,14 +53,9 @@ class Job:
 
     def completed(self, report: Report) -> Report:
         """With what only the job knows."""
-        notes = (*self.notes, *self._on_others_recordings(), *report.notes)
-        return replace(report, notes=notes, advice=(*report.advice, *self.advice))
-
-    def _on_others_recordings(self) -> Iterator[str]:
-        """A recording that the user names itself is taken, whichever model it is of."""
-        for path in (*paths_in(self.settings.running.data), *paths_in(self.settings.converting.eval_data)):
-            if other := recorded_from_another(path, self.model):
-                yield f"the samples in {path} were recorded from another model, {other}"
+        sources = (*paths_in(self.settings.running.data), *paths_in(self.settings.converting.eval_data))
+        doubts = [doubt for source in sources for doubt in doubts_on_recordings(source, self.model)]
+        return replace(report, notes=(*self.notes, *doubts, *report.notes), advice=(*report.advice, *self.advice))
 
 
 def jobs_for(models: Sequence[tuple[Outline, Settings]], others: Sequence[Path] = ()) -> list[Job]:

@@ -75,7 +75,9 @@ def _check(bundle: Bundle, output: Path, protected: set[Path]) -> None:
     sources = {output / name: source for name, source in bundle.copies.items()}
     if _config_to_update(bundle):
         hub.read_config(sources.pop(output / hub.CONFIG))
-    _check_none_is_the_users(models, sources)
+    if output.is_dir():
+        with files.writing(output), files.locked(output):  # another run may be half way through replacing them
+            _check_none_is_the_users(models, sources)
 
 
 def _check_none_is_the_users(models: list[Path], others: Mapping[Path, Path]) -> None:
