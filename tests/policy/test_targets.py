@@ -102,17 +102,18 @@ def test_tf32_keeps_eleven_bits_of_an_fp32_products_operands():
     assert run(amp.twin(graph, target="cuda"), x)[0][0, :3].tolist() == [1 + 2**-10, 1, 1 + 2**-10]
 
 
-def summed_in_fp16(left, right):
-    left, right = left.astype(np.float16), right.astype(np.float16)
+def summed_in_fp16(left, right, terms_at_once):
+    left, right = (operand.astype(np.float16).astype(np.float64) for operand in (left, right))
     total = np.zeros((len(left), right.shape[1]), np.float16)
-    for k in range(len(right)):
-        total += left[:, k, None] * right[k]
+    for k in range(0, len(right), terms_at_once):
+        total = (total + left[:, k : k + terms_at_once] @ right[k : k + terms_at_once]).astype(np.float16)
     return total
 
 
+@pytest.mark.parametrize(("target", "terms_at_once"), [("webgpu", 1), ("tensorrt", 8)])
 @pytest.mark.parametrize("depth", [64, 512, 1500])
 @pytest.mark.parametrize("kind", ["zero mean", "after Relu", "attention"])
-def test_16_bit_accumulation_is_predicted_within_a_factor_of_two(kind, depth):
+def test_16_bit_accumulation_is_predicted_within_a_factor_of_two(kind, depth, target, terms_at_once):
     random = np.random.default_rng(0)
     x, w = random.standard_normal((32, depth), np.float32), random.standard_normal((depth, 64), np.float32)
     if kind == "after Relu":
@@ -120,8 +121,8 @@ def test_16_bit_accumulation_is_predicted_within_a_factor_of_two(kind, depth):
     if kind == "attention":
         x, w = np.exp(2 * x) / np.exp(2 * x).sum(1, keepdims=True), w + random.standard_normal(64, np.float32)
     graph = model("y = MatMul(x, w)", f"(float[32,{depth}] x) => (float[32,64] y)", w=w)
-    predicted = run(amp.twin(converted(graph, verify=False).model, target="webgpu"), {"x": x})[0]
-    assert 0.5 < relative_error(x @ w, predicted) / relative_error(x @ w, summed_in_fp16(x, w)) < 2
+    predicted = run(amp.twin(converted(graph, verify=False).model, target=target), {"x": x})[0]
+    assert 0.5 < relative_error(x @ w, predicted) / relative_error(x @ w, summed_in_fp16(x, w, terms_at_once)) < 2
 
 
 def test_the_cpu_provider_is_no_proof(cli):
