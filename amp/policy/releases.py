@@ -27,8 +27,14 @@ _BY_OPSET = {
 _BY_IR_VERSION = {7: 6, 8: 10, 9: 15, 10: 18, 11: 23, 12: 24, 14: 32}
 
 
-def oldest_onnxruntime(view: View, target: Target) -> str:
-    """A lower bound, from the opset, the file format, and the fused ops that the target has a release for."""
+def oldest_onnxruntime(view: View, target: Target) -> str | None:
+    """A lower bound, from the opset, the file format, and the fused ops that the target has a release for.
+
+    None if the model has an op of another domain whose release is not known, since the bound could be far too low.
+    """
+    dated = {op for ops in target.releases.values() for op in ops}
+    if any("." in node.op and node.op not in dated for node in view.nodes):
+        return None
     releases: list[Release] = [(1, 0)]
     for table, version in ((_BY_OPSET, view.model.opset), (_BY_IR_VERSION, view.model.proto.ir_version)):
         releases += [(1, minor) for first, minor in table.items() if version >= first]

@@ -146,3 +146,9 @@ def test_a_silent_fall_back_to_the_cpu_is_an_error(monkeypatch):
     monkeypatch.setattr("amp.pipeline.request.find_provider", lambda name: missing)
     with pytest.raises(amp.InputError, match=f"{missing}"):
         converted(mlp(), provider="any")
+
+
+def test_no_release_is_named_for_an_op_whose_release_is_not_known():
+    assert converted(model("y = MatMul(x, w)"), verify=False).report.oldest_onnxruntime == "1.18"
+    graph = model("y = com.microsoft.FusedMatMul(x, w)")
+    assert converted(graph, verify=False).report.oldest_onnxruntime is None

@@ -1,13 +1,12 @@
 """ONNX's own operator cases, each converted with its ops on the allow list."""
 
+import os
 import warnings
 from collections import Counter
-from functools import cache
 
 import numpy as np
 import onnx
 import onnxruntime
-import pytest
 from graphs import low_ops
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
@@ -16,14 +15,20 @@ import amp
 from amp.graph.types import tensor_type_of
 from amp.model import walk
 
-SHARDS = 2
+ALL_CASES = bool(os.environ.get("AMP_ALL_OPERATOR_CASES"))
+"""CI sets it. Otherwise the first case of each op will do."""
 
 
-@cache
 def loadable_cases():
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         cases = collect_testcases(None)
-    return [case for case in cases if has_fp32(case.model) and loads(case.model)]
+    chosen, ops = [], set()
+    for case in cases:
+        op = case.model.graph.node[0].op_type if len(case.model.graph.node) == 1 else "several"
+        if (ALL_CASES or op not in ops) and has_fp32(case.model) and loads(case.model):
+            chosen.append(case)
+            ops.add(op)
+    return chosen
 
 
 def has_fp32(model):
@@ -73,14 +78,14 @@ def outcome(case, dtype):
     return "needs fp32"
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-def test_every_case_stays_valid_loadable_and_right(dtype, shard):
-    cases = loadable_cases()[shard::SHARDS]
-    outcomes = Counter(outcome(case, dtype) for case in cases)
-    assert len(cases) > 200
-    assert outcomes["16-bit and right"] > 0.75 * len(cases), outcomes
-    assert outcomes["needs fp32"] + outcomes["original does not run"] < 0.05 * len(cases), outcomes
+def test_every_case_stays_valid_loadable_and_right():
+    """One test for both formats, since each process that runs one must collect the cases, which takes seconds."""
+    cases = loadable_cases()
+    assert len(cases) > (400 if ALL_CASES else 100)
+    for dtype in ("fp16", "bf16"):
+        outcomes = Counter(outcome(case, dtype) for case in cases)
+        assert outcomes["16-bit and right"] > 0.75 * len(cases), outcomes
+        assert outcomes["needs fp32"] + outcomes["original does not run"] < 0.05 * len(cases), outcomes
 
 
 def passes_checker(model):

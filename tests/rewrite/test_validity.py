@@ -50,8 +50,10 @@ def test_random_graphs_convert_to_valid_models(level):
         try:
             result = amp.convert(graph, verify=False, level=level, **options)
         except amp.VerificationError as error:
-            faults[seed] = str(error)
-            continue
+            result = error.result
+            if not all("tensorrt cannot run" in problem for problem in result.report.problems):  # as for sequences
+                faults[seed] = str(error)
+                continue
         repairs = [node.reason for node in result.report.fp32_nodes if node.rule == "repair"]
         if repairs or not is_valid(result.model):
             faults[seed] = repairs[:1]

@@ -57,6 +57,13 @@ def test_an_input_that_gives_a_shape_builds(builder):
     assert converted(graph, target="tensorrt", data=data).report.engine.layers
 
 
+def test_logical_and_dequantising_ops_build(builder):
+    body = """d = DequantizeLinear(q, s) a = MatMul(x, d) b = MatMul(a, w)
+        low = Less(x, s) high = Not(low) both = And(high, high) y = Where(both, a, b)"""
+    graph = model(body, opset=21, q=np.arange(16, dtype=np.int8).reshape(4, 4), s=0.1)
+    assert converted(graph, target="tensorrt").report.verdict == "passed"
+
+
 def test_another_tools_file_that_does_not_build_fails(builder):
     io = "(float[1,2,8,16] x) => (float[1,2,8,16] y)"
     original = model("y = Attention(x, x, x)", io, opset=23)
