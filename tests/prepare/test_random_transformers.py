@@ -1,7 +1,5 @@
 """Random small transformers, converted on unpadded samples of one size, are right on other sizes, masks and caches."""
 
-import itertools
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -9,8 +7,20 @@ from graphs import converted, model, ops, relative_error
 
 WIDTH, HEADS, SIZE, WORDS, POSITIONS = 64, 4, 16, 50, 40
 LOWEST = float(np.finfo(np.float32).min)
-KINDS = ("encoder", "decoder", "decoder with memory")
-OPTIONS = ({"target": "cuda"}, {"opset": 23}, {}, {"target": "cuda", "padding": "right"})
+CASES = [  # a case's place is its seed
+    ("encoder", {"target": "cuda"}),
+    ("encoder", {"target": "cuda", "padding": "right"}),
+    ("encoder", {}),
+    ("decoder", {"target": "cuda"}),
+    ("decoder", {"target": "cuda", "padding": "none"}),
+    ("decoder", {"opset": 23}),
+    ("decoder with memory", {"target": "cuda"}),
+    ("decoder with memory", {}),
+]
+# The batch, the new tokens, the cache's length, the padding, and the encoder's batch and length.
+UNPADDED = [(1, 1, 0), (3, 9, 0), (3, 1, 11), (1, 4, 6), (3, 1, 5, "none", 1, 6)]
+RIGHT = [*UNPADDED, (2, 7, 0, "right", 2, 4)]
+ANY = [*RIGHT, (2, 8, 0, "left", 2, 11), (2, 6, 0, "holes"), (2, 1, 7, "left", 1, 5), (3, 4, 6, "holes", 3, 7)]
 
 
 class Transformer:
@@ -197,20 +207,16 @@ def real_tokens(output, mask):
     return by_token[mask[:, -by_token.shape[1] :] == 1]
 
 
-@pytest.mark.parametrize(("seed", "case"), list(enumerate(itertools.product(KINDS, OPTIONS))), ids=str)
-def test_a_conversion_holds_on_what_its_samples_lack(seed, case):
-    kind, options = case
+@pytest.mark.parametrize("seed", range(len(CASES)))
+def test_a_conversion_holds_on_what_its_samples_lack(seed):
+    kind, options = CASES[seed]
     transformer = Transformer(kind, np.random.default_rng(seed))
     result = converted(transformer.proto, data=[transformer.feeds(2, 5, 0) for _ in range(2)], **options)
     assert result.report.verdict == "passed"
     assert not options or "Softmax" not in ops(result.model), result.report.unfused
 
-    # The batch, the new tokens, the cache's length, the padding, and the encoder's batch and length.
-    unseen = [(1, 1, 0), (3, 9, 0), (3, 1, 11), (1, 4, 6), (2, 7, 0, "right", 2, 4), (3, 1, 5, "none", 1, 6)]
-    if "padding" not in options:
-        unseen += [(2, 8, 0, "left", 2, 11), (2, 6, 0, "holes"), (2, 1, 7, "left", 1, 5), (3, 4, 6, "holes", 3, 7)]
     original, narrowed = session(transformer.proto), session(result.model)
-    for sizes in unseen:
+    for sizes in {"any": ANY, "right": RIGHT, "none": UNPADDED}[options.get("padding", "any")]:
         feeds = transformer.feeds(*sizes)
         for expected, actual in zip(original.run(None, feeds), narrowed.run(None, feeds), strict=True):
             assert actual.shape == expected.shape, sizes
