@@ -77,7 +77,7 @@ def _data(out: Emitter, wiring: Wiring, empty: PaddingFlags | None) -> list[str]
     """The op's first inputs."""
     if wiring.op == JOINED:
         source = wiring.products[0].inputs[0]
-        source = empty_rows.averaged_where_empty(out, source, empty) if empty else source
+        source = empty_rows.averaged_in_one_product(out, source, empty) if empty else source
         return [source, projections.joined_weight(out, wiring.products)]
     if wiring.packed:
         return [wiring.packed, "", ""]

@@ -32,6 +32,18 @@ def zeroed_where_empty(out: Emitter, source: str, flags: PaddingFlags) -> str:
 def averaged_where_empty(out: Emitter, source: str, flags: PaddingFlags) -> str:
     """Values that are projected from the tokens' mean are the mean of the values, whatever their weights."""
 
+    def make() -> str:
+        count = out.sizes(source, [1])
+        shares = out.op("Expand", out.op("Reciprocal", out.cast(count, FLOAT)), count)
+        mean = out.op("MatMul", out.reshape(shares, [1, -1]), source)
+        return out.op("Where", _has_a_token(out, flags), source, mean)
+
+    return out.shared(("averaged", source, flags), make)
+
+
+def averaged_in_one_product(out: Emitter, source: str, flags: PaddingFlags) -> str:
+    """The same for each layer of self-attention, with a matrix that they share. It is no larger than their bias."""
+
     def mixture() -> str:
         count = out.sizes(source, 1)
         places = out.positions(count)
@@ -39,7 +51,7 @@ def averaged_where_empty(out: Emitter, source: str, flags: PaddingFlags) -> str:
         return out.op("Where", _has_a_token(out, flags), identity, out.op("Reciprocal", out.cast(count, FLOAT)))
 
     shares = out.shared(("mixture", flags, out.shape(source)[1]), mixture)
-    return out.shared(("averaged", source, flags), lambda: out.op("MatMul", shares, source))
+    return out.op("MatMul", shares, source)
 
 
 def _has_a_token(out: Emitter, flags: PaddingFlags) -> str:
