@@ -19,6 +19,7 @@ from amp.policy.tables import check_keys, check_strings, choose
 
 NEWEST_SM = 999
 FP32_SCORES, UNSCALED_SCORES = "fp32", "16-bit, unscaled"
+_FIRST_SM_WITH_BF16 = 80
 _KEYS = {
     **dict.fromkeys(("name", "when", "when_biased", "scores"), str),
     **dict.fromkeys(("ops", "dtypes", "refuses", "head_sizes"), list),
@@ -87,7 +88,7 @@ def routes(kernels: Sequence[AttentionKernel], call: Call, dtype: str) -> list[R
                 tried.append(kernel)
                 if not kernel.condition(call):
                     break
-        if tried:
+        if tried and (dtype != "bf16" or beyond > _FIRST_SM_WITH_BF16):
             found.append(Route(first, beyond - 1, tuple(tried)))
     return found
 

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
-from graphs import converted, error, low_ops, model, reasons
+from graphs import LOW, converted, error, low_ops, model, reasons
+from onnx import TensorProto
 from transformers_in_text import attention, feeds
 
 import amp
+from amp.graph.view import View
+from amp.model.load import load
 from amp.policy.targets import load_target, shipped_targets
 
 MULTI_HEAD = "com.microsoft.MultiHeadAttention"
@@ -45,6 +48,24 @@ MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 )
 def test_the_report_names_the_kernel_on_each_card(mask, shape, options, line):
     assert converted(attention(mask, **shape), target="cuda", verify=False, **options).report.kernels == (line,)
+
+
+def test_the_report_says_so_if_an_op_that_stays_fp32_has_no_kernel():
+    graph = attention("causal and padding", kv_heads=2, past=True)
+    sample = feeds(graph, 1, 4)
+    sample["past_v"] *= 3e4
+    [line] = converted(graph, target="cuda", padding="none", data=[sample], steps=0).report.kernels
+    assert line.startswith("1 com.microsoft.GroupQueryAttention in fp32, which cuda leaves to the CPU")
+
+
+@pytest.mark.parametrize("past", [True, False])
+def test_every_float_of_a_grouped_attention_has_the_type_of_its_queries(past):
+    graph = attention("causal and padding", kv_heads=2, rotary="computed", past=past)
+    result = converted(graph, target="cuda", padding="none", data=[feeds(graph, 1, 4)], steps=0)
+    view = View(load(result.model))
+    [node] = [node for node in view.nodes if node.op.endswith("GroupQueryAttention")]
+    assert {view.elem(name) for name in (*node.inputs, *node.outputs) if name} == {LOW["fp16"], TensorProto.INT32}
+    assert result.report.verdict == "passed"
 
 
 def test_a_target_without_rules_names_no_kernel():

@@ -21,7 +21,9 @@ def kernel_lines(view: View, target: Target) -> tuple[str, ...]:
     for node in view.nodes if target.fusion.kernels else ():
         if node.op in ATTENTIONS:
             call, fmt = read_call(view, node.proto), LOW_TYPES.get(view.elem(node.outputs[0]) or 0)
-            if fmt is None:
+            if fmt is None and not target.has_kernel(node.op, "fp32", 1 if "." in node.op else view.model.opset):
+                lines[f"{node.op} in fp32, which {target.name} leaves to the CPU; --padding any avoids that op"] += 1
+            elif fmt is None:
                 lines[f"{node.op} in fp32: none of the 16-bit kernels"] += 1
             elif call is None:
                 lines[f"{node.op}: amp cannot tell its kernel from its inputs"] += 1

@@ -6,11 +6,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from amp.graph.patterns.fused_attention import GROUPED, JOINED, MULTI_HEAD, STANDARD
 from amp.graph.shapes.layouts import Layout
 from amp.graph.view import View
+from amp.model.formats import FLOAT
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.attention import empty_rows, projections
 from amp.prepare.fusions.attention.angle_tables import angle_tables
@@ -49,6 +50,8 @@ def build(out: Emitter, attention: Attention, wiring: Wiring, masking: MaskInput
     presents = [node.outputs[0] for node in wiring.caches]
     if wiring.op == GROUPED and not presents:  # CUDA's kernel needs somewhere to put the keys
         presents = [out.names.fresh("amp_unused") for _ in range(2)]
+        # Without a cache among the inputs, the op's schema does not give their type.
+        out.graph.value_info.extend(helper.make_tensor_value_info(name, FLOAT, None) for name in presents)
     out.graph.node[-1].output.extend(presents)
 
     if masking.zeroes_rows and attention.zeroes_infinite_rows and mask.may_be_infinite:
