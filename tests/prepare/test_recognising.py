@@ -105,6 +105,21 @@ def test_keys_whose_heads_a_reshape_works_out():
         assert_same_results(original, draft, sample(queries, keys))
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_keys_and_values_that_beams_share_are_not_copied(target):
+    body = "qr = Reshape(x, by_head) q = Transpose<perm = [0, 2, 1, 3]>(qr) " + PRODUCT + "a = Softmax(p) "
+    body += "o = MatMul(a, k) " + JOIN
+    sizes = {name: CONSTANTS[name] for name in ("by_head", "merged")}
+    original = model(body, "(float[?,?,32] x, float[?,4,?,8] k) => (float[?,?,32] y)", **sizes)
+    draft = prepared(original, **TARGETS[target])
+    assert not {"Softmax", "Tile"} & set(ops(draft.view.model.proto))
+    assert "Expand" not in [reader.op for reader in draft.view.readers["k"]]
+    random = np.random.default_rng(0)
+    for beams, rows in [(3, 1), (2, 2), (1, 3)]:
+        x, keys = (random.standard_normal(shape, np.float32) for shape in ((beams, 2, 32), (rows, 4, 5, 8)))
+        assert_same_results(original, draft, {"x": x, "k": keys})
+
+
 def test_self_attention_repeats_nothing():
     _, draft = fused(SPELLINGS["plain"].replace("memory", "x").replace("Add(s, added)", "Identity(s)"), target="cuda")
     assert "Expand" not in ops(draft.view.model.proto)

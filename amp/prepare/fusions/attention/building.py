@@ -9,13 +9,12 @@ from typing import Any
 from onnx import TensorProto, helper
 
 from amp.graph.patterns.fused_attention import GROUPED, JOINED, MULTI_HEAD, STANDARD
-from amp.graph.shapes.layouts import Layout
 from amp.graph.view import View
 from amp.model.formats import FLOAT
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.attention import empty_rows, projections
 from amp.prepare.fusions.attention.angle_tables import angle_tables
-from amp.prepare.fusions.attention.arranging import SPLIT, rearranged
+from amp.prepare.fusions.attention.arranging import SPLIT
 from amp.prepare.fusions.attention.mask_inputs import MaskInputs, OpSizes
 from amp.prepare.fusions.attention.mask_parts import PaddingFlags
 from amp.prepare.fusions.attention.matching import Attention
@@ -57,7 +56,7 @@ def build(out: Emitter, attention: Attention, wiring: Wiring, masking: MaskInput
     if masking.zeroes_rows and attention.zeroes_infinite_rows and mask.may_be_infinite:
         result = empty_rows.with_zero_rows(out, result, spelt, mask, -math.inf)
     target = attention.result
-    rearranged(out, result, Layout.of(spelt, target.layout.sizes), target.layout)
+    attention.arrange_result(out, result, spelt)
     out.name_last(target.name, after=out.view.producer[target.name])
     out.annotate(target.name, *presents)
 

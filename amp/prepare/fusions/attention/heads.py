@@ -17,7 +17,7 @@ from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions import rotary
 from amp.prepare.fusions.attention.arranging import FLAT, SPLIT, can_be_rearranged, needs_transpose, rearranged
-from amp.prepare.fusions.attention.stretching import Stretch, expanded
+from amp.prepare.fusions.attention.stretching import Pooling, Stretch, expanded
 from amp.prepare.fusions.scores import scale_factor
 
 
@@ -48,11 +48,13 @@ class Heads:
     inner: Heads | None = None
     stretches: tuple[Stretch, ...] = ()
     """The axes on which the original may broadcast it."""
+    pooling: Pooling | None = None
 
     @property
     def sizes(self) -> Mapping[str, Dim]:
         """As the fused op sees them."""
-        return {**self.stops[0].layout.sizes, **{each.letter: each.size for each in self.stretches}}
+        stretched = {each.letter: each.size for each in self.stretches}
+        return {**self.stops[0].layout.sizes, **stretched, **(self.pooling.sizes if self.pooling else {})}
 
     def best_stop(self, spelt: str) -> Stop:
         wanted = Layout.of(spelt, self.stops[0].layout.sizes)
@@ -86,10 +88,12 @@ class Operand:
     turn: rotary.Rotary | None = None
     repeats: int = 1
     stretches: tuple[Stretch, ...] = ()
+    pooling: Pooling | None = None
 
     @property
     def is_stretched(self) -> bool:
-        return bool(self.stretches) or self.stop.may_have_one_head
+        """Whether the op sees other sizes than the tensor has."""
+        return bool(self.stretches or self.pooling) or self.stop.may_have_one_head
 
     @property
     def transposes(self) -> bool:
@@ -100,11 +104,15 @@ class Operand:
         return self.stop.layout.is_as(self.spelt) and self.turn is None and self.repeats == 1 and not self.is_stretched
 
     def stretched(self, out: Emitter, name: str) -> str:
-        """A tensor whose leading axes are the operand's, repeated where the original broadcasts the operand."""
-        return expanded(out, name, self.spelt.split(), self.stretches)
+        """A tensor whose leading axes are the operand's, at the sizes that the op sees."""
+        name = expanded(out, name, self.spelt.split(), self.stretches)
+        return self.pooling.pooled(out, name) if self.pooling else name
 
     def emit(self, out: Emitter, rotary_op: str) -> str:
         name, layout, sizes = self.stop.name, self.stop.layout, self.stop.layout.sizes
+        if self.pooling and self.spelt != FLAT:
+            name, sizes = replace(self, spelt=FLAT).emit(out, rotary_op), {**sizes, **self.pooling.sizes}
+            return rearranged(out, name, Layout.of(FLAT, sizes), Layout.of(self.spelt, sizes))
         if self.stop.may_have_one_head:
             name = expanded(out, name, layout.axes, [Stretch("H", sizes["H"])])
         name = rearranged(out, name, layout, Layout.of(self.spelt, sizes))
@@ -125,11 +133,12 @@ def flat(heads: Heads, *, turning: bool) -> Operand:
         return replace(flat(heads.grouped, turning=turning), repeats=repeats)
     if turning and heads.turn and heads.inner and heads.stops[-1].is_private:
         return Operand(heads.inner.best_stop(FLAT), FLAT, heads.turn)
-    return Operand(heads.best_stop(FLAT), FLAT, stretches=heads.stretches)
+    return Operand(heads.best_stop(FLAT), FLAT, stretches=heads.stretches, pooling=heads.pooling)
 
 
 def split(heads: Heads) -> Operand:
-    return Operand(heads.best_stop(SPLIT), SPLIT, stretches=heads.stretches)
+    stop = heads.best_stop(FLAT if heads.pooling else SPLIT)
+    return Operand(stop, SPLIT, stretches=heads.stretches, pooling=heads.pooling)
 
 
 def follow(view: View, stop: Stop, readers: tuple[Node, ...], *, may_scale: bool = True) -> Heads:

@@ -13,10 +13,11 @@ from amp.graph.shapes.dims import Dim, Dims, divided
 from amp.graph.shapes.layouts import REARRANGING, Layout
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
-from amp.prepare.fusions.attention.arranging import FLAT, can_be_rearranged, needs_transpose
+from amp.prepare.editing import Emitter
+from amp.prepare.fusions.attention.arranging import FLAT, can_be_rearranged, needs_transpose, rearranged
 from amp.prepare.fusions.attention.heads import Heads, Stop, follow
 from amp.prepare.fusions.attention.products import Spelt, queries_and_keys, values_and_result
-from amp.prepare.fusions.attention.stretching import stretch
+from amp.prepare.fusions.attention.stretching import Pooling, stretch
 from amp.prepare.fusions.masking import Mask
 from amp.prepare.fusions.scores import PRODUCTS, Scores, scale_factor
 from amp.prepare.match import Obstacle
@@ -35,6 +36,14 @@ class Attention:
     """The Softmax."""
     softcap: float = 0.0
     """If not 0, each scaled score s becomes softcap * tanh(s / softcap), before the mask is added."""
+
+    def arrange_result(self, out: Emitter, name: str, spelt: str) -> None:
+        """Take what a fused op gives, with these axes, to the layout of `result`."""
+        sizes, pooling = self.result.layout.sizes, self.queries.pooling
+        if pooling:
+            seen = {**sizes, **pooling.sizes}
+            name = pooling.parted(out, rearranged(out, name, Layout.of(spelt, seen), Layout.of(FLAT, seen)))
+        rearranged(out, name, Layout.of(FLAT if pooling else spelt, sizes), self.result.layout)
 
 
 def core_nodes(view: View, scores: Scores) -> list[Node]:
@@ -92,18 +101,18 @@ def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
     # An axis that holds several heads is never 1, so nothing is broadcast along it.
     is_joined = heads > 1 and all(len(shape) == 3 for shape in inner)
     batch = queries.sizes["B"] if is_joined else _batch(spelt_result, inner, heads)
-
-    def at_full_size(found: Heads, **wanted: Dim) -> Heads:
-        if is_joined and found.sizes["H"] == heads:
-            del wanted["B"]
-        for letter, size in wanted.items():
-            if found.sizes[letter] != size:
-                found = found.stretched_by(stretch(view, letter, found.sizes[letter], size, weighing))
-        return found
-
-    queries = at_full_size(queries, B=batch, S=inner[-1][-2])
-    keys, values = at_full_size(keys, B=batch, H=heads), at_full_size(values, B=batch, H=heads)
+    queries = _at_sizes(view, queries, weighing, B=batch, S=inner[-1][-2])
     made = Layout.of(spelt_result.axes, {**queries.sizes, "D": values.sizes["D"]})
+    if not is_joined and _can_pool(queries, keys, values, mask):
+        batch, tokens = keys.sizes["B"], queries.sizes["S"]
+        pooling = Pooling(
+            queries.sizes["B"], stretch(view, "S", 1, tokens, weighing), stretch(view, "B", 1, batch, weighing)
+        )
+        queries = Heads(queries.stops, stretches=queries.stretches, pooling=pooling)
+    keys, values = (
+        _at_sizes(view, each, weighing, B=each.sizes["B"] if is_joined and each.sizes["H"] == heads else batch, H=heads)
+        for each in (keys, values)
+    )
     after_cap = math.prod(step.factor for step in scores.steps)
     return Attention(
         queries,
@@ -116,6 +125,20 @@ def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
         node=scores.softmax,
         softcap=after_cap if scores.capping else 0.0,
     )
+
+
+def _at_sizes(view: View, operand: Heads, reader: Node, **wanted: Dim) -> Heads:
+    for letter, size in wanted.items():
+        if operand.sizes[letter] != size:
+            operand = operand.stretched_by(stretch(view, letter, operand.sizes[letter], size, reader))
+    return operand
+
+
+def _can_pool(queries: Heads, keys: Heads, values: Heads, mask: Mask) -> bool:
+    """Whether the keys may have one row for all, and every query that reads a row gets the same mask."""
+    rows = keys.sizes["B"]
+    is_shared = all(shape and shape[0] in (1, rows) and shape[2] == 1 for shape in mask.term_shapes())
+    return rows != queries.sizes["B"] and rows == values.sizes["B"] and is_shared
 
 
 def _check_the_inside(view: View, nodes: list[Node]) -> None:

@@ -1,6 +1,7 @@
 """Repeating an operand along an axis on which the original only broadcasts it, since the fused ops do not.
 
-One encoder row under several beams is the common case. Whether an axis has size 1 shows only at run time.
+One encoder row under several beams is the common case. Whether an axis has size 1 shows only at run time, and an
+Expand copies even when it repeats nothing. So where the mask allows it, the queries are pooled instead.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from amp.graph.nodes import Node, Scope
-from amp.graph.shapes.dims import Dim, alternatives
+from amp.graph.shapes.dims import Dim, alternatives, divided
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
@@ -30,6 +31,29 @@ class Stretch:
     size: Dim
     measured_at: tuple[TensorAxis, ...] = ()
     """Unless the size is a number: the axes that give it, when they are broadcast with the operand's own."""
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The rows of queries that share a row of keys, laid end to end as one row. That is only a Reshape."""
+
+    batch: Dim
+    """Of the queries, before."""
+    tokens: Stretch
+    """Of a row of queries, before."""
+    rows: Stretch
+    """The batch of the keys, which is 1 or that of the queries."""
+
+    @property
+    def sizes(self) -> dict[str, Dim]:
+        return {"B": self.rows.size, "S": divided(self.batch * self.tokens.size, self.rows.size)}
+
+    def pooled(self, out: Emitter, name: str) -> str:
+        """For a tensor of [batch, tokens, width]."""
+        return out.op("Reshape", name, out.op("Concat", _size(out, self.rows), out.ints([-1, 0]), axis=0))
+
+    def parted(self, out: Emitter, name: str) -> str:
+        return out.op("Reshape", name, out.op("Concat", out.ints([-1]), _size(out, self.tokens), out.ints([0]), axis=0))
 
 
 def stretch(view: View, letter: str, own: Dim, wanted: Dim, reader: Node) -> Stretch:
