@@ -220,6 +220,18 @@ def test_an_empty_encoder_input_changes_no_token_of_the_decoder(layers):
         assert_same_results(graph, draft, sample | {name: sample[name][[row]] for name in ("memory", "mask")}, 1e-4)
 
 
+def test_cached_encoder_keys_are_not_copied_for_the_sake_of_a_mask_that_is_only_expanded():
+    body = """u = Unsqueeze(mask, axes) size = Shape<start = 2, end = 3>(q) shape = Concat<axis = 0>(size, ones)
+        wide = Expand(u, shape) kept = Cast<to = 9>(wide) added = Where(kept, zero, lowest)
+        t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) m = Add(s, added) a = Softmax(m) y = MatMul(a, k)"""
+    inputs = "float[batch,2,length,8] q, float[rows,2,keys,8] k, int64[rows,keys] mask"
+    graph = model(body, f"({inputs}) => (float[batch,2,length,8] y)", axes=[1, 2], ones=[1], zero=0.0, lowest=LOWEST)
+    draft, sample = prepared(graph, target="cuda"), feeds(graph, 3, 4, "whole")
+    assert {node.op for node in draft.view.readers["k"]} <= {"Attention", "Shape"}
+    for rows in ([0, 1, 2], [0], [1]):
+        assert_same_results(graph, draft, sample | {name: sample[name][rows] for name in ("k", "mask")})
+
+
 def quantised(graph):
     """With random 4-bit weights in each product that has stored ones."""
     random, stored = np.random.default_rng(0), {tensor.name: tensor for tensor in graph.graph.initializer}

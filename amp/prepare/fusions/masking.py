@@ -8,15 +8,15 @@ from functools import cached_property
 
 import numpy as np
 
-from amp.graph.masks.cases import Cases, combined
+from amp.graph.masks.cases import Cases, Element, combined
 from amp.graph.masks.elements import Elements, position
 from amp.graph.masks.reach import MASKING, stays_huge
 from amp.graph.ops import FORMULAS, LOOKUPS
 from amp.graph.patterns.steps import made_by, other_input
-from amp.graph.shapes.dims import Dims
+from amp.graph.shapes.dims import Dims, alternatives
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import Step, View
-from amp.model.formats import FLOAT, FP16
+from amp.model.formats import BOOL, FLOAT, FP16
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.scores import ScoreStep, uniform_value
 
@@ -117,6 +117,16 @@ class Mask:
             padded.append(None if shape is None else (1, 1, 1, 1, *shape)[-4:])
         return padded
 
+    def unexpanded(self) -> Mask:
+        """The same mask in its smallest shape, if all that it holds comes from flags of [batch, keys]."""
+        flags = self.cases.facts[0] if self.cases and len(self.cases.facts) == 1 else None
+        if not isinstance(flags, Element) or flags.index != (BATCH, KEY) or flags.levels != (0, 1):
+            return self
+        batch, keys = symbolic(self._view).shapes[flags.tensor]
+        shapes = [shape for shape in self.term_shapes() if shape]
+        reads_all = all(alternatives(batch) <= alternatives(shape[0]) and shape[3] == keys for shape in shapes)
+        return UnexpandedMask(self, flags) if reads_all and len(shapes) == 1 and self._view.model.opset >= 9 else self
+
     def total(self, out: Emitter) -> str:
         """In fp32: what the steps would make of scores that are all 0."""
 
@@ -208,6 +218,38 @@ class Mask:
         if len(symbolic(self._view).shapes.get(step.scores, ())) == 3:
             return (BATCH if self._heads <= 1 else BATCH * self._heads + HEAD, QUERY, KEY)
         return BATCH, HEAD, QUERY, KEY
+
+
+class UnexpandedMask(Mask):
+    """A mask that is only padding, made from its flags, and so without the axis of queries that the graph gives it."""
+
+    def __init__(self, mask: Mask, flags: Element) -> None:
+        super().__init__(mask._view, mask.steps, mask._heads)
+        self._flags = flags
+
+    @property
+    def terms(self) -> list[str]:
+        return [self._flags.tensor]
+
+    def term_shapes(self) -> list[Dims | None]:
+        batch, keys = symbolic(self._view).shapes[self._flags.tensor]
+        return [(batch, 1, 1, keys)]
+
+    @cached_property
+    def rank(self) -> int:
+        return 4
+
+    def total(self, out: Emitter) -> str:
+        def make() -> str:
+            assert self.cases
+            is_set = out.cast(out.reshape(self._flags.tensor, [0, 1, 1, -1]), BOOL)
+            return out.op("Where", is_set, *(out.constant(value) for value in self.cases.values[::-1]))
+
+        return self.shared(out, "total", make)
+
+    @cached_property
+    def _identity(self) -> Hashable:
+        return self._flags, *(self.cases.values.tolist() if self.cases else ())
 
 
 def largest_bias(out: Emitter) -> float:

@@ -103,7 +103,8 @@ def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
     batch = queries.sizes["B"] if is_joined else _batch(spelt_result, inner, heads)
     queries = _at_sizes(view, queries, weighing, B=batch, S=inner[-1][-2])
     made = Layout.of(spelt_result.axes, {**queries.sizes, "D": values.sizes["D"]})
-    if not is_joined and _can_pool(queries, keys, values, mask):
+    if not is_joined and _can_pool(queries, keys, values, mask.unexpanded()):
+        mask = mask if _can_pool(queries, keys, values, mask) else mask.unexpanded()
         batch, tokens = keys.sizes["B"], queries.sizes["S"]
         pooling = Pooling(
             queries.sizes["B"], stretch(view, "S", 1, tokens, weighing), stretch(view, "B", 1, batch, weighing)
