@@ -163,6 +163,8 @@ def test_a_bias_that_the_kernel_might_find_misaligned_is_steered_away_from_it(qu
     graph = encoder_and_decoder(1)
     for value in (graph.graph.input[0], graph.graph.output[0]):
         value.type.tensor_type.shape.dim[1].dim_value = queries
+    for value in graph.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_value = 2
     draft = prepared(graph, target="cuda", opset=18)
     assert forms(draft)[-1] == f"com.microsoft.MultiHeadAttention (biases, {form})"
     assert_same_results(graph, draft, feeds(graph, 2, 5, "whole"), 1e-4)

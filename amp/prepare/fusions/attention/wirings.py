@@ -94,6 +94,8 @@ def wirings(view: View, attention: Attention, memory: Memory) -> Iterator[Wiring
     pairs = {STANDARD: ungrouped, GROUPED: ungrouped} | ({} if attention.softcap else {MULTI_HEAD: (keys, values)})
     for op, pair in pairs.items():
         for caches, new in _with_and_without_cache(view, attention, *pair):
+            if op == MULTI_HEAD and caches and keys.sizes["D"] != values.sizes["D"]:
+                continue  # its two caches have one size of head
             products = _products_to_split(view, attention, queries, *new, has_cache=bool(caches))
             for turning in (True, False):
                 must_be_flat = op == GROUPED or (op == MULTI_HEAD and bool(caches))
