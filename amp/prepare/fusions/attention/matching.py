@@ -105,11 +105,8 @@ def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
     made = Layout.of(spelt_result.axes, {**queries.sizes, "D": values.sizes["D"]})
     if not is_joined and _can_pool(queries, keys, values, mask.unexpanded()):
         mask = mask if _can_pool(queries, keys, values, mask) else mask.unexpanded()
-        batch, tokens = keys.sizes["B"], queries.sizes["S"]
-        pooling = Pooling(
-            queries.sizes["B"], stretch(view, "S", 1, tokens, weighing), stretch(view, "B", 1, batch, weighing)
-        )
-        queries = Heads(queries.stops, stretches=queries.stretches, pooling=pooling)
+        batch = keys.sizes["B"]
+        queries = _pooled(view, queries, batch, weighing)
     keys, values = (
         _at_sizes(view, each, weighing, B=each.sizes["B"] if is_joined and each.sizes["H"] == heads else batch, H=heads)
         for each in (keys, values)
@@ -129,6 +126,7 @@ def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
 
 
 def _at_sizes(view: View, operand: Heads, reader: Node, **wanted: Dim) -> Heads:
+    """The operand, stretched along each axis on which it is not proved to have the wanted size."""
     for letter, size in wanted.items():
         if operand.sizes[letter] != size:
             operand = operand.stretched_by(stretch(view, letter, operand.sizes[letter], size, reader))
@@ -142,6 +140,12 @@ def _can_pool(queries: Heads, keys: Heads, values: Heads, mask: Mask) -> bool:
     return rows != queries.sizes["B"] and rows == values.sizes["B"] and is_shared
 
 
+def _pooled(view: View, queries: Heads, rows: Dim, reader: Node) -> Heads:
+    tokens = stretch(view, "S", 1, queries.sizes["S"], reader)
+    pooling = Pooling(queries.sizes["B"], tokens, stretch(view, "B", 1, rows, reader))
+    return Heads(queries.stops, stretches=queries.stretches, pooling=pooling)
+
+
 def _check_the_inside(view: View, nodes: list[Node]) -> None:
     shapes, product, weighing = symbolic(view).shapes, nodes[0], nodes[-1]
     if any(node.scope is not weighing.scope for node in nodes):
@@ -153,11 +157,9 @@ def _check_the_inside(view: View, nodes: list[Node]) -> None:
     operands = [shapes.get(name, ()) for name in (*product.inputs, *weighing.inputs)]
     if not set(ranks) <= {3, 4} or any(len(shape) < 2 for shape in operands):
         raise Obstacle("its tensors are not known to have three or four axes")
-    if any(
-        before != after and node.op != "Reshape"
-        for (before, after), node in zip(pairwise(ranks), nodes[1:], strict=True)
-    ):
-        raise Obstacle("its mask or its values have more axes than its scores")
+    for (before, after), node in zip(pairwise(ranks), nodes[1:], strict=True):
+        if before != after and node.op != "Reshape":
+            raise Obstacle("its mask or its values have more axes than its scores")
 
 
 def _heads(view: View, inner: list[Dims], queries: Spelt, result: Spelt) -> int:

@@ -35,9 +35,11 @@ def queries_and_keys(view: View, product: Node) -> tuple[Spelt, Spelt]:
     row, column = scores[-2], scores[-1]
     (queries, query_letters), (keys, key_letters) = operands if row in operands[0][1] else operands[::-1]
     shared = {**_leading(scores), _only_other(query_letters, scores): "D"}
-    return _spelt(view, queries, query_letters, {**shared, row: "S"}), _spelt(
-        view, keys, key_letters, {**shared, column: "S"}
-    )
+    first = _spelt(view, queries, query_letters, {**shared, row: "S"})
+    second = _spelt(view, keys, key_letters, {**shared, column: "S"})
+    if product.op == "MatMul" and isinstance(second.sizes["D"], int):  # a cache states the size that they must share
+        first = Spelt(queries, {**first.sizes, "D": second.sizes["D"]})
+    return first, second
 
 
 def values_and_result(view: View, product: Node, weights: str) -> tuple[Spelt, Spelt]:

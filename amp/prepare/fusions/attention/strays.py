@@ -32,8 +32,8 @@ def strays(view: View) -> Iterator[Match]:
         before, after = _way_to_product(softmax, makers), _way_to_product(softmax, readers)
         # Between two layers of weights, as in a router or a codebook, a Softmax is no attention.
         if before and after and (takes_no_weight(view, before[-1]) or takes_no_weight(view, after[-1])):
-            nodes = (softmax, before[-1], after[-1])
-            yield Match(Kind.ATTENTION, softmax.outputs[0], nodes, obstacle=_obstacle(view, scores, nodes, after))
+            obstacle = _obstacle(view, softmax, scores, before, after)
+            yield Match(Kind.ATTENTION, softmax.outputs[0], (softmax, before[-1], after[-1]), obstacle=obstacle)
 
 
 def _way_to_product(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
@@ -50,15 +50,17 @@ def _way_to_product(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -
     return []
 
 
-def _obstacle(view: View, scores: Scores | None, nodes: tuple[Node, Node, Node], after: list[Node]) -> str:
-    softmax, first, second = nodes
+def _obstacle(view: View, softmax: Node, scores: Scores | None, before: list[Node], after: list[Node]) -> str:
     if view.types.get(softmax.inputs[0]) != FP32:
         return "it does not compute in fp32"
     if scores is None:
         return "its Softmax is not known to run along the last axis"
-    if not (takes_no_weight(view, first) and takes_no_weight(view, second)):
+    if not (takes_no_weight(view, before[-1]) and takes_no_weight(view, after[-1])):
         return "one of its products is with a matrix of weights, or has more than two operands"
     maker = view.producer.get(scores.source)
+    if maker and maker.op == "Add":  # a bias is no obstacle, but what lies beyond it
+        beyond = before[before.index(maker) : -1] if maker in before else []
+        maker = next((node for node in beyond if node.op != "Add"), maker)
     if maker and maker.op not in PRODUCTS:
         return f"no fused op does the {maker.op} between its first product and its Softmax"
     between = [node for node in after[:-1] if node not in scores.guard]
