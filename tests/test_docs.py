@@ -92,4 +92,4 @@ def test_links_and_flags_exist(page):
     others = {"config", "help", "autocast-python", "large", "decoder"}  # the last three are the benchmarks'
     text = "\n".join(line for line in text.splitlines() if "trtexec" not in line)
     flags = {name.replace("_", "-") for name in OPTIONS} | others
-    assert {flag.removeprefix("no-") for flag in re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)", text)} <= flags
+    assert {flag.removeprefix("no-") for flag in re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)(?!\w)", text)} <= flags

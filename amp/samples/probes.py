@@ -24,7 +24,9 @@ Offer = Callable[[str, Values], bool]
 """Takes a probe's description and its inputs, and says whether the original accepts them."""
 
 _MOST_STARTS, _MOST_GROUPS = 2, 12
-_LONG = (130, 66, 34)  # tokens: past a window or a block of 128, or as far as the model goes
+_LONG = (258, 130, 66, 34)  # tokens: just past the usual windows and blocks
+_AFFORDABLE = 6e9  # tokens times the model's bytes
+_LARGER = 29
 _LARGEST_STRIDE = 32  # by which convolutional nets divide a picture
 
 
@@ -34,6 +36,7 @@ class Prober:
     ) -> None:
         self._assumptions, self._sequence, self._padding, self._offer = assumptions, sequence, padding, offer
         self._resizer = Resizer(view, assumptions, sequence)
+        self._bytes = view.model.size()
         self._tried: dict[int, bool] = {}
 
     def derive(self, samples: Samples) -> None:
@@ -96,45 +99,51 @@ class Prober:
 
     def _each_axis(self, feeds: Values) -> None:
         """An axis of 1 is broadcast, which a fused op may not do, and one of 0 is empty."""
+        together = self._resizer.by_size(feeds)[:_MOST_GROUPS]
         for group in self._resizer.apart(feeds)[:_MOST_GROUPS]:
-            for size in (1, size_of(feeds, group) + 1):
+            # An axis whose size no other has is already known to be independent.
+            for size in () if group in together else (1, size_of(feeds, group) + 1):
                 self._resize(feeds, group, size)
-        for group in self._resizer.by_size(feeds)[:_MOST_GROUPS]:
+        for group in together:
             for size in (1, 0):
                 self._resize(feeds, group, size)
 
     def _other_masks(self, feeds: Values) -> Iterator[tuple[str, Values]]:
+        """Each row has another padding, so that one run shows several. An empty row comes alone, as some refuse it."""
         for name in self._sequence.masks:
-            length = feeds[name].shape[1]
+            rows, length = feeds[name].shape
             some = max(length // 3, 1)
-            paddings = {
-                "padding on the right": slice(length - some, None),
-                "padding on the left": slice(some),
-                "holes": slice(1, None, 2),
-                "an empty row": slice(None),
-            }
-            for words, padded in paddings.items():
+            paddings = [("padding on the right", slice(length - some, None))]
+            if self._padding is Padding.ANY:
+                paddings += [("padding on the left", slice(some)), ("holes", slice(1, None, 2))]
+            batches = [paddings[first : first + rows] for first in range(0, len(paddings), max(rows, 1))]
+            for batch in (*batches, [("an empty row", slice(None))]):
                 mask = np.ones_like(feeds[name])
-                mask[-1:, padded] = 0
-                yield f"a probe with {words} in {name!r}", feeds | {name: mask}
+                for row, (_, padded) in enumerate(batch):
+                    mask[row : row + 1, padded] = 0
+                yield f"a probe with {' and '.join(words for words, _ in batch)} in {name!r}", feeds | {name: mask}
 
     def _other_integers(self, feeds: Values) -> Iterator[tuple[str, Values]]:
+        """Only the kinds of value that the sample lacks."""
         for name, value in feeds.items():
-            if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.ndim:
+            if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.ndim and value.size:
                 places = np.arange(value.size).reshape(value.shape)
-                patterns: dict[str, Array] = {"0 and 1": places % 2, "larger steps": places * 3 % 29}
+                patterns: dict[str, Array] = {}
+                if value.min() == value.max() and name not in self._sequence.masks:
+                    patterns["0 and 1"] = places % 2
+                if value.max() < _LARGER:
+                    patterns["larger values"] = places * 3 % _LARGER
                 if value.dtype.kind == "i":
-                    patterns["negative numbers"] = np.where(places % 2, value, -1)
+                    patterns["negative values"] = np.where(places % 2, value, -1)
                 for words, pattern in patterns.items():
-                    # The masks have had their turn with 0 and 1.
-                    if name not in self._sequence.masks or words != "0 and 1":
-                        yield f"a probe with {words} in {name!r}", feeds | {name: pattern.astype(value.dtype)}
+                    yield f"a probe with {words} in {name!r}", feeds | {name: pattern.astype(value.dtype)}
 
     def _long(self, feeds: Values) -> None:
-        """One long sequence. No axis of a cache or of a picture counts as one."""
+        """Each sequence once, as long as the model goes and can afford. No axis of a cache or a picture is one."""
+        lengths = [length for length in _LONG if length * self._bytes <= _AFFORDABLE] or _LONG[-1:]
         for group in self._resizer.by_size(feeds)[:_MOST_GROUPS]:
             is_sequence = all(axis.number == 1 and feeds[axis.input].ndim <= 3 for axis in group)
-            for length in _LONG if is_sequence else ():
+            for length in lengths if is_sequence else ():
                 if length <= size_of(feeds, group) or self._resize(feeds, group, length):
                     break
 
