@@ -136,6 +136,8 @@ class _Emulator:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it drops roundings
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # widens each weight only when it is read
         options.enable_mem_reuse = False  # buffers are shared by the names of axes, which may lie
+        # Prepacked, a MatMulNBits of accuracy level 4 misreads scales that a Cast has widened.
+        options.add_session_config_entry("session.disable_prepacking", "1")
         if weights_folder:
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(weights_folder.absolute()))
         return options

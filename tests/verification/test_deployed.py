@@ -74,6 +74,14 @@ def test_a_quantised_product_that_passes_is_right_at_both_levels(level):
     assert "MatMul" in low_ops(result.model)
 
 
+def test_a_quantised_product_is_emulated_with_its_own_scales():
+    graph = quantised()
+    half, sample = converted(graph, verify=False).model, samples(graph, 1, seed=3)[0]
+    with amp.emulate():
+        sessions = [onnxruntime.InferenceSession(each.SerializeToString()) for each in (graph, half)]
+    assert relative_error(*(session.run(None, sample)[0] for session in sessions)) < 0.02
+
+
 def test_the_file_takes_steps_too():
     """Its state grows to where the CPU's fp16 ReduceLogSumExp gives inf, which the twin does not."""
     io = "(float[2,4] x, float[2,4] s_in) => (float[2,1] y, float[2,4] s_out)"
