@@ -7,7 +7,9 @@ a minimum cut then give a plan, which the tuner tightens until the rewritten mod
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from amp.choices import Verdict
 from amp.graph.shapes.growth import check_max_shapes
@@ -54,13 +56,9 @@ def convert(source: ModelSource, request: Request) -> Result:
     if settings.converting.eval_data and references.for_verdict:
         original.once(SequenceInputs.find).check(references.for_verdict.samples, brief.preparing.padding)
 
-    # 2 to 4. Prepare, calibrate, plan and rewrite. If no pin repairs a fused model, a fused op may be at fault.
+    # 2 to 4. Prepare, calibrate, plan and rewrite.
     tried_on = references.for_tuning if settings.converting.tune else references.for_verdict
-    draft, conversion = _converted(original, brief, references, tried_on, request)
-    if conversion.unrepaired and draft.rewrites:
-        plain_draft, plain = _converted(original, replace(brief, most_rewrites=0), references, tried_on, request)
-        if not plain.unrepaired:
-            draft, conversion = plain_draft.noting(f"nothing was fused: with fusions, {conversion.unrepaired}"), plain
+    draft, conversion = _with_sound_fusions(brief, partial(_converted, original, references, tried_on, request))
     for key, why in conversion.plan.fp32.items():
         _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
 
@@ -70,9 +68,8 @@ def convert(source: ModelSource, request: Request) -> Result:
     report = conversion_report(original, draft, conversion, outcome, request)
     report = with_answers(report, original, conversion.view, request.target, tried_on)
     if report.verdict is not Verdict.FAILED and not saved:
-        report = replace(
-            report, advice=(*report.advice, *speed_advice(original, draft, conversion, references.samples))
-        )
+        advice = speed_advice(original, draft, conversion, references.samples)
+        report = replace(report, advice=(*report.advice, *advice))
     result = Result(original, conversion, report, settings)
     _log.debug("verdict: %s", result.report.verdict)
 
@@ -86,8 +83,31 @@ def convert(source: ModelSource, request: Request) -> Result:
     return result
 
 
+def _with_sound_fusions(brief: Brief, attempt: Callable[[Brief], tuple[Draft, Conversion]]) -> tuple[Draft, Conversion]:
+    """A fused op may turn out to be a bad choice only once its precision is known. Then another attempt is made."""
+    draft, conversion = attempt(brief)
+    if not brief.recorded and (stranded := _stranded_ops(draft, conversion)):
+        brief = replace(brief, barred_ops=stranded)
+        draft, conversion = attempt(brief)
+        target = brief.policy.target.name
+        draft = draft.noting(*(f"{op} is not used: it would be fp32, which {target} lacks" for op in sorted(stranded)))
+    if conversion.unrepaired and draft.rewrites:
+        plain_draft, plain = attempt(replace(brief, most_rewrites=0))
+        if not plain.unrepaired:
+            return plain_draft.noting(f"nothing was fused: with fusions, {conversion.unrepaired}"), plain
+    return draft, conversion
+
+
+def _stranded_ops(draft: Draft, conversion: Conversion) -> frozenset[str]:
+    """The fused ops that have to stay fp32 somewhere, though the target has them in 16 bits alone."""
+    sites, target = conversion.facts.sites, conversion.facts.policy.target
+    in_fp32 = {sites.all[key].node.op for key in conversion.plan.fp32} & {form.op for form, _ in draft.record.fused}
+    opset = draft.view.model.opset
+    return frozenset(op for op in in_fp32 if not target.has_kernel(op, "fp32", 1 if "." in op else opset))
+
+
 def _converted(
-    original: View, brief: Brief, references: References, tried_on: Reference | None, request: Request
+    original: View, references: References, tried_on: Reference | None, request: Request, brief: Brief
 ) -> tuple[Draft, Conversion]:
     settings, bench = request.settings, request.bench
 

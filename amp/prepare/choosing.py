@@ -115,7 +115,7 @@ class Chooser:
         """A standard op must be in the model's opset, and load on the CPU, where the result is verified."""
         opset = self._opset
         is_known = "." in op or (defs.has(op, opset) and runs_on_cpu(op, opset, surely=True))
-        return op in self._ranks and is_known and self._has_kernel(op)
+        return op in self._ranks and op not in self._brief.barred_ops and is_known and self._has_kernel(op)
 
     def _has_kernel(self, op: str) -> bool:
         return self._policy.target.has_kernel(op, self._policy.fmt.name, 1 if "." in op else self._opset)

@@ -41,6 +41,8 @@ class Brief:
     """In a replay, what was done the first time. A pass then chooses nothing, and does the same again."""
     refused: frozenset[Rewrite] = frozenset()
     """The rewrites that did not give the original's results."""
+    barred_ops: frozenset[str] = frozenset()
+    """The fused ops that an earlier attempt found the target unable to run."""
     most_rewrites: int | None = None
     """Only so many rewrites are made, the first ones, to find the one that is to blame."""
     refuted: frozenset[Assumption] = frozenset()

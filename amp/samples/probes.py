@@ -105,8 +105,10 @@ class Prober:
             for size in () if group in together else (1, size_of(feeds, group) + 1):
                 self._resize(feeds, group, size)
         for group in together:
-            for size in (1, 0):
-                self._resize(feeds, group, size)
+            self._resize(feeds, group, 1)
+            # Of the inputs with four axes only a cache that grows starts empty, and not one of an encoder's results.
+            if all(name in self._sequence.caches or feeds[name].ndim != 4 or number < 2 for name, number in group):
+                self._resize(feeds, group, 0)
 
     def _other_masks(self, feeds: Values) -> Iterator[tuple[str, Values]]:
         """Each row has another padding, so that one run shows several. An empty row comes alone, as some refuse it."""

@@ -166,3 +166,13 @@ def test_a_cache_that_is_cast_at_each_step_is_pointed_out(io):
     graph = attention("causal", past=True)
     report = converted(graph, data=feeds(graph, 1, 4), io=io, steps=0).report
     assert any("--io 'past*=low'" in advice for advice in report.advice) == (io == "keep")
+
+
+def test_a_fused_op_that_must_stay_fp32_gives_way_if_the_target_lacks_that_kernel():
+    graph = attention("causal", kv_heads=2, past=True)
+    data = feeds(graph, 1, 4)
+    options = {"target": "cuda", "padding": "none", "steps": 0}
+    assert "GroupQueryAttention" in ops(converted(graph, data=data, **options).model)
+    result = converted(graph, data=data | {"past_v": data["past_v"] * 1e5}, **options)
+    assert (result.report.verdict, "GroupQueryAttention" in ops(result.model)) == ("passed", False)
+    assert any("GroupQueryAttention is not used" in note for note in result.report.notes)
