@@ -158,7 +158,7 @@ def prepared(proto, *, exact_rows=False, kernels=None, **options):
     request = Request(Settings.from_keywords("convert", options))
     request.target = replace(request.target, fusion=replace(request.target.fusion, **kernels or {}))
     refuted = frozenset([Assumption(Assumed.MASKED_ROWS)] if exact_rows else [])
-    return prepare(open_model(proto), replace(request.brief(request.dtype), refuted=refuted))
+    return prepare(open_model(proto), replace(request.pass_options(request.dtype), refuted=refuted))
 
 
 def assert_same_results(original, draft, sample, tolerance=2e-5):

@@ -28,7 +28,7 @@ from amp.pipeline.stages.preparing import prepared
 from amp.pipeline.stages.replaying import check_fits, replayed
 from amp.pipeline.stages.sizes import sized_conversion
 from amp.plan.hazard import Facts
-from amp.prepare.draft import Brief, Draft
+from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.inlining import open_model
 from amp.runtime.sessions import start_worker
 from amp.samples.padding import SequenceInputs
@@ -42,7 +42,7 @@ def convert(source: ModelSource, request: Request) -> Result:
     settings, saved = request.settings, request.saved
 
     # 1. Read the model and the samples, and refuse what cannot work before the long work starts.
-    brief = request.brief(request.dtype)
+    options = request.pass_options(request.dtype)
     if settings.converting.verify:
         start_worker()
     original = open_model(source)
@@ -52,13 +52,13 @@ def convert(source: ModelSource, request: Request) -> Result:
     if saved:
         check_fits(saved, original)
     else:
-        brief.policy.check_patterns(original)
+        options.policy.check_patterns(original)
     if settings.converting.eval_data and references.for_verdict:
-        original.once(SequenceInputs.find).check(references.for_verdict.samples, brief.preparing.padding)
+        original.once(SequenceInputs.find).check(references.for_verdict.samples, options.preparing.padding)
 
     # 2 to 4. Prepare, calibrate, plan and rewrite.
     tried_on = references.for_tuning if settings.converting.tune else references.for_verdict
-    draft, conversion = _with_sound_fusions(brief, partial(_converted, original, references, tried_on, request))
+    draft, conversion = _with_sound_fusions(options, partial(_converted, original, references, tried_on, request))
     for key, why in conversion.plan.fp32.items():
         _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
 
@@ -83,16 +83,18 @@ def convert(source: ModelSource, request: Request) -> Result:
     return result
 
 
-def _with_sound_fusions(brief: Brief, attempt: Callable[[Brief], tuple[Draft, Conversion]]) -> tuple[Draft, Conversion]:
+def _with_sound_fusions(
+    options: PassOptions, attempt: Callable[[PassOptions], tuple[Draft, Conversion]]
+) -> tuple[Draft, Conversion]:
     """A fused op may turn out to be a bad choice only once its precision is known. Then another attempt is made."""
-    draft, conversion = attempt(brief)
-    if not brief.recorded and (stranded := _stranded_ops(draft, conversion)):
-        brief = replace(brief, barred_ops=stranded)
-        draft, conversion = attempt(brief)
-        target = brief.policy.target.name
+    draft, conversion = attempt(options)
+    if not options.recorded and (stranded := _stranded_ops(draft, conversion)):
+        options = replace(options, barred_ops=stranded)
+        draft, conversion = attempt(options)
+        target = options.policy.target.name
         draft = draft.noting(*(f"{op} is not used: it would be fp32, which {target} lacks" for op in sorted(stranded)))
     if conversion.unrepaired and draft.rewrites:
-        plain_draft, plain = attempt(replace(brief, most_rewrites=0))
+        plain_draft, plain = attempt(replace(options, most_rewrites=0))
         if not plain.unrepaired:
             return plain_draft.noting(f"nothing was fused: with fusions, {conversion.unrepaired}"), plain
     return draft, conversion
@@ -107,14 +109,14 @@ def _stranded_ops(draft: Draft, conversion: Conversion) -> frozenset[str]:
 
 
 def _converted(
-    original: View, references: References, tried_on: Reference | None, request: Request, brief: Brief
+    original: View, references: References, tried_on: Reference | None, request: Request, options: PassOptions
 ) -> tuple[Draft, Conversion]:
     settings, bench = request.settings, request.bench
 
     # 2 and 3. Prepare the graph in fp32, and calibrate.
-    draft, measures = prepared(original, brief, references.samples, references.for_tuning, bench)
-    sites, max_shapes = Sites(draft.view, brief.policy.fmt), dict(settings.judging.max_shape)
-    facts = Facts(sites, brief.policy, draft.record, measures, bench.criteria.forgives, max_shapes, references.state)
+    draft, measures = prepared(original, options, references.samples, references.for_tuning, bench)
+    sites, max_shapes = Sites(draft.view, options.policy.fmt), dict(settings.judging.max_shape)
+    facts = Facts(sites, options.policy, draft.record, measures, bench.criteria.forgives, max_shapes, references.state)
 
     # 4. Plan and rewrite. A new plan is tried, tuned and repaired on the way.
     bench.progress("planning", 0, None)

@@ -35,21 +35,21 @@ def inspect(source: ModelSource, request: Request) -> Report:
     settings, view = request.settings, open_model(source)
     check_destinations(settings, [view.model])
     used, stamp = low_format(view), read_stamp(view.model)
-    brief = request.brief(settings.op_lists.dtype or (used or FP16).name)
+    options = request.pass_options(settings.op_lists.dtype or (used or FP16).name)
 
     # A model that is all fp32 is shown as a conversion would see it; any other, as it is.
     samples = load_samples(view.model, settings.running.data) if settings.running.data else None
     shapes = largest_inputs(samples.shapes if samples else ())
     draft, measures = Draft(view, Preparation(view.model.opset)), Measures()
     if not used:
-        brief.policy.check_patterns(view)
-        draft, measures = prepared(view, brief, samples, None, request.bench)
+        options.policy.check_patterns(view)
+        draft, measures = prepared(view, options, samples, None, request.bench)
     elif samples:
         measures = calibrate(
             view, samples, request.bench.cpu, request.progress, inside=request.target.arithmetic.inside
         )
-    sites = Sites(draft.view, brief.policy.fmt)
-    plan = Planner(Facts(sites, brief.policy, draft.record, measures, tolerated=lambda name: False)).plan({})
+    sites = Sites(draft.view, options.policy.fmt)
+    plan = Planner(Facts(sites, options.policy, draft.record, measures, tolerated=lambda name: False)).plan({})
 
     notes, result = [], view
     if used:

@@ -14,7 +14,7 @@ from amp.policy.lists import load_lists
 from amp.policy.loss_scaling import LossScaling
 from amp.policy.policy import Policy
 from amp.policy.targets import Target, load_target, shipped_targets
-from amp.prepare.draft import Brief
+from amp.prepare.draft import PassOptions
 from amp.runtime.providers import CPU, find_provider
 from amp.runtime.runner import check_provider
 from amp.runtime.sessions import Runtime
@@ -71,15 +71,15 @@ class Request:
                 raise InputError(f"{path}: the plan is for the target {named!r}; pass its file to --target")
         return load_target(named or "onnx")
 
-    def brief(self, dtype: str) -> Brief:
+    def pass_options(self, dtype: str) -> PassOptions:
         settings, fmt = self.settings, FORMATS[dtype]
         lists = load_lists(dtype, settings.op_lists)
         if not self.saved:
             policy = Policy(fmt, lists, self.target, settings.precision)
-            return Brief(policy, settings.preparing, scaling=LossScaling.of(settings.scaling))
+            return PassOptions(policy, settings.preparing, scaling=LossScaling.of(settings.scaling))
         recorded = self.saved.plan.preparation
         policy = Policy(fmt, lists, self.target, Precision(level=self.saved.plan.level))
-        return Brief(policy, Preparing(padding=recorded.padding), recorded=recorded, refuted=recorded.refuted)
+        return PassOptions(policy, Preparing(padding=recorded.padding), recorded=recorded, refuted=recorded.refuted)
 
     @cached_property
     def bench(self) -> Bench:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from amp.errors import InputError
 from amp.graph.ops import ATTENTIONS
-from amp.graph.patterns.fused_attention import Call, Trait
+from amp.graph.patterns.fused_attention import AttentionCall, Trait
 from amp.model.formats import FORMATS
 from amp.policy.tables import check_keys, check_strings, choose
 
@@ -53,7 +53,7 @@ class AttentionKernel:
     ignores_scale: bool = False
     """Whether it divides by the root of the head's size, whatever the op asks for."""
 
-    def takes(self, call: Call, dtype: str, sm: int) -> bool:
+    def takes(self, call: AttentionCall, dtype: str, sm: int) -> bool:
         if call.op not in self.ops or dtype not in self.dtypes or not self.from_sm <= sm <= self.to_sm:
             return False
         size = call.head_size
@@ -61,7 +61,7 @@ class AttentionKernel:
             return False
         return self.refuses.isdisjoint(call.traits)
 
-    def condition(self, call: Call) -> str:
+    def condition(self, call: AttentionCall) -> str:
         """Empty if it runs every call that it takes."""
         if call.head_size is None and (self.head_multiple > 1 or self.head_sizes):
             return "if it takes the size of the heads"
@@ -76,7 +76,7 @@ class Route(NamedTuple):
     kernels: tuple[AttentionKernel, ...]
 
 
-def routes(kernels: Sequence[AttentionKernel], call: Call, dtype: str) -> list[Route]:
+def routes(kernels: Sequence[AttentionKernel], call: AttentionCall, dtype: str) -> list[Route]:
     """One for each span of cards that the rules tell apart, oldest first."""
     usable = [kernel for kernel in kernels if dtype in kernel.dtypes]
     borders = sorted({kernel.from_sm for kernel in usable} | {kernel.to_sm + 1 for kernel in usable})
@@ -93,7 +93,7 @@ def routes(kernels: Sequence[AttentionKernel], call: Call, dtype: str) -> list[R
     return found
 
 
-def reachable(kernels: Sequence[AttentionKernel], call: Call, dtype: str) -> set[AttentionKernel]:
+def reachable(kernels: Sequence[AttentionKernel], call: AttentionCall, dtype: str) -> set[AttentionKernel]:
     """Those that some card runs on some input."""
     return {kernel for route in routes(kernels, call, dtype) for kernel in route.kernels}
 

@@ -12,7 +12,7 @@ from amp.graph.nodes import Node
 from amp.graph.schemas import runs_on_cpu
 from amp.graph.view import View
 from amp.policy.policy import Policy
-from amp.prepare.draft import Brief, Unfused
+from amp.prepare.draft import PassOptions, Unfused
 from amp.prepare.match import Form, Kind, Match
 from amp.prepare.record import Rewrite
 
@@ -34,10 +34,10 @@ def users_claim(policy: Policy, nodes: Iterable[Node]) -> str:
 
 
 class Chooser:
-    def __init__(self, view: View, brief: Brief, opset: int = 0) -> None:
+    def __init__(self, view: View, options: PassOptions, opset: int = 0) -> None:
         """With an `opset`, it chooses as it would if the model were raised to that."""
         self._opset = opset or view.model.opset
-        self._view, self._brief, self._policy = view, brief, brief.policy
+        self._view, self._options, self._policy = view, options, options.policy
         self._ranks = {op: rank for rank, op in enumerate(self._policy.target.fusion.ops(self._policy.fmt.name))}
         self._taken: set[Node] = set()
         self._has = cache(self._has_op)
@@ -85,14 +85,14 @@ class Chooser:
     def _objection(self, match: Match) -> str:
         if self._policy.level is Level.WEIGHTS:
             return "--level weights changes no computation"
-        if match.kind is Kind.NORM and not self._brief.preparing.fuse_norms:
+        if match.kind is Kind.NORM and not self._options.preparing.fuse_norms:
             return "--no-fuse-norms keeps it"
         if match.kind is Kind.MASK and not self._has_kernel("Softmax"):
             return "its Softmax is fp32 anyway"
         return users_claim(self._policy, match.nodes) or match.obstacle
 
     def _fastest_form(self, match: Match) -> Form | None:
-        allowed = _PADDINGS[: _PADDINGS.index(self._brief.preparing.padding) + 1]
+        allowed = _PADDINGS[: _PADDINGS.index(self._options.preparing.padding) + 1]
         usable = (form for form in match.forms if self._is_possible(form) and self._is_sound(match, form))
         for form in sorted(usable, key=self._slowness):
             if self._taken.isdisjoint(form.absorbs) and not users_claim(self._policy, form.absorbs):
@@ -106,7 +106,7 @@ class Chooser:
         return form.last_resort, cost, self._ranks[form.ops[0]] if form.ops else 0
 
     def _is_sound(self, match: Match, form: Form) -> bool:
-        return (form.id, match.result) not in self._brief.refused and self._brief.refuted.isdisjoint(form.assumes)
+        return (form.id, match.result) not in self._options.refused and self._options.refuted.isdisjoint(form.assumes)
 
     def _is_possible(self, form: Form) -> bool:
         return all(map(self._has, form.ops)) and form.suits(self._policy.target.fusion)
@@ -115,7 +115,7 @@ class Chooser:
         """A standard op must be in the model's opset, and load on the CPU, where the result is verified."""
         opset = self._opset
         is_known = "." in op or (defs.has(op, opset) and runs_on_cpu(op, opset, surely=True))
-        return op in self._ranks and op not in self._brief.barred_ops and is_known and self._has_kernel(op)
+        return op in self._ranks and op not in self._options.barred_ops and is_known and self._has_kernel(op)
 
     def _has_kernel(self, op: str) -> bool:
         return self._policy.target.has_kernel(op, self._policy.fmt.name, 1 if "." in op else self._opset)
@@ -124,7 +124,7 @@ class Chooser:
         target, opset = self._policy.target, self._opset
         if match.kind is Kind.ATTENTION and target.fusion.own_attention:
             return f"{target.name} fuses it by itself"
-        if any((form.id, match.result) in self._brief.refused for form in match.forms):
+        if any((form.id, match.result) in self._options.refused for form in match.forms):
             return "fused, it did not give the original's results"
         if any(form.ops and self._has(form.ops[0]) for form in match.forms):
             return f"{target.name}'s kernels do not take its mask or its bias"

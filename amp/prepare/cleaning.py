@@ -12,25 +12,25 @@ from amp.choices import Level
 from amp.graph.nodes import Node
 from amp.graph.view import View
 from amp.prepare.choosing import users_claim
-from amp.prepare.draft import Brief, Draft
+from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.fusing import rewritten
 from amp.prepare.fusions import constants, flattened, shortcuts
 from amp.prepare.match import Kind, Match
 
 
-def clean_up(draft: Draft, brief: Brief) -> Draft:
-    recorded = brief.recorded
-    if not (recorded.clean_up if recorded else brief.preparing.fuse) or brief.most_rewrites == 0:
+def clean_up(draft: Draft, options: PassOptions) -> Draft:
+    recorded = options.recorded
+    if not (recorded.clean_up if recorded else options.preparing.fuse) or options.most_rewrites == 0:
         return draft
-    refused = {rewrite.result for rewrite in brief.refused if rewrite.form in _FORMS}
+    refused = {rewrite.result for rewrite in options.refused if rewrite.form in _FORMS}
     kept = refused | (recorded.kept if recorded else set())
-    matches = _matches(draft.view, kept, brief.policy.level)
+    matches = _matches(draft.view, kept, options.policy.level)
     # A node that is kept may leave those before it to be cleaned up, which the user may have claimed too.
-    while not recorded and (claimed := {match.result for match in matches if users_claim(brief.policy, match.nodes)}):
+    while not recorded and (claimed := {match.result for match in matches if users_claim(options.policy, match.nodes)}):
         kept |= claimed
-        matches = _matches(draft.view, kept, brief.policy.level)
+        matches = _matches(draft.view, kept, options.policy.level)
     draft = replace(draft, record=replace(draft.record, clean_up=True, kept=frozenset(kept)))
-    return rewritten(draft, brief, [(match, match.forms[0]) for match in matches])
+    return rewritten(draft, options, [(match, match.forms[0]) for match in matches])
 
 
 _FORMS = (flattened.FORM, shortcuts.FORM, constants.FORM)

@@ -31,7 +31,7 @@ class Unfused:
 
 
 @dataclass(frozen=True)
-class Brief:
+class PassOptions:
     """What the passes are asked for."""
 
     policy: Policy
@@ -75,5 +75,5 @@ class Draft:
         return replace(self, notes=(*self.notes, *notes))
 
 
-Pass = Callable[[Draft, Brief], Draft]
+Pass = Callable[[Draft, PassOptions], Draft]
 """It never edits the model that it is given, and what it returns computes the same in fp32."""

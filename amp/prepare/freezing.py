@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from amp.model.formats import FLOAT
 from amp.model.model import Model
-from amp.prepare.draft import Brief, Draft
+from amp.prepare.draft import Draft, PassOptions
 
 
-def freeze_initializers(draft: Draft, brief: Brief) -> Draft:
-    wanted = brief.recorded.freeze_initializers if brief.recorded else brief.preparing.freeze_initializers
+def freeze_initializers(draft: Draft, options: PassOptions) -> Draft:
+    wanted = options.recorded.freeze_initializers if options.recorded else options.preparing.freeze_initializers
     view = draft.view
     if wanted:
         return draft.after(without_weights_as_inputs(view.model), replace(draft.record, freeze_initializers=True))
@@ -18,7 +18,7 @@ def freeze_initializers(draft: Draft, brief: Brief) -> Draft:
     if not defaults:
         return draft
     note = f"weights that are also inputs, such as {defaults[0]!r}, keep the input's type ({len(defaults)} of them)"
-    return draft.noting(note + brief.hint("--freeze-initializers makes them plain 16-bit weights"))
+    return draft.noting(note + options.hint("--freeze-initializers makes them plain 16-bit weights"))
 
 
 def without_weights_as_inputs(model: Model) -> Model:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from amp.graph.granted import assumptions
 from amp.prepare.choosing import Choice, Chooser
-from amp.prepare.draft import Brief, Draft, Fused
+from amp.prepare.draft import Draft, Fused, PassOptions
 from amp.prepare.editing import edit
 from amp.prepare.fusions import activations, attention, batch_norms, masks, norms, other_norms, rotary
 from amp.prepare.match import Finder, Kind
@@ -29,29 +29,29 @@ _FINDERS: tuple[Finder, ...] = (
 )
 
 
-def fuse(draft: Draft, brief: Brief) -> Draft:
-    recorded, earlier = brief.recorded, len(draft.rewrites)
-    if not (recorded.fused if recorded else brief.preparing.fuse) or brief.most_rewrites == earlier:
+def fuse(draft: Draft, options: PassOptions) -> Draft:
+    recorded, earlier = options.recorded, len(draft.rewrites)
+    if not (recorded.fused if recorded else options.preparing.fuse) or options.most_rewrites == earlier:
         return draft
     matches = [match for find in _FINDERS for match in find(draft.view)]
-    chooser = Chooser(draft.view, brief)
+    chooser = Chooser(draft.view, options)
     choices = chooser.as_recorded(matches, recorded.fused) if recorded else chooser.fastest(matches)
-    draft = rewritten(draft, brief, choices).noting(*chooser.notes)
+    draft = rewritten(draft, options, choices).noting(*chooser.notes)
     record = replace(draft.record, fused=draft.rewrites[earlier:])
     return replace(draft, record=record, unfused=tuple(chooser.unfused), faster_with=frozenset(chooser.faster_with))
 
 
-def rewritten(draft: Draft, brief: Brief, choices: Sequence[Choice]) -> Draft:
+def rewritten(draft: Draft, options: PassOptions, choices: Sequence[Choice]) -> Draft:
     """The draft with each match in its chosen form."""
-    if brief.most_rewrites is not None:
-        choices = choices[: brief.most_rewrites - len(draft.rewrites)]
+    if options.most_rewrites is not None:
+        choices = choices[: options.most_rewrites - len(draft.rewrites)]
     if not choices:
         return draft
     for match, form in choices:
         _log.debug("%s %r becomes %s", match.kind, match.result, form.id)
     view = draft.view
     forms = {view.producer[match.result]: form for match, form in choices}
-    model = edit(view, brief.policy.fmt, [(node, forms[node].build) for node in view.nodes if node in forms])
+    model = edit(view, options.policy.fmt, [(node, forms[node].build) for node in view.nodes if node in forms])
 
     counts = Counter((match.kind, str(form.id)) for match, form in choices if match.kind is not Kind.SHORTCUT)
     assumes = draft.record.assumes.union(assumptions(view), *(form.assumes for _, form in choices))

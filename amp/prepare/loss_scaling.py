@@ -16,14 +16,14 @@ from amp.model.formats import FLOAT
 from amp.model.model import Model
 from amp.policy.loss_scaling import FOUND_INF, NEXT_STATE, PREFIX, SCALED_SEED, STATE, LossScaling
 from amp.policy.policy import matches
-from amp.prepare.draft import Brief, Draft
+from amp.prepare.draft import Draft, PassOptions
 
 FIRST_OPSET = 9  # Where and IsNaN
 _STATE_TYPES = (FLOAT, TensorProto.INT64, TensorProto.INT64)
 
 
-def add_loss_scaling(draft: Draft, brief: Brief) -> Draft:
-    scaling = brief.recorded.loss_scaling if brief.recorded else brief.scaling
+def add_loss_scaling(draft: Draft, options: PassOptions) -> Draft:
+    scaling = options.recorded.loss_scaling if options.recorded else options.scaling
     if scaling is None:
         return draft
     note = (

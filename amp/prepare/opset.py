@@ -19,57 +19,57 @@ from amp.model.model import Model
 from amp.policy.policy import Policy
 from amp.prepare.choosing import Chooser
 from amp.prepare.cleaning import clean_up
-from amp.prepare.draft import Brief, Draft
+from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.fusions import attention
 from amp.prepare.upgrading import UpgradeRefused, upgrade_opset
 
 _ATTENTION_OPSET = 23
 
 
-def raise_opset(draft: Draft, brief: Brief) -> Draft:
+def raise_opset(draft: Draft, options: PassOptions) -> Draft:
     model = draft.view.model
-    if brief.recorded is None:
-        asked = _with_asked_opset(draft, brief) if brief.preparing.opset else _with_targets_opset(draft, brief)
-        model, notes = _with_needed_opset(asked.view, brief.policy)
+    if options.recorded is None:
+        asked = _with_asked_opset(draft, options) if options.preparing.opset else _with_targets_opset(draft, options)
+        model, notes = _with_needed_opset(asked.view, options.policy)
         draft = asked
-    elif model.opset and brief.recorded.opset > model.opset:
-        notes = [f"opset raised from {model.opset} to {brief.recorded.opset}, as the plan has it"]
-        model = upgrade_opset(model, brief.recorded.opset)
+    elif model.opset and options.recorded.opset > model.opset:
+        notes = [f"opset raised from {model.opset} to {options.recorded.opset}, as the plan has it"]
+        model = upgrade_opset(model, options.recorded.opset)
     else:
         return draft
     return draft.after(model, replace(draft.record, opset=model.opset)).noting(*notes)
 
 
-def clean_up_at_best_opset(draft: Draft, brief: Brief) -> Draft:
+def clean_up_at_best_opset(draft: Draft, options: PassOptions) -> Draft:
     """Only a clean graph shows whether its attention needs the standard op. If it does, the clean-up is done again.
 
     A replay raises the opset first too, so that it makes the same graph.
     """
-    clean, model = clean_up(draft, brief), draft.view.model
-    if not _attention_needs_opset(clean.view, brief):
+    clean, model = clean_up(draft, options), draft.view.model
+    if not _attention_needs_opset(clean.view, options):
         return clean
     try:
-        _check_kernels(draft.view, brief.policy, _ATTENTION_OPSET)
+        _check_kernels(draft.view, options.policy, _ATTENTION_OPSET)
         raised = upgrade_opset(model, _ATTENTION_OPSET)
     except UpgradeRefused as refusal:
         return clean.noting(f"attention would be faster from opset {_ATTENTION_OPSET}, but {refusal}")
     note = (
         f"opset raised from {model.opset} to {_ATTENTION_OPSET}, whose Attention op is the fastest for this model on "
-        f"{brief.policy.target.name}; --opset {model.opset} keeps it"
+        f"{options.policy.target.name}; --opset {model.opset} keeps it"
     )
-    return clean_up(draft.after(raised, replace(draft.record, opset=raised.opset)).noting(note), brief)
+    return clean_up(draft.after(raised, replace(draft.record, opset=raised.opset)).noting(note), options)
 
 
-def _attention_needs_opset(view: View, brief: Brief) -> bool:
-    is_free = brief.policy.target.fusion.raises_opset and not (brief.recorded or brief.preparing.opset)
-    if not (is_free and brief.preparing.fuse and 0 < view.model.opset < _ATTENTION_OPSET):
+def _attention_needs_opset(view: View, options: PassOptions) -> bool:
+    is_free = options.policy.target.fusion.raises_opset and not (options.recorded or options.preparing.opset)
+    if not (is_free and options.preparing.fuse and 0 < view.model.opset < _ATTENTION_OPSET):
         return False
-    choices = Chooser(view, brief, opset=_ATTENTION_OPSET).fastest(attention.find(view))
+    choices = Chooser(view, options, opset=_ATTENTION_OPSET).fastest(attention.find(view))
     return any(form.id.op == STANDARD for _, form in choices)
 
 
-def _with_asked_opset(draft: Draft, brief: Brief) -> Draft:
-    model, asked, newest = draft.view.model, brief.preparing.opset, defs.onnx_opset_version()
+def _with_asked_opset(draft: Draft, options: PassOptions) -> Draft:
+    model, asked, newest = draft.view.model, options.preparing.opset, defs.onnx_opset_version()
     if asked > newest:
         raise InputError(f"--opset {asked} is newer than the installed onnx knows ({newest})")
     if not model.opset or asked == model.opset:
@@ -77,22 +77,22 @@ def _with_asked_opset(draft: Draft, brief: Brief) -> Draft:
     if asked < model.opset:
         return draft.noting(f"the opset stays {model.opset}: --opset {asked} cannot lower it")
     try:
-        _check_kernels(draft.view, brief.policy, asked)
+        _check_kernels(draft.view, options.policy, asked)
         raised = upgrade_opset(model, asked)
     except UpgradeRefused as refusal:
         raise InputError(f"{model.label}: --opset {asked} cannot be reached: {refusal}") from refusal
     return draft.after(raised, draft.record).noting(f"opset raised from {model.opset} to {asked}, as --opset asks")
 
 
-def _with_targets_opset(draft: Draft, brief: Brief) -> Draft:
-    model, target = draft.view.model, brief.policy.target
-    opset, fuses = target.fusion.opset, brief.preparing.fuse and brief.preparing.fuse_norms
-    if not (fuses and 0 < model.opset < opset) or brief.policy.level is Level.WEIGHTS:
+def _with_targets_opset(draft: Draft, options: PassOptions) -> Draft:
+    model, target = draft.view.model, options.policy.target
+    opset, fuses = target.fusion.opset, options.preparing.fuse and options.preparing.fuse_norms
+    if not (fuses and 0 < model.opset < opset) or options.policy.level is Level.WEIGHTS:
         return draft
     if not any(len(norm.nodes) > 1 for norm in find_norms(draft.view)):
         return draft
     try:
-        _check_kernels(draft.view, brief.policy, opset)
+        _check_kernels(draft.view, options.policy, opset)
         raised = upgrade_opset(model, opset)
     except UpgradeRefused:
         return draft  # the report lists the norms that stay spelled out

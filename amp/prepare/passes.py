@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from amp.graph.view import View
-from amp.prepare.draft import Brief, Draft, Pass
+from amp.prepare.draft import Draft, Pass, PassOptions
 from amp.prepare.freezing import freeze_initializers
 from amp.prepare.fusing import fuse
 from amp.prepare.loss_scaling import add_loss_scaling
@@ -25,13 +25,15 @@ _PASSES: tuple[Pass, ...] = (
 )
 
 
-def prepare(original: View, brief: Brief) -> Draft:
+def prepare(original: View, options: PassOptions) -> Draft:
     # A replay may have no samples, which showed some of what the plan assumes.
-    assumes = brief.recorded.assumes - brief.refuted if brief.recorded else frozenset()
-    record = Preparation(original.model.opset, padding=brief.preparing.padding, assumes=assumes, refuted=brief.refuted)
+    assumes = options.recorded.assumes - options.refuted if options.recorded else frozenset()
+    record = Preparation(
+        original.model.opset, padding=options.preparing.padding, assumes=assumes, refuted=options.refuted
+    )
     draft = Draft(original, record)
     for run_pass in _PASSES:
         before = len(draft.view.nodes)
-        draft = run_pass(draft, brief)
+        draft = run_pass(draft, options)
         _log.debug("%s: %d nodes, from %d", run_pass.__name__, len(draft.view.nodes), before)
     return draft

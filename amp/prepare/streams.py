@@ -18,12 +18,12 @@ from amp.graph.ops import SKIP_NORMS
 from amp.graph.patterns.streams import Stream, find_streams
 from amp.model.blobs import Computed
 from amp.model.builder import attribute, set_attribute
-from amp.prepare.draft import Brief, Draft
+from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.editing import Emitter, edit
 
 
-def scale_streams(draft: Draft, brief: Brief) -> Draft:
-    shifts = brief.recorded.stream_shifts if brief.recorded else brief.stream_shifts
+def scale_streams(draft: Draft, options: PassOptions) -> Draft:
+    shifts = options.recorded.stream_shifts if options.recorded else options.stream_shifts
     view, notes = draft.view, []
     scalers: dict[Node, _Scaler] = {}
     for name in sorted(shifts):
@@ -34,13 +34,13 @@ def scale_streams(draft: Draft, brief: Brief) -> Draft:
         scalers.update(dict.fromkeys(stream.ports, _Scaler(stream, shifts[name])))
         notes.append(
             f"the residual stream that {len(stream.norms)} norms read, from {name!r} on, is divided by "
-            f"{2 ** shifts[name]} to fit {brief.policy.fmt.name}; the outputs keep their scale"
+            f"{2 ** shifts[name]} to fit {options.policy.fmt.name}; the outputs keep their scale"
         )
     if not scalers:
         return draft.noting(*notes)
     changes = [(node, partial(scalers[node].remake, node)) for node in view.nodes if node in scalers]
     record = replace(draft.record, stream_shifts=dict(sorted(shifts.items())))
-    return draft.after(edit(view, brief.policy.fmt, changes), record).noting(*notes)
+    return draft.after(edit(view, options.policy.fmt, changes), record).noting(*notes)
 
 
 class _Scaler:

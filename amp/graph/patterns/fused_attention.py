@@ -46,7 +46,7 @@ class Trait(Word):
     """It is not 1 over the root of the head's size."""
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """An attention op, as far as it decides the kernel."""
 
     op: str
@@ -54,7 +54,7 @@ class Call(NamedTuple):
     head_size: int | None
 
     @classmethod
-    def of(cls, op: str, traits: dict[Trait, object], head_size: Dim | None, scale: float | None) -> Call:
+    def of(cls, op: str, traits: dict[Trait, object], head_size: Dim | None, scale: float | None) -> AttentionCall:
         size = head_size if isinstance(head_size, int) else None
         has_own_scale = scale and size and not math.isclose(scale, size**-0.5, rel_tol=1e-4)
         present = [trait for trait, holds in {**traits, Trait.OWN_SCALE: has_own_scale}.items() if holds]
@@ -112,7 +112,7 @@ def read_attention(view: View, node: NodeProto) -> FusedAttention | None:
     return _onnxruntimes(view, node) if op in BIAS_PORTS else None
 
 
-def read_call(view: View, node: NodeProto) -> Call | None:
+def read_call(view: View, node: NodeProto) -> AttentionCall | None:
     """None for another op, and for one that amp cannot read."""
     op = walk.op_name(node)
     if op == GROUPED:
@@ -141,10 +141,10 @@ def read_call(view: View, node: NodeProto) -> Call | None:
         Trait.SPLIT_KEYS: len(keys) == 4,
         Trait.UNEVEN_HEADS: head_size and value_size and head_size != value_size,
     }
-    return Call.of(op, traits, head_size, attention.scale)
+    return AttentionCall.of(op, traits, head_size, attention.scale)
 
 
-def _grouped_call(view: View, node: NodeProto) -> Call:
+def _grouped_call(view: View, node: NodeProto) -> AttentionCall:
     query, key, _, past, *_, bias = _padded(node.input, 11)
     heads = attribute(node, "num_heads", 0) + (0 if key else 2 * attribute(node, "kv_num_heads", 0))
     traits: dict[Trait, object] = {
@@ -155,7 +155,7 @@ def _grouped_call(view: View, node: NodeProto) -> Call:
         Trait.CACHE: past,
         Trait.CROSS: past,
     }
-    return Call.of(GROUPED, traits, _part(_shape(view, query)[-1], heads), attribute(node, "scale"))
+    return AttentionCall.of(GROUPED, traits, _part(_shape(view, query)[-1], heads), attribute(node, "scale"))
 
 
 def _shape(view: View, name: str) -> tuple[Dim | None, ...]:

@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import groupby
 
 from amp.graph.ops import ATTENTIONS
-from amp.graph.patterns.fused_attention import Call, Trait, read_call
+from amp.graph.patterns.fused_attention import AttentionCall, Trait, read_call
 from amp.graph.view import View
 from amp.model.formats import LOW_TYPES
 from amp.policy.dispatch import NEWEST_SM, Route, routes
@@ -32,12 +32,12 @@ def kernel_lines(view: View, target: Target) -> tuple[str, ...]:
     return tuple(f"{count} {line}" for line, count in lines.items())
 
 
-def _described(call: Call) -> str:
+def _described(call: AttentionCall) -> str:
     masks = [words for trait, words in _MASKS.items() if trait in call.traits]
     return f"{call.op} with {' and '.join(masks)}" if masks else call.op
 
 
-def _by_cards(call: Call, found: list[Route]) -> str:
+def _by_cards(call: AttentionCall, found: list[Route]) -> str:
     def choice(route: Route) -> str:
         return ", otherwise ".join(f"{kernel.name} {kernel.condition(call)}".strip() for kernel in route.kernels)
 

@@ -18,7 +18,7 @@ from amp.graph.work.costs import Measures
 from amp.measure.calibrate import calibrate
 from amp.pipeline.stages.probing import Probes
 from amp.policy.targets import Arithmetic
-from amp.prepare.draft import Brief, Draft
+from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.passes import prepare
 from amp.prepare.record import FormId, Rewrite
 from amp.runtime.insides.opening import replaces_kernels
@@ -65,14 +65,14 @@ class FusionCheck:
         is_exact = all(score <= _SHARE for score in scores) and not trials[0].fault
         return (trials[0].draft, measures) if is_exact else None
 
-    def checked(self, draft: Draft, brief: Brief) -> Draft:
+    def checked(self, draft: Draft, options: PassOptions) -> Draft:
         """The draft, or one without the rewrites that change the results."""
         trial, notes = self._tried(draft), []
         strikes: Counter[FormId] = Counter()
         while trial.fault:
-            if doubted := self._wrong_assumptions(trial, brief):
-                brief = replace(brief, refuted=brief.refuted | doubted)
-            elif (plain := self._tried_with(replace(brief, most_rewrites=0))).fault:
+            if doubted := self._wrong_assumptions(trial, options):
+                options = replace(options, refuted=options.refuted | doubted)
+            elif (plain := self._tried_with(replace(options, most_rewrites=0))).fault:
                 if plain.probe is None:
                     break  # a fault that is there without any rewrite is for the verdict to show
                 self._probes.ignored.add(plain.probe)
@@ -80,33 +80,33 @@ class FusionCheck:
             elif strikes.total() == _MOST_CULPRITS:
                 return plain.draft.noting(f"nothing was fused: in fp32, {trial.fault}")
             else:
-                form, result = self._culprit(trial.draft, brief)
+                form, result = self._culprit(trial.draft, options)
                 strikes[form] += 1
                 # A form that fails twice would probably fail in every layer.
                 refused = {rewrite for rewrite in trial.draft.rewrites if rewrite.form == form and strikes[form] > 1}
                 others = f" and {len(refused) - 1} more" if len(refused) > 1 else ""
                 notes.append(f"{form} was dropped for {result!r}{others}: in fp32, {trial.fault}")
-                brief = replace(brief, refused=brief.refused | refused | {Rewrite(form, result)})
-            trial = self._tried_with(brief)
+                options = replace(options, refused=options.refused | refused | {Rewrite(form, result)})
+            trial = self._tried_with(options)
         return trial.draft.noting(*notes)
 
-    def _wrong_assumptions(self, trial: Trial, brief: Brief) -> frozenset[Assumption]:
+    def _wrong_assumptions(self, trial: Trial, options: PassOptions) -> frozenset[Assumption]:
         """Those that only a run can refute, if the fault goes with them."""
         doubted = frozenset(assumption for assumption in trial.draft.record.assumes if assumption.needs_a_run)
-        if doubted and self._tried_with(replace(brief, refuted=brief.refuted | doubted)).fault != trial.fault:
+        if doubted and self._tried_with(replace(options, refuted=options.refuted | doubted)).fault != trial.fault:
             return doubted
         return frozenset()
 
-    def _culprit(self, draft: Draft, brief: Brief) -> Rewrite:
+    def _culprit(self, draft: Draft, options: PassOptions) -> Rewrite:
         """The first rewrite with which the model goes wrong."""
 
         def fails(count: int) -> bool:
-            return bool(self._tried_with(replace(brief, most_rewrites=count)).fault)
+            return bool(self._tried_with(replace(options, most_rewrites=count)).fault)
 
         return draft.rewrites[bisect_left(range(1, len(draft.rewrites)), True, key=fails)]
 
-    def _tried_with(self, brief: Brief) -> Trial:
-        return self._tried(prepare(self._original, brief))
+    def _tried_with(self, options: PassOptions) -> Trial:
+        return self._tried(prepare(self._original, options))
 
     def _tried(self, draft: Draft) -> Trial:
         samples, bench = self._reference.samples, self._reference.bench

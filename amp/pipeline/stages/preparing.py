@@ -13,7 +13,7 @@ from amp.measure.calibrate import calibrate
 from amp.pipeline.stages.fusion_check import FusionCheck
 from amp.pipeline.stages.probing import Probes
 from amp.plan.stream_shifts import stream_shifts
-from amp.prepare.draft import Brief, Draft
+from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.passes import prepare
 from amp.prepare.streams import scale_streams
 from amp.samples.padding import SequenceInputs
@@ -22,46 +22,48 @@ from amp.verification.reference import Bench, Reference
 
 
 def prepared(
-    original: View, brief: Brief, samples: Samples | None, reference: Reference | None, bench: Bench
+    original: View, options: PassOptions, samples: Samples | None, reference: Reference | None, bench: Bench
 ) -> tuple[Draft, Measures]:
     """Fuse, check the fusions, calibrate, and scale the residual streams that turn out too large."""
     sequence, measures = original.once(SequenceInputs.find), None
     if samples and samples.origin is not Origin.MADE_UP:
-        sequence.check(samples, brief.preparing.padding)
-    original, brief, draft = _without_contradictions(original, brief, samples)
+        sequence.check(samples, options.preparing.padding)
+    original, options, draft = _without_contradictions(original, options, samples)
     if draft.rewrites and samples:
         reference = reference or Reference(original, samples, bench)
         check = FusionCheck(
-            original, reference, Probes(reference, draft.record.assumes, sequence, brief.preparing.padding)
+            original, reference, Probes(reference, draft.record.assumes, sequence, options.preparing.padding)
         )
-        draft, measures = check.calibrated_if_exact(draft) or (check.checked(draft, brief), None)
-    elif draft.rewrites and not brief.recorded:
+        draft, measures = check.calibrated_if_exact(draft) or (check.checked(draft, options), None)
+    elif draft.rewrites and not options.recorded:
         draft = draft.noting("the fusions were not checked against the original, since there are no samples")
-    if brief.policy.level is Level.WEIGHTS or not samples:
+    if options.policy.level is Level.WEIGHTS or not samples:
         return draft, Measures()
 
     inside = bench.target.arithmetic.inside
     if measures is None:
         measures = calibrate(draft.view, samples, bench.cpu, bench.progress, draft.record.loss_scaling, inside=inside)
-    if brief.recorded or draft.record.loss_scaling or not brief.preparing.fuse:
+    if options.recorded or draft.record.loss_scaling or not options.preparing.fuse:
         return draft, measures
-    shifts = stream_shifts(draft.view, measures, brief.policy.fmt)
+    shifts = stream_shifts(draft.view, measures, options.policy.fmt)
     if not shifts:
         return draft, measures
-    draft = scale_streams(draft, replace(brief, stream_shifts=shifts))
+    draft = scale_streams(draft, replace(options, stream_shifts=shifts))
     return draft, calibrate(draft.view, samples, bench.cpu, bench.progress, inside=inside)
 
 
-def _without_contradictions(original: View, brief: Brief, samples: Samples | None) -> tuple[View, Brief, Draft]:
+def _without_contradictions(
+    original: View, options: PassOptions, samples: Samples | None
+) -> tuple[View, PassOptions, Draft]:
     """The first draft that assumes nothing against the samples. Without one assumption, it may make another."""
     while True:
-        if brief.refuted != original.model.refuted:
-            original = View(replace(original.model, refuted=brief.refuted))
-        draft = prepare(original, brief)
-        contradicted = _contradicted(draft.record.assumes, samples) - brief.refuted if samples else None
+        if options.refuted != original.model.refuted:
+            original = View(replace(original.model, refuted=options.refuted))
+        draft = prepare(original, options)
+        contradicted = _contradicted(draft.record.assumes, samples) - options.refuted if samples else None
         if not contradicted:
-            return original, brief, draft
-        brief = replace(brief, refuted=brief.refuted | contradicted)
+            return original, options, draft
+        options = replace(options, refuted=options.refuted | contradicted)
 
 
 def _contradicted(assumptions: Iterable[Assumption], samples: Samples) -> frozenset[Assumption]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from amp.graph.assumptions import Assumed, Assumption
-from amp.graph.patterns.fused_attention import GROUPED, STANDARD, Call, Trait
+from amp.graph.patterns.fused_attention import GROUPED, STANDARD, AttentionCall, Trait
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.formats import FORMATS
@@ -123,7 +123,7 @@ def _form(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_ex
     )
 
 
-def _call(attention: Attention, wiring: Wiring, masking: MaskInputs) -> Call:
+def _call(attention: Attention, wiring: Wiring, masking: MaskInputs) -> AttentionCall:
     """What the runtime will see of the op."""
     queries, keys, values = attention.queries.sizes, attention.keys.sizes, attention.values.sizes
     traits: dict[Trait, object] = {
@@ -138,4 +138,4 @@ def _call(attention: Attention, wiring: Wiring, masking: MaskInputs) -> Call:
         Trait.SPLIT_KEYS: wiring.operands[1].spelt == SPLIT,
         Trait.UNEVEN_HEADS: values["D"] != keys["D"],
     }
-    return Call.of(wiring.op, traits, queries["D"], total_scale(attention, wiring))
+    return AttentionCall.of(wiring.op, traits, queries["D"], total_scale(attention, wiring))
