@@ -1,6 +1,7 @@
 """The manual's commands and snippets are run, and its links and flags exist."""
 
 import importlib.util
+import logging
 import os
 import re
 import shutil
@@ -11,9 +12,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graphs import ROOT, model, samples
+from graphs import ROOT, model, ops, samples
+from transformers_in_text import assert_same_results, prepared
 
 import amp
+from amp.prepare import fusing
 from amp.settings import OPTIONS
 
 PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -82,14 +85,30 @@ def test_the_configuration_and_the_gitlab_job_shown(exported):
     assert Path("build/junit.xml").read_text().count("<testsuite ") == 2
 
 
+def test_the_fusion_shown_in_the_architecture(monkeypatch, caplog):
+    fusion = {}
+    exec(blocks("ARCHITECTURE.md", "python")[-1][1], fusion)
+    monkeypatch.setattr(fusing, "_FINDERS", (fusion["find"],))
+    body = "p = MatMul(x, w) e = Exp(p) a = Add(e, one) s = Log(a) t = Tanh(s) y = Mul(t, p)"
+    graph = model(body, opset=18, one=1.0)
+    with caplog.at_level(logging.DEBUG, "amp"):
+        assert "Mish" not in ops(prepared(graph).view.model.proto)
+    assert "activation 'y' stays as it is: onnx has no op for it" in caplog.messages
+    draft = prepared(graph, kernels={"fp16": ("Mish",)})
+    assert ops(draft.view.model.proto) == ["MatMul", "Mish"]
+    assert_same_results(graph, draft, samples(graph)[0])
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_flags_exist(page):
     text = page.read_text()
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
-    others = {"config", "help", "autocast-python", "large", "decoder"}  # the last three are the benchmarks'
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]  # as on GitHub
+        assert not anchor or anchor in anchors, (path, anchor)
+    benchmarks = " ".join(script.read_text() for script in (ROOT / "benchmarks").glob("*.py"))
+    others = {"config", "help", *re.findall(r'"--([a-z-]+)"', benchmarks)}
     text = "\n".join(line for line in text.splitlines() if "trtexec" not in line)
     flags = {name.replace("_", "-") for name in OPTIONS} | others
     assert {flag.removeprefix("no-") for flag in re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)(?!\w)", text)} <= flags

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Sequence
 from functools import cache
 
@@ -15,6 +16,8 @@ from amp.policy.policy import Policy
 from amp.prepare.draft import PassOptions, Unfused
 from amp.prepare.match import Form, Kind, Match
 from amp.prepare.record import Rewrite
+
+_log = logging.getLogger(__name__)
 
 Choice = tuple[Match, Form]
 
@@ -55,8 +58,10 @@ class Chooser:
             form = None if objection else self._fastest_form(match)
             if form:
                 choices.append(self._take(match, form))
-            elif match.kind in _EXPLAINED and len(match.nodes) > 1:
-                reason = objection or self._why_no_form(match)
+                continue
+            reason = objection or self._why_no_form(match)
+            _log.debug("%s %r stays as it is: %s", match.kind, match.result, reason)
+            if match.kind in _EXPLAINED and len(match.nodes) > 1:
                 self.unfused.append(Unfused(match.kind.value, match.nodes[0].label, reason))
         return choices
 
@@ -128,7 +133,7 @@ class Chooser:
             return "fused, it did not give the original's results"
         if any(form.ops and self._has(form.ops[0]) for form in match.forms):
             return f"{target.name}'s kernels do not take its mask or its bias"
-        for form in match.forms:
+        for form in (form for form in match.forms if form.ops):
             later = [v for v in range(opset + 1, defs.onnx_opset_version() + 1) if defs.has(form.ops[0], v)]
             if later and form.ops[0] in self._ranks and target.has_kernel(form.ops[0], self._policy.fmt.name, later[0]):
                 return f"{target.name} has no op for it at opset {opset}; --opset {later[0]} opens {form.ops[0]}"

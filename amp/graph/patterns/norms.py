@@ -48,7 +48,7 @@ def _formula() -> Pattern:
     variance = value("variance", op("ReduceMean", x**2 | x * x))
     guarded = variance + epsilon | variance
     root = op("Sqrt", guarded)
-    normalised = x / root | x * (op("Reciprocal", root) | op("Div", 1, root) | guarded**-0.5)
+    normalised = x / root | x * (op("Reciprocal", root) | 1 / root | guarded**-0.5)
     scaled = (normalised | value("recast", op("Cast Identity", normalised), _is_fp32)) * gamma
     return scaled + beta | scaled | normalised
 

@@ -59,6 +59,18 @@ class Pattern:
     def __pow__(self, other: Pattern | float) -> Pattern:
         return op("Pow", self, other)
 
+    def __radd__(self, number: float) -> Pattern:
+        return op("Add", number, self)
+
+    def __rsub__(self, number: float) -> Pattern:
+        return op("Sub", number, self)
+
+    def __rmul__(self, number: float) -> Pattern:
+        return op("Mul", number, self)
+
+    def __rtruediv__(self, number: float) -> Pattern:
+        return op("Div", number, self)
+
     def __neg__(self) -> Pattern:
         return op("Neg", self)
 
