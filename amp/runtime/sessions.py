@@ -105,6 +105,8 @@ class Session:
                 worker.give_back(used)
                 return
         used.stop()
+        if self._large and self._runtime.provider == CPU:  # the next one starts while amp builds its model
+            worker.give_back(worker.take(used.purpose))
 
     @property
     def _reference_pace(self) -> Pace:
