@@ -97,7 +97,7 @@ def _with_targets_opset(draft: Draft, options: PassOptions) -> Draft:
     except UpgradeRefused:
         return draft  # the report lists the norms that stay spelled out
     note = f"opset raised from {model.opset} to {opset}, whose norm ops {target.name} runs best"
-    return draft.after(raised, draft.record).noting(f"{note}; --opset {model.opset} keeps it")
+    return draft.after(raised, draft.record).noting(f"{note}; --opset {model.opset} skips this step")
 
 
 def _with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:

@@ -50,6 +50,8 @@ def test_a_processor_without_bf16_is_named_and_proves_nothing(openvino, monkeypa
     report = converted(mlp(), **ON_OPENVINO).report
     assert any("only emulates bf16" in note for note in report.notes)
     assert report.verdict == "inconclusive"
+    compiled_only = converted(mlp(), target="openvino", dtype="bf16").report
+    assert (compiled_only.verdict, bool(compiled_only.no_gain)) == ("passed", False)  # it may ship on another processor
 
 
 def test_its_telemetry_is_never_imported(openvino, tmp_path):

@@ -38,7 +38,7 @@ def with_answers(
     if isinstance(answer, Engine):
         engine = replace(answer, ran=reference.bench.runtime.provider == OPENVINO)
         report = _with_engine(report, found, engine)
-        if engine.products and engine.fp32_products == engine.products:
+        if engine.is_native and engine.products and engine.fp32_products == engine.products:
             losses.append(f"{engine.builder} computes every product in fp32")
     elif answer:
         is_alike = isinstance(built(original, reference), str)
