@@ -89,12 +89,14 @@ def started(command, script):
             process.kill()
 
 
-ECHO = """
-import signal, sys
+# A handler may interrupt a print, and one that comes due just before a blocking read would wait for its end.
+ECHO = r"""
+import os, select, signal, sys
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-    signal.signal(number, lambda number, frame: print(number, flush=True))
-print("up", flush=True)
-sys.stdin.read()
+    signal.signal(number, lambda number, frame: os.write(1, b"%d\n" % number))
+os.write(1, b"up\n")
+while not select.select([sys.stdin], [], [], 0.05)[0]:
+    pass
 sys.exit(4)
 """
 
