@@ -89,7 +89,8 @@ def test_what_a_kernel_loses_inside_is_foreseen(op, offset, scale):
     shape = "[1,1,1,1]" if offset else "[1,1,32,32]"
     body = f"c = Conv(x, k) i = {op}(c) y = Conv(i, k)"
     graph = model(body, f"(float[1,1,32,32] x) => (float{shape} y)", k=np.ones((1, 1, 1, 1)))
-    data = [{"x": sample["x"] + offset} for sample in samples(graph, scale=scale)]
+    # Means that barely differ would send the node to fp32 for every target, by the rule of the spread.
+    data = [{"x": sample["x"] + offset * count} for count, sample in enumerate(samples(graph, scale=scale), 1)]
     for target, verdict in (("onnx", "failed"), ("webgpu", "passed")):
         result = converted(graph, target=target, level="aggressive", data=data)
         assert amp.verify(graph, result.model, data=data, provider="webgpu").verdict == verdict
