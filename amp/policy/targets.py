@@ -84,11 +84,8 @@ class Arithmetic:
         """Of products. Tensor cores sum bf16 products in fp32, whatever they do for fp16."""
         return self.accumulate != "fp32" and fmt is FP16
 
-    def describe(self, dtype: str) -> str:
-        parts = [
-            f"emulated {dtype} storage",
-            f"{'fp32' if self.accumulate == 'fp32' else dtype} accumulation",
-        ]
+    def describe(self, fmt: Format) -> str:
+        parts = [f"emulated {fmt.name} storage", f"{fmt.name if self.sums_in_16_bits(fmt) else 'fp32'} accumulation"]
         return ", ".join(parts + ["subnormals flushed"] * self.flush_subnormals + ["TF32"] * self.tf32)
 
 

@@ -66,7 +66,7 @@ class Verifier:
     def run(self) -> Outcome:
         """Compare the results. `conclude` completes the verdict."""
         bench, samples = self._bench, self._reference.samples
-        arithmetic = bench.target.arithmetic.describe(self._fmt.name)
+        arithmetic = bench.target.arithmetic.describe(self._fmt)
         blank = Verification(
             f"{bench.runtime.provider}'s own kernels" if bench.on_provider else arithmetic,
             len(samples),

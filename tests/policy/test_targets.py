@@ -152,3 +152,11 @@ def test_no_release_is_named_for_an_op_whose_release_is_not_known():
     assert converted(model("y = MatMul(x, w)"), verify=False).report.oldest_onnxruntime == "1.18"
     graph = model("y = com.microsoft.FusedMatMul(x, w)")
     assert converted(graph, verify=False).report.oldest_onnxruntime is None
+
+
+@pytest.mark.parametrize(("dtype", "sums"), [("fp16", "fp16"), ("bf16", "fp32")])
+def test_the_report_names_the_sums_that_the_twin_had(dtype, sums, tmp_path):
+    target = tmp_path / "card.toml"
+    target.write_text('[arithmetic]\naccumulate = "16-bit"')
+    found = converted(mlp(), target=target, dtype=dtype).report.verification
+    assert found.arithmetic == f"emulated {dtype} storage, {sums} accumulation"
