@@ -107,8 +107,8 @@ def test_links_and_flags_exist(page):
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]  # as on GitHub
         assert not anchor or anchor in anchors, (path, anchor)
-    benchmarks = " ".join(script.read_text() for script in (ROOT / "benchmarks").glob("*.py"))
-    others = {"config", "help", *re.findall(r'"--([a-z-]+)"', benchmarks)}
+    of_benchmarks = {"autocast-python", "genai-python", "large", "decoder", "tokens"}
+    others = {"config", "help", *of_benchmarks}
     text = "\n".join(line for line in text.splitlines() if "trtexec" not in line)
     flags = {name.replace("_", "-") for name in OPTIONS} | others
     assert {flag.removeprefix("no-") for flag in re.findall(r"(?<![\w-])--([a-z][a-z0-9-]+)(?!\w)", text)} <= flags

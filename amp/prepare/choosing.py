@@ -133,8 +133,9 @@ class Chooser:
             return "fused, it did not give the original's results"
         if any(form.ops and self._has(form.ops[0]) for form in match.forms):
             return f"{target.name}'s kernels do not take its mask or its bias"
-        for form in (form for form in match.forms if form.ops):
-            later = [v for v in range(opset + 1, defs.onnx_opset_version() + 1) if defs.has(form.ops[0], v)]
-            if later and form.ops[0] in self._ranks and target.has_kernel(form.ops[0], self._policy.fmt.name, later[0]):
-                return f"{target.name} has no op for it at opset {opset}; --opset {later[0]} opens {form.ops[0]}"
+        listed = [form.ops[0] for form in match.forms if form.ops and form.ops[0] in self._ranks]
+        for op in listed:
+            later = next((v for v in range(opset + 1, defs.onnx_opset_version() + 1) if defs.has(op, v)), None)
+            if later and target.has_kernel(op, self._policy.fmt.name, later):
+                return f"{target.name} has no op for it at opset {opset}; --opset {later} opens {op}"
         return f"{target.name} has no op for it"

@@ -106,7 +106,7 @@ class Session:
                 return
         used.stop()
         if self._large and self._runtime.provider == CPU:  # the next one starts while amp builds its model
-            worker.give_back(worker.take(used.purpose))
+            start_worker(self._runtime)
 
     @property
     def _reference_pace(self) -> Pace:
@@ -139,9 +139,9 @@ def open_session(
         yield session
 
 
-def start_worker() -> None:
-    """Have a worker start in the background, so that the first session need not wait for it."""
-    worker.give_back(worker.take(_purpose(Runtime())))
+def start_worker(runtime: Runtime | None = None) -> None:
+    """Have a worker start in the background, so that the next session need not wait for it."""
+    worker.give_back(worker.take(_purpose(runtime or Runtime())))
 
 
 def _purpose(runtime: Runtime) -> Hashable:
