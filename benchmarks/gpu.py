@@ -9,6 +9,7 @@ fp32 chose. No tool gets one buffer for its past and its present, which onnxrunt
 """
 
 import argparse
+import re
 import statistics
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from measure import AMP, header, row, timed, zoo_models
 
 PEERS = Path(__file__).with_name("peers.py")
 CPU = "CPUExecutionProvider"
+GENAI = "onnxruntime-genai"
 WARM_UP = 5
 RIGHT = {"fp16": 0.02, "bf16": 0.08}  # amp's default tolerances
 AMP_RUNS = {"amp": [], "amp --opset 23": ["--opset", "23"], "amp bf16": ["--dtype", "bf16"]}
@@ -32,29 +34,41 @@ WITH_A_CACHE = {
 CHECKPOINTS = {"smollm2-cache": "HuggingFaceTB/SmolLM2-135M-Instruct"}  # what zoo.py exported
 
 
-def conversions(model, calib, scratch, arguments, amp_runs):
+def kept(folder, tool):
+    """Where a tool's result goes, and whether it has yet to be made. A tool that fails leaves an empty folder."""
+    place = folder / re.sub(r"\W+", "-", tool)
+    is_new = not place.exists()
+    place.mkdir(parents=True, exist_ok=True)
+    return place / "model.onnx", is_new
+
+
+def conversions(model, calib, folder, arguments, amp_runs):
     """Each tool's result; None where it gave none."""
     pythons = dict.fromkeys(("onnxruntime", "onnxruntime-optimiser", "onnxscript"), sys.executable)
-    if arguments.autocast_python:
+    if arguments.autocast_python or (folder / "AutoCast").exists():
         pythons["AutoCast"] = arguments.autocast_python
     results = {"fp32": model}
-    for number, tool in enumerate([*amp_runs, *pythons]):
-        output = scratch / f"{number}.onnx"
+    for tool in [*amp_runs, *pythons]:
+        output, is_new = kept(folder, tool)
         if tool in amp_runs:
             command = [*AMP, "convert", model, "-o", output, "--data", calib, "--target", "cuda", *amp_runs[tool]]
         else:
             command = [pythons[tool], PEERS, tool, model, output, calib]
-        timed(command, arguments.limit)
+        if is_new:
+            timed(command, arguments.limit)
         results[tool] = output if output.exists() else None
     return results
 
 
-def built_by_genai(checkpoint, scratch, arguments):
+def built_by_genai(checkpoint, folder, arguments):
     """The builder writes its own graph from the checkpoint, and reads no ONNX model."""
-    source, output = "-i" if Path(checkpoint).is_dir() else "-m", scratch / "genai" / "model.onnx"
-    options = ["-o", output.parent, "-c", scratch / "cache", "-p", "fp16", "-e", "cuda"]
-    builder = [arguments.genai_python, "-m", "onnxruntime_genai.models.builder"]
-    timed([*builder, source, checkpoint, *options, "--extra_options", "hf_token=false"], arguments.limit)
+    output, is_new = kept(folder, GENAI)
+    if is_new:
+        builder = [arguments.genai_python, "-m", "onnxruntime_genai.models.builder"]
+        source = ["-i" if Path(checkpoint).is_dir() else "-m", checkpoint]
+        with tempfile.TemporaryDirectory() as cache:
+            options = ["-o", output.parent, "-c", cache, "-p", "fp16", "-e", "cuda"]
+            timed([*builder, *source, *options, "--extra_options", "hf_token=false"], arguments.limit)
     return output if output.exists() else None
 
 
@@ -64,18 +78,26 @@ def repeated(sample, batch):
     return {name: np.concatenate([value] * times) if value.ndim > 1 else value for name, value in sample.items()}
 
 
+def stretched(sample, length):
+    """A text with its tokens repeated in place, so that its padding stays on the right."""
+    if "input_ids" not in sample:
+        return sample
+    return {name: value[:, np.arange(length) * value.shape[1] // length] for name, value in sample.items()}
+
+
 def relative_error(expected, actual):
     """In L2; inf for a wrong shape or a NaN."""
     if expected.shape != actual.shape or not np.isfinite(actual).all():
         return np.inf
-    return float(np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected.astype(np.float64)))
+    return float(np.linalg.norm(actual - expected.astype(np.float64)) / np.linalg.norm(expected.astype(np.float64)))
 
 
 class Contender:
     """One model, with its inputs and outputs bound on the device."""
 
-    def __init__(self, path, provider):
-        self.session = onnxruntime.InferenceSession(path, providers=[provider])
+    def __init__(self, path, provider, options=()):
+        providers = [(provider, dict(option.split("=") for option in options))]
+        self.session = onnxruntime.InferenceSession(path, providers=providers, enable_fallback=False)
         if provider not in self.session.get_providers():
             sys.exit(f"{provider} did not load, so there is nothing to time")
         self.device, self.times, self.errors = "cpu" if provider == CPU else "cuda", [], []
@@ -149,15 +171,16 @@ class Decoding:
         return contender.outputs()["logits"].numpy()[:, -1:].copy()
 
 
-def race(title, results, course, shape, provider):
+def race(title, results, course, shape, arguments):
     contenders, failures = {}, {tool: "no result" for tool, path in results.items() if path is None}
     for step in range(course.steps):
         for tool in [tool for tool in results if tool not in failures]:
             try:
                 if step == 0:
-                    contenders[tool] = Contender(results[tool], provider)
+                    contenders[tool] = Contender(results[tool], arguments.provider, arguments.provider_option)
                 course.take_step(contenders[tool], step)
-            except Exception:  # onnxruntime's errors share no other base
+            except Exception as error:  # onnxruntime's errors share no other base
+                print(f"{title}, {tool}: {error}", file=sys.stderr)
                 failures[tool] = "does not run"
     ran = {tool: contender for tool, contender in contenders.items() if tool not in failures}
     took = {tool: 1000 * course.average(contender.times[WARM_UP:]) for tool, contender in ran.items()}
@@ -184,17 +207,21 @@ def benchmark(title, model, calib, sample, checkpoint, arguments):
     has_cache = any(name.startswith("past") for name in sample)
     more_runs = WITH_A_CACHE if has_cache else WITH_A_MASK if "attention_mask" in sample else {}
     with tempfile.TemporaryDirectory() as scratch:
-        results = conversions(model, calib, Path(scratch), arguments, AMP_RUNS | more_runs)
-        if checkpoint and arguments.genai_python:
-            results["onnxruntime-genai"] = built_by_genai(checkpoint, Path(scratch), arguments)
-        for feed in (sample, repeated(sample, arguments.batch)):
+        folder = Path(arguments.results or scratch) / title
+        results = conversions(model, calib, folder, arguments, AMP_RUNS | more_runs)
+        if (checkpoint and arguments.genai_python) or (folder / GENAI).exists():
+            results[GENAI] = built_by_genai(checkpoint, folder, arguments)
+        if arguments.convert_only:
+            return
+        large = repeated(sample if has_cache else stretched(sample, arguments.length), arguments.batch)
+        for feed in (sample, large):
             shape = "x".join(map(str, next(iter(feed.values())).shape))
             try:
                 course = (Decoding if has_cache else Repeating)(model, feed, arguments)
             except Exception:  # such as a model whose batch is fixed
                 row(title, shape, "fp32", None, None, None, "does not run")
             else:
-                race(title, results, course, shape, arguments.provider)
+                race(title, results, course, shape, arguments)
 
 
 def main():
@@ -206,14 +233,18 @@ def main():
     parser.add_argument("--genai-python", help="the Python of a venv that has onnxruntime-genai, torch, transformers")
     parser.add_argument("--autocast-python", help="the Python of a venv that has nvidia-modelopt")
     parser.add_argument("--provider", default="CUDAExecutionProvider")
+    parser.add_argument("--provider-option", action="append", default=[], metavar="KEY=VALUE", help="for every tool")
     parser.add_argument("--batch", type=int, default=64, help="the large batch")
+    parser.add_argument("--length", type=int, default=128, help="the tokens of a text in the large batch")
     parser.add_argument("--runs", type=int, default=30)
     parser.add_argument("--tokens", type=int, default=128, help="the steps that a model with a cache is timed on")
     parser.add_argument("--limit", type=int, default=600, help="seconds for one conversion")
+    parser.add_argument("--results", help="a folder that keeps the converted models, for a later run to reuse")
+    parser.add_argument("--convert-only", action="store_true", help="fill --results, which needs no GPU")
     arguments = parser.parse_args()
-    if arguments.provider not in onnxruntime.get_available_providers():
-        sys.exit(f"this onnxruntime has no {arguments.provider}; install onnxruntime-gpu")
-    if arguments.provider != CPU:
+    if arguments.provider != CPU and not arguments.convert_only:
+        if arguments.provider not in onnxruntime.get_available_providers():
+            sys.exit(f"this onnxruntime has no {arguments.provider}; install onnxruntime-gpu")
         onnxruntime.preload_dlls()
     onnxruntime.set_default_logger_severity(4)
     header("model", "input", "tool", "ms", "against the fastest right peer", "error", "result")
