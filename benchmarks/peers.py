@@ -17,12 +17,13 @@ if tool == "onnxruntime":
 elif tool == "onnxruntime-optimiser":
     from onnxruntime.transformers.optimizer import optimize_model
 
-    # It must be told the kind of model, so it gets the one that fuses most.
+    # It must be told the kind of model, so it gets the one that fuses most. A wrong kind may drop the mask.
+    # Given the numbers of heads as well, it fuses no more in the zoo's models.
     tries = []
     for kind in ("bert", "bart", "t5", "gpt2", "vit"):
         with contextlib.suppress(Exception):
             tries.append(optimize_model(source, kind, opt_level=0, use_gpu=True))
-    wrapped = min(tries, key=lambda found: len(found.model.graph.node))
+    wrapped = min(tries, key=lambda found: (-len(found.model.graph.input), len(found.model.graph.node)))
     wrapped.convert_float_to_float16(keep_io_types=True)
     wrapped.topological_sort()
     converted = wrapped.model
