@@ -27,6 +27,7 @@ _KEYS = {
     "store_weights": bool,
     "builder": str,
     "caches_in_place": bool,
+    "assumes": list,
     **dict.fromkeys(("arithmetic", "inside", "fusion", "releases", "kernels"), dict),
 }
 _ARITHMETIC = {"accumulate": str, "terms_at_once": int, "fp32_sums": bool, "flush_subnormals": bool, "tf32": bool}
@@ -103,6 +104,8 @@ class Target:
     """The runtime that can be asked, with no accelerator, what it makes of a model for this target."""
     caches_in_place: bool = False
     """Whether its attention kernels may write a new cache over the old one."""
+    assumes: tuple[str, ...] = ()
+    """How the runtime must be set up to compute as this target says, each as a phrase that follows "assumes"."""
 
     def computes_in(self, dtype: str) -> bool:
         return self.kernels is None or bool(self.kernels.get(dtype))
@@ -151,6 +154,7 @@ def load_target(name_or_path: PathLike) -> Target:
         fusion=fusion,
         releases=by_dtype("releases", _release),
         caches_in_place=table.get("caches_in_place", False),
+        assumes=check_strings(table.get("assumes", []), f"{path}: assumes"),
         builder=choose("builder", table["builder"], _BUILDERS, str(path)) if "builder" in table else None,
     )
 

@@ -85,7 +85,7 @@ class Report:
     oldest_onnxruntime: str | None = None
     """No earlier release runs the converted model as it was verified."""
     assumes: tuple[str, ...] = ()
-    """What the result takes for granted about its inputs, each as a phrase that follows the word "assumes"."""
+    """What the result takes for granted about its inputs and its runtime, each as a phrase that follows "assumes"."""
     kernels: tuple[str, ...] = ()
     """Which of the target's kernels the fused attentions should get, and on which cards."""
     no_gain: str | None = None

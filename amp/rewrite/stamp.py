@@ -13,6 +13,7 @@ from amp.plan.older_plans import upgraded_preparation
 from amp.plan.plan import Plan
 from amp.plan.reasons import Rule, Why
 from amp.plan.storing import heading, read_preparation
+from amp.policy.targets import Target
 from amp.prepare.record import Preparation
 from amp.version import __version__
 
@@ -24,16 +25,17 @@ class Stamp:
     preparation: Preparation
     fp32: dict[str, Why]
     target: str
+    assumes: tuple[str, ...]
 
 
-def stamp(model: Model, plan: Plan) -> None:
+def stamp(model: Model, plan: Plan, target: Target) -> None:
     by_reason: dict[Why, list[str]] = {}
     for key in sorted(plan.fp32):
         by_reason.setdefault(plan.fp32[key], []).append(key)
     preparation = plan.preparation
     record = {
         "version": _FORMAT,
-        "assumes": statements(preparation.assumes, preparation.padding),
+        "assumes": (*statements(preparation.assumes, preparation.padding), *target.assumes),
         # Only a replay needs the name of each rewritten value, and a large model has thousands.
         **heading(replace(plan, preparation=replace(preparation, kept=frozenset(), fused=()))),
         "rewritten": Counter(str(rewrite.form) for rewrite in preparation.fused),
@@ -58,13 +60,17 @@ def read_stamp(model: Model) -> Stamp | None:
         fp32 = {key: Why.stored(group["rule"], group["reason"]) for group in record["fp32"] for key in group["nodes"]}
         undoing = Why(Rule.RESCALED, "undoes the power of two that keeps a 16-bit product in range")
         fp32.update(dict.fromkeys(record["rescaled"], undoing))
-        preparation = record["preparation"] if record["version"] >= 3 else upgraded_preparation(record["preparation"])
-        return Stamp(read_preparation(preparation), fp32, str(record["target"]))
+        if record["version"] >= 3:
+            preparation, assumes = read_preparation(record["preparation"]), tuple(map(str, record["assumes"]))
+        else:
+            preparation = read_preparation(upgraded_preparation(record["preparation"]))
+            assumes = statements(preparation.assumes, preparation.padding)
+        return Stamp(preparation, fp32, str(record["target"]), assumes)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{model.label}: its metadata entry {_PLAN_KEY!r} is damaged: {error!r}") from error
 
 
 def stated_assumptions(model: Model) -> tuple[str, ...]:
-    """What a model that amp converted takes for granted about its inputs."""
+    """What a model that amp converted takes for granted about its inputs and its runtime."""
     found = read_stamp(model)
-    return statements(found.preparation.assumes, found.preparation.padding) if found else ()
+    return found.assumes if found else ()

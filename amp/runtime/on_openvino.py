@@ -35,8 +35,8 @@ class Compiled:
         types = {port.get_element_type().get_type_name() for node in nodes for port in node.outputs()}
         low = next((name for name in _CAPABILITIES if name in types), None)
         self._is_native = not low or _CAPABILITIES[low] in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        # Left alone, OpenVINO would run an fp32 model in bf16, and there would be nothing to compare with.
-        settings = {PRECISION_HINT: low, **options} if low else {**options, PRECISION_HINT: "f32"}
+        # Only with the hint f32 does each node keep its type. An fp32 model is the yardstick, so it gets no other.
+        settings = {PRECISION_HINT: "f32", **options} if low else {**options, PRECISION_HINT: "f32"}
         self._hint = settings[PRECISION_HINT]
         self._model = core.compile_model(model, "CPU", settings)
         self._request = self._model.create_infer_request()

@@ -79,6 +79,13 @@ class Server:
         groups = (group for group in self._session.get_provider_graph_assignment_info() if group.ep_name == CPU)
         return tuple(f"{node.name} ({node.op_type})".strip() for group in groups for node in group.get_nodes())
 
+    def hides_rounding(self) -> bool:
+        """Whether OpenVINO computes in fp32 what another processor would compute in 16 bits."""
+        if not isinstance(self._session, on_openvino.Compiled):
+            return False
+        engine = self._session.engine()
+        return not engine.is_native or engine.fp32_products == engine.products
+
     def build_tensorrt(self, load: Load, profile: Profile) -> Engine:
         self.temporary_folder = load.weights_folder if load.temporary else None
         return on_tensorrt.build(load.content, load.weights_folder, profile)

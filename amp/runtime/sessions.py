@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from amp.files import no_temporary_space
 from amp.model.blobs import FileSpan
@@ -91,9 +91,15 @@ class Session:
             return dict(reply.value)
 
     def cpu_nodes(self) -> tuple[str, ...]:
+        return tuple(self._asked("cpu_nodes"))
+
+    def hides_rounding(self) -> bool:
+        return bool(self._asked("hides_rounding"))
+
+    def _asked(self, question: str) -> Any:
         with self._turn:
             limit = _SHORT_REQUEST_SECONDS
-            return tuple(self._twice(lambda: self._loaded().ask("cpu_nodes", doing="listing nodes", limit=limit)).value)
+            return self._twice(lambda: self._loaded().ask(question, doing="listing nodes", limit=limit)).value
 
     def close(self) -> None:
         used, self._worker, self._closed = self._worker, None, True

@@ -58,6 +58,15 @@ class _Results(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+class _Real(NamedTuple):
+    """Of the file itself, on the provider."""
+
+    results: _Results
+    run: ProviderRun
+    hides_rounding: bool
+    """Then these results show only that the file is sound, and the twin must pass too."""
+
+
 class Verifier:
     def __init__(self, reference: Reference, converted: View, fmt: Format, scaling: LossScaling | None) -> None:
         self._reference, self._bench = reference, reference.bench
@@ -72,7 +81,7 @@ class Verifier:
             len(samples),
             samples.origin,
             tuple(samples.shapes),
-            blind_spots=self._blind_spots(),
+            blind_spots=self._blind_spots(by_twin=not bench.on_provider),
         )
         if faults := interface_faults(self._reference.view, self._view, STATE if self._scaling else ()):
             return Outcome(replace(blank, faults=faults), math.inf)
@@ -112,27 +121,29 @@ class Verifier:
         bench, reference = self._bench, self._reference
         twin, watcher = emulated(self._view, bench.arithmetic), Watcher(self._view, ranges=False)
         taps = Taps(twin, watcher)
-        provider = None
+        real = self._on_provider() if bench.on_provider else None
+        provider, by_twin = real.run if real else None, real is None or real.hides_rounding
 
         def watch(outputs: Values) -> None:
             watcher.absorb(taps.read(outputs[taps.output]))
 
+        judged = [real.results] if real else []
         with open_runner(twin, bench.cpu, self._scaling) as runner:
-            if bench.on_provider:  # only the twin can tell which branches the samples reach
+            if by_twin:
+                judged.append(self._own_results(runner, watch, on_provider=False))
+            else:  # only the twin can tell which branches the samples reach
                 for index in range(len(reference.samples)):
                     watch(runner.run(reference.samples[index]))
-            else:
-                results = self._own_results(runner, watch)
-        if bench.on_provider:
-            original_ms = self._original_latency()
-            with open_runner(with_fixed_draws(self._view), bench.runtime, self._scaling, as_deployed=True) as runner:
-                results = self._own_results(runner, lambda outputs: None)
-                on_cpu = runner.session.cpu_nodes() if bench.runtime.provider != CPU else ()
-                provider = ProviderRun(bench.runtime.provider, original_ms, self._latency(runner), on_cpu)
+        results = max(judged, key=lambda found: found.score)
+        if real and by_twin:
+            both = (
+                f"{bench.target.arithmetic.describe(self._fmt)}, since {bench.runtime.provider} hides the rounding here"
+            )
+            blank = replace(blank, arithmetic=both, blind_spots=self._blind_spots(by_twin=True))
 
         measures, untried = watcher.measures(), unrun_nodes(self._view, watcher.graphs_run)
         faults = state_faults(reference.view, self._view, reference.pairs)
-        faults += () if bench.on_provider else self._inner_overflows(measures)
+        faults += self._inner_overflows(measures) if by_twin else ()
         found = replace(
             blank,
             outputs=results.checks,
@@ -146,17 +157,25 @@ class Verifier:
         )
         return Outcome(found, math.inf if faults else results.score, results.scores, measures, results.drift)
 
-    def _own_results(self, runner: Runner, watch: Callable[[Values], None]) -> _Results:
+    def _on_provider(self) -> _Real:
+        runtime, original_ms = self._bench.runtime, self._original_latency()
+        with open_runner(with_fixed_draws(self._view), runtime, self._scaling, as_deployed=True) as runner:
+            results = self._own_results(runner, lambda outputs: None, on_provider=True)
+            on_cpu = runner.session.cpu_nodes() if runtime.provider != CPU else ()
+            run = ProviderRun(runtime.provider, original_ms, self._latency(runner), on_cpu)
+            return _Real(results, run, self._has(self._fmt) and runner.session.hides_rounding())
+
+    def _own_results(self, runner: Runner, watch: Callable[[Values], None], *, on_provider: bool) -> _Results:
         """The conversion is not charged with what the target, or the provider, does to the original too."""
         reference, bench = self._reference, self._bench
         results = self._results(reference, runner, watch)
         if results.score <= 1:
             return results
-        alike = reference.deployed if bench.on_provider else reference.on_target
+        alike = reference.deployed if on_provider else reference.on_target
         own = alike and self._results(alike, runner, lambda outputs: None)
         if not own or own.score >= results.score:
             return results
-        where = bench.runtime.provider if bench.on_provider else bench.target.name
+        where = bench.runtime.provider if on_provider else bench.target.name
         worst = max(results.checks, key=lambda check: (not check.passed, check.error))
         note = (
             f"{where} changes the original's results too, so the conversion was held against those; "
@@ -242,8 +261,8 @@ class Verifier:
                 doubts.append(f"{len(hidden)} 16-bit products, such as {hidden[0].label!r}, ran on the CPU, in fp32")
         return tuple(doubts)
 
-    def _blind_spots(self) -> tuple[str, ...]:
-        if self._bench.on_provider:
+    def _blind_spots(self, *, by_twin: bool) -> tuple[str, ...]:
+        if not by_twin:
             return self._reference.blind_spots
         view = self._view
         fused = {n.op for n in view.nodes if (n.op in _FUSED or "." in n.op) and precision_of(view, n) in LOW_TYPES}
@@ -251,6 +270,6 @@ class Verifier:
         spots = [f"the twin cannot see the rounding inside kernels{such_as}"]
         if self._bench.target.arithmetic.sums_in_16_bits(self._fmt):
             spots.append("the error of sums in fp16 is drawn at random, and a real run may give twice as much")
-        if self._has(BF16):
+        if self._has(BF16) and not self._bench.on_provider:
             spots.append("the bf16 file itself was never loaded: onnxruntime's CPU provider lacks the kernels")
         return (*spots, *self._reference.blind_spots)

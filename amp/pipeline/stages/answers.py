@@ -8,7 +8,7 @@ from amp.choices import Verdict
 from amp.graph.view import View
 from amp.pipeline.reporting.gain import why_no_gain
 from amp.pipeline.stages.builds import builder_of, built, lost_fusions
-from amp.policy.targets import Target
+from amp.policy.targets import Target, load_target
 from amp.report.report import Report
 from amp.runtime.building import BUILDERS
 from amp.runtime.engine import Engine
@@ -16,11 +16,6 @@ from amp.runtime.on_openvino import PRECISION_HINT
 from amp.runtime.providers import OPENVINO
 from amp.verification.findings import Verification
 from amp.verification.reference import Reference
-
-_TWIN_OF_OPENVINO = (
-    f"the twin keeps fp32 nodes in fp32, which OpenVINO does only with {PRECISION_HINT}=f32; "
-    "--provider openvino measures it with its 16-bit hint"
-)
 
 
 def with_answers(
@@ -32,9 +27,9 @@ def with_answers(
     found, builder = report.verification, builder_of(reference.bench)
     answer = built(converted, reference)
     losses = [lost_fusions(converted, reference)]
-    if builder == "openvino" and found.provider is None:
-        found = replace(found, blind_spots=(*found.blind_spots, _TWIN_OF_OPENVINO))
-        report = replace(report, verification=found)
+    # Another tool's model states nothing, and OpenVINO may be the provider under any target.
+    set_up = load_target("openvino").assumes if builder == "openvino" else ()
+    report = replace(report, assumes=tuple(dict.fromkeys((*report.assumes, *target.assumes, *set_up))))
     if isinstance(answer, Engine):
         engine = replace(answer, ran=reference.bench.runtime.provider == OPENVINO)
         report = _with_engine(report, found, engine)
@@ -59,15 +54,7 @@ def _with_engine(report: Report, found: Verification, engine: Engine) -> Report:
     if not engine.is_native:
         note = f"this processor only emulates {report.dtype}, so times and layers here say nothing of one that has it"
         report = replace(report, notes=(*report.notes, note))
-    if not engine.ran:
-        return report
-    if found.problems and engine.fp32_products < engine.products and f"{PRECISION_HINT}=f32" not in engine.device:
-        advice = f"OpenVINO narrows fp32 nodes too, unless it gets --provider-option {PRECISION_HINT}=f32"
+    if engine.ran and found.problems and f"{PRECISION_HINT}=f32" not in engine.device:
+        advice = f"with this {PRECISION_HINT}, OpenVINO narrows the fp32 nodes too; leave the option out"
         report = replace(report, advice=(*report.advice, advice))
-    if report.census and report.census.work_share and engine.fp32_products == engine.products:
-        found = replace(
-            found, doubts=(*found.doubts, "OpenVINO ran the 16-bit products in fp32, which hides their error")
-        )
-        verdict = Verdict.FAILED if report.problems else Verdict.INCONCLUSIVE
-        report = replace(report, verification=found, verdict=verdict)
     return report

@@ -36,6 +36,7 @@ class Repairer:
 
     def __init__(self, planner: Planner, original: View) -> None:
         self._planner, self._sites, self._original = planner, planner.sites, original
+        self._target = planner.facts.policy.target
         self.notes: list[str] = []
         """One for each repair."""
         self.unrepaired: str | None = None
@@ -43,7 +44,7 @@ class Repairer:
 
     def made_valid(self, plan: Plan) -> tuple[Plan, View]:
         while True:
-            view = rewritten(self._sites, plan)
+            view = rewritten(self._sites, plan, self._target)
             better = self._cure(plan, invalidity(self._original, view))
             if better is None:
                 return plan, view
@@ -71,7 +72,7 @@ class Repairer:
 
         def cures(held: set[str]) -> bool:
             trial = self._with_pins(plan, dict.fromkeys(held, Why(Rule.REPAIR, cause)))
-            cured = not trouble.persists(rewritten(self._sites, trial))
+            cured = not trouble.persists(rewritten(self._sites, trial, self._target))
             _log.debug("repair: with %d nodes in fp32, it %s", len(held), "is gone" if cured else "persists")
             return cured
 

@@ -26,7 +26,7 @@ def replayed(facts: Facts, saved: SavedPlan, original: View) -> Conversion:
     if saved.version < 3:
         _refuse(saved, _differences_when_prepared(saved, facts.view, original))
     plan, notes = recheck(_for_these_sites(saved, facts, original), facts, saved.path)
-    return Conversion(facts, plan, rewritten(facts.sites, plan), notes=tuple(notes))
+    return Conversion(facts, plan, rewritten(facts.sites, plan, facts.policy.target), notes=tuple(notes))
 
 
 def _refuse(saved: SavedPlan, changes: str) -> None:
