@@ -1,7 +1,7 @@
 """amp in TensorRT's builder and on OpenVINO, each beside its peer: engines.py tensorrt|openvino ZOO [NAME ...]
 
 For TensorRT the peer is onnxruntime's blanket conversion, built by the same builder. For OpenVINO it is the original
-in OpenVINO's own bf16 mode. A latency is the median CPU time on one thread, with the runs of all three interleaved.
+in OpenVINO's own bf16 mode. A latency is the median CPU time on one thread, with all models' runs interleaved.
 """
 
 import statistics
@@ -70,13 +70,16 @@ def latencies(models, sample):
 
 
 def openvino(folders, output):
-    header("model", "verdict", "error", "work in bf16", "fp32 ms", "own bf16 ms", "amp ms", "amp / own", "speed-up")
+    times = ("fp32 ms", "own bf16 ms", "amp ms", "amp ms, hint bf16")
+    header("model", "verdict", "error", "work in bf16", *times, "amp's slower / own", "speed-up")
     for folder in folders:
         found, _ = converted(folder, output, "--target", "openvino", "--dtype", "bf16", "--provider", "openvino")
         original, sample = folder / "model.onnx", dict(np.load(folder / "eval" / "0.npz"))
-        fp32, own, ours = latencies([(original, "f32"), (original, "bf16"), (output, "bf16")], sample)
+        models = [(original, "f32"), (original, "bf16"), (output, "f32"), (output, "bf16")]
+        fp32, own, ours, narrowed = latencies(models, sample)
+        ratios = max(ours, narrowed) / own, fp32 / ours
         work = f"{found['census']['work_share']:.0%}"
-        row(folder.name, found["verdict"], worst_error(found), work, fp32, own, ours, ours / own, fp32 / ours)
+        row(folder.name, found["verdict"], worst_error(found), work, fp32, own, ours, narrowed, *ratios)
 
 
 with tempfile.TemporaryDirectory() as scratch:

@@ -107,7 +107,7 @@ def test_links_and_flags_exist(page):
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]  # as on GitHub
         assert not anchor or anchor in anchors, (path, anchor)
-    of_benchmarks = {"autocast-python", "genai-python", "large", "decoder", "tokens"}
+    of_benchmarks = {"autocast-python", "genai-python", "large", "decoder", "tokens", "results", "convert-only"}
     others = {"config", "help", *of_benchmarks}
     text = "\n".join(line for line in text.splitlines() if "trtexec" not in line)
     flags = {name.replace("_", "-") for name in OPTIONS} | others

@@ -122,7 +122,8 @@ class Verifier:
         twin, watcher = emulated(self._view, bench.arithmetic), Watcher(self._view, ranges=False)
         taps = Taps(twin, watcher)
         real = self._on_provider() if bench.on_provider else None
-        provider, by_twin = real.run if real else None, real is None or real.hides_rounding
+        provider = real.run if real else None
+        by_twin = real is None or real.hides_rounding
 
         def watch(outputs: Values) -> None:
             watcher.absorb(taps.read(outputs[taps.output]))
@@ -136,9 +137,8 @@ class Verifier:
                     watch(runner.run(reference.samples[index]))
         results = max(judged, key=lambda found: found.score)
         if real and by_twin:
-            both = (
-                f"{bench.target.arithmetic.describe(self._fmt)}, since {bench.runtime.provider} hides the rounding here"
-            )
+            arithmetic = bench.target.arithmetic.describe(self._fmt)
+            both = f"{arithmetic}, since {bench.runtime.provider} hides the rounding here"
             blank = replace(blank, arithmetic=both, blind_spots=self._blind_spots(by_twin=True))
 
         measures, untried = watcher.measures(), unrun_nodes(self._view, watcher.graphs_run)

@@ -58,12 +58,13 @@ def test_fp32_nodes_stay_fp32_only_with_the_hint_that_the_result_states(openvino
     result = converted(graph, data=data, **ON_OPENVINO)
     assert result.report.verdict == "passed"
     assert result.report.engine.device.endswith(HINT)
-    if not result.report.engine.is_native:
-        pytest.skip("this processor has no bf16")
     narrowing = {"provider": "openvino", "provider_option": {"INFERENCE_PRECISION_HINT": "bf16"}}
     report = amp.verify(graph, result.model, data=data, **narrowing)
-    assert report.verdict == "failed"
-    assert any("narrows the fp32 nodes" in line for line in report.advice)
+    if report.engine.fp32_products == report.engine.products:  # a processor with only AVX2
+        assert report.verdict == "inconclusive"
+    else:
+        assert report.verdict == "failed"
+        assert any("narrows the fp32 nodes" in line for line in report.advice)
 
 
 @pytest.mark.parametrize("options", [{"target": "openvino"}, {"provider": "openvino"}])

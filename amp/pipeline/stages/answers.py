@@ -54,7 +54,14 @@ def _with_engine(report: Report, found: Verification, engine: Engine) -> Report:
     if not engine.is_native:
         note = f"this processor only emulates {report.dtype}, so times and layers here say nothing of one that has it"
         report = replace(report, notes=(*report.notes, note))
-    if engine.ran and found.problems and f"{PRECISION_HINT}=f32" not in engine.device:
+    if not engine.ran or f"{PRECISION_HINT}=f32" in engine.device:
+        return report
+    # The user's own hint narrows the fp32 nodes too, which only real 16-bit kernels can show.
+    if report.problems:
         advice = f"with this {PRECISION_HINT}, OpenVINO narrows the fp32 nodes too; leave the option out"
-        report = replace(report, advice=(*report.advice, advice))
+        return replace(report, advice=(*report.advice, advice))
+    if engine.fp32_products == engine.products:
+        doubt = f"OpenVINO ran the products in fp32, which hides what this {PRECISION_HINT} does"
+        found = replace(found, doubts=(*found.doubts, doubt))
+        return replace(report, verification=found, verdict=Verdict.INCONCLUSIVE)
     return report
