@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import ROOT, model, ops, samples
-from transformers_in_text import assert_same_results, prepared
+from transformers_in_text import assert_same_results, run_passes
 
 import amp
 from amp.prepare import fusing
@@ -92,11 +92,11 @@ def test_the_fusion_shown_in_the_architecture(monkeypatch, caplog):
     body = "p = MatMul(x, w) e = Exp(p) a = Add(e, one) s = Log(a) t = Tanh(s) y = Mul(t, p)"
     graph = model(body, opset=18, one=1.0)
     with caplog.at_level(logging.DEBUG, "amp"):
-        assert "Mish" not in ops(prepared(graph).view.model.proto)
+        assert "Mish" not in ops(run_passes(graph).view.model.proto)
     assert "activation 'y' stays as it is: onnx has no op for it" in caplog.messages
-    draft = prepared(graph, kernels={"fp16": ("Mish",)})
-    assert ops(draft.view.model.proto) == ["MatMul", "Mish"]
-    assert_same_results(graph, draft, samples(graph)[0])
+    prepared = run_passes(graph, kernels={"fp16": ("Mish",)})
+    assert ops(prepared.view.model.proto) == ["MatMul", "Mish"]
+    assert_same_results(graph, prepared, samples(graph)[0])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -153,7 +153,7 @@ def feeds(proto, batch, length, padding="none", before=3):
     return sample
 
 
-def prepared(proto, *, exact_rows=False, kernels=None, **options):
+def run_passes(proto, *, exact_rows=False, kernels=None, **options):
     """The draft that planning would start from, unchecked, so that a wrong fusion is not dropped."""
     request = Request(Settings.from_keywords("convert", options))
     request.target = replace(request.target, fusion=replace(request.target.fusion, **kernels or {}))
@@ -161,7 +161,7 @@ def prepared(proto, *, exact_rows=False, kernels=None, **options):
     return prepare(open_model(proto), replace(request.pass_options(request.dtype), refuted=refuted))
 
 
-def assert_same_results(original, draft, sample, tolerance=2e-5):
-    for expected, actual in zip(run(original, sample), run(draft.view.model.to_proto(), sample), strict=True):
+def assert_same_results(original, prepared, sample, tolerance=2e-5):
+    for expected, actual in zip(run(original, sample), run(prepared.view.model.to_proto(), sample), strict=True):
         assert actual.shape == expected.shape
         assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()

@@ -10,12 +10,12 @@ import numpy as np
 from amp.choices import Origin
 from amp.graph.view import View
 from amp.graph.work.costs import Measures
-from amp.measure.taps import Taps
+from amp.measure.observers import Observers
 from amp.measure.watchers import Watcher
 from amp.policy.loss_scaling import LossScaling
-from amp.policy.targets import Arithmetic, Inside
+from amp.policy.targets import Arithmetic, Intermediates
 from amp.runtime.explaining import explained
-from amp.runtime.insides.opening import open_fp32_kernels
+from amp.runtime.intermediates.opening import open_fp32_kernels
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import Runtime
 from amp.samples.samples import Samples
@@ -30,20 +30,20 @@ def calibrate(
     progress: Progress,
     scaling: LossScaling | None = None,
     *,
-    inside: Inside,
+    inside: Intermediates,
     on_outputs: Callable[[int, Values], None] = lambda index, outputs: None,
     afterwards: Callable[[Runner], None] = lambda runner: None,
 ) -> Measures:
     """`inside` says which totals the target's kernels hold in 16 bits. `afterwards` may reuse the session."""
     model, watcher = emulated(view, Arithmetic(inside=inside)), Watcher(view, ranges=True)
     open_fp32_kernels(model, view, inside)
-    taps = Taps(model, watcher)
+    observers = Observers(model, watcher)
     with explained(view), open_runner(model, cpu, scaling) as runner:
         for index in range(len(samples)):
             progress("calibrating", index, len(samples))
             with explained(view, samples.labels[index]):
                 outputs = runner.run(samples[index])
-            watcher.absorb(taps.read(outputs[taps.output]))
+            watcher.absorb(observers.read(outputs[observers.output]))
             on_outputs(index, outputs)
         afterwards(runner)
     return replace(watcher.measures(), input_shapes=longest_axes(samples), made_up=samples.origin is Origin.MADE_UP)

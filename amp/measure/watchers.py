@@ -8,9 +8,9 @@ from onnx import NodeProto
 from amp.graph.ops import DOT_PRODUCTS, REORDERINGS
 from amp.graph.view import View
 from amp.graph.work.costs import Measures, Range
-from amp.measure.taps import RAN, Key, Meter
+from amp.measure.observers import RAN, Key, Meter
 from amp.model.formats import FLOAT, LOW_TYPES, Array
-from amp.runtime.insides.kernel import inside_of
+from amp.runtime.intermediates.kernel import inside_of
 
 
 class Watcher:

@@ -24,12 +24,12 @@ from amp.pipeline.request import Request
 from amp.pipeline.result import Result
 from amp.pipeline.stages.answers import with_answers
 from amp.pipeline.stages.conversion import Conversion, tuned, untuned, unverified
-from amp.pipeline.stages.preparing import prepared
+from amp.pipeline.stages.preparing import prepare_and_calibrate
 from amp.pipeline.stages.replaying import check_fits, replayed
 from amp.pipeline.stages.sizes import sized_conversion
 from amp.plan.hazard import Facts
-from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.inlining import open_model
+from amp.prepare.prepared import PassOptions, Prepared
 from amp.runtime.sessions import start_worker
 from amp.samples.padding import SequenceInputs
 from amp.verification.reference import Reference
@@ -48,7 +48,7 @@ def convert(source: ModelSource, request: Request) -> Result:
     original = open_model(source)
     check_destinations(settings, [original.model])
     check_max_shapes(original, dict(settings.judging.max_shape))
-    references, bench = References(original, request), request.bench
+    references, harness = References(original, request), request.harness
     if saved:
         check_fits(saved, original)
     else:
@@ -58,17 +58,17 @@ def convert(source: ModelSource, request: Request) -> Result:
 
     # 2 to 4. Prepare, calibrate, plan and rewrite.
     tried_on = references.for_tuning if settings.converting.tune else references.for_verdict
-    draft, conversion = _with_sound_fusions(options, partial(_converted, original, references, tried_on, request))
+    prepared, conversion = _with_sound_fusions(options, partial(_converted, original, references, tried_on, request))
     for key, why in conversion.plan.fp32.items():
         _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
 
     # 5. Verify.
     outcome = _verified(conversion, tried_on, references, trace=request.wants_trace)
     outcome = outcome and sized_conversion(outcome, conversion)
-    report = conversion_report(original, draft, conversion, outcome, request)
+    report = conversion_report(original, prepared, conversion, outcome, request)
     report = with_answers(report, original, conversion.view, request.target, tried_on)
     if report.verdict is not Verdict.FAILED and not saved:
-        advice = speed_advice(original, draft, conversion, references.samples)
+        advice = speed_advice(original, prepared, conversion, references.samples)
         report = replace(report, advice=(*report.advice, *advice))
     result = Result(original, conversion, report, settings)
     _log.debug("verdict: %s", result.report.verdict)
@@ -76,7 +76,7 @@ def convert(source: ModelSource, request: Request) -> Result:
     # 6. Save.
     if result.report.verdict is not Verdict.FAILED or settings.writing.keep_failed:
         if settings.writing.output:
-            bench.progress("writing", 0, None)
+            harness.progress("writing", 0, None)
             result.save(settings.writing.output)
         if settings.writing.save_plan:
             result.save_plan(settings.writing.save_plan)
@@ -84,49 +84,53 @@ def convert(source: ModelSource, request: Request) -> Result:
 
 
 def _with_sound_fusions(
-    options: PassOptions, attempt: Callable[[PassOptions], tuple[Draft, Conversion]]
-) -> tuple[Draft, Conversion]:
+    options: PassOptions, attempt: Callable[[PassOptions], tuple[Prepared, Conversion]]
+) -> tuple[Prepared, Conversion]:
     """A fused op may turn out to be a bad choice only once its precision is known. Then another attempt is made."""
-    draft, conversion = attempt(options)
-    if not options.recorded and (stranded := _stranded_ops(draft, conversion)):
+    prepared, conversion = attempt(options)
+    if not options.recorded and (stranded := _stranded_ops(prepared, conversion)):
         options = replace(options, barred_ops=stranded)
-        draft, conversion = attempt(options)
+        prepared, conversion = attempt(options)
         target = options.policy.target.name
-        draft = draft.noting(*(f"{op} is not used: it would be fp32, which {target} lacks" for op in sorted(stranded)))
-    if conversion.unrepaired and draft.rewrites:
-        plain_draft, plain = attempt(replace(options, most_rewrites=0))
+        prepared = prepared.noting(
+            *(f"{op} is not used: it would be fp32, which {target} lacks" for op in sorted(stranded))
+        )
+    if conversion.unrepaired and prepared.rewrites:
+        plain_prepared, plain = attempt(replace(options, most_rewrites=0))
         if not plain.unrepaired:
-            return plain_draft.noting(f"nothing was fused: with fusions, {conversion.unrepaired}"), plain
-    return draft, conversion
+            return plain_prepared.noting(f"nothing was fused: with fusions, {conversion.unrepaired}"), plain
+    return prepared, conversion
 
 
-def _stranded_ops(draft: Draft, conversion: Conversion) -> frozenset[str]:
+def _stranded_ops(prepared: Prepared, conversion: Conversion) -> frozenset[str]:
     """The fused ops that have to stay fp32 somewhere, though the target has them in 16 bits alone."""
     sites, target = conversion.facts.sites, conversion.facts.policy.target
-    in_fp32 = {sites.all[key].node.op for key in conversion.plan.fp32} & {form.op for form, _ in draft.record.fused}
-    opset = draft.view.model.opset
+    in_fp32 = {sites.all[key].node.op for key in conversion.plan.fp32} & {form.op for form, _ in prepared.record.fused}
+    opset = prepared.view.model.opset
     return frozenset(op for op in in_fp32 if not target.has_kernel(op, "fp32", 1 if "." in op else opset))
 
 
 def _converted(
     original: View, references: References, tried_on: Reference | None, request: Request, options: PassOptions
-) -> tuple[Draft, Conversion]:
-    settings, bench = request.settings, request.bench
+) -> tuple[Prepared, Conversion]:
+    settings, harness = request.settings, request.harness
 
     # 2 and 3. Prepare the graph in fp32, and calibrate.
-    draft, measures = prepared(original, options, references.samples, references.for_tuning, bench)
-    sites, max_shapes = Sites(draft.view, options.policy.fmt), dict(settings.judging.max_shape)
-    facts = Facts(sites, options.policy, draft.record, measures, bench.criteria.forgives, max_shapes, references.state)
+    prepared, measures = prepare_and_calibrate(original, options, references.samples, references.for_tuning, harness)
+    sites, max_shapes = Sites(prepared.view, options.policy.fmt), dict(settings.judging.max_shape)
+    facts = Facts(
+        sites, options.policy, prepared.record, measures, harness.criteria.forgives, max_shapes, references.state
+    )
 
     # 4. Plan and rewrite. A new plan is tried, tuned and repaired on the way.
-    bench.progress("planning", 0, None)
+    harness.progress("planning", 0, None)
     if request.saved:
-        return draft, replayed(facts, request.saved, original)
+        return prepared, replayed(facts, request.saved, original)
     if tried_on is None:
-        return draft, unverified(facts, original)
+        return prepared, unverified(facts, original)
     if settings.converting.tune:
-        return draft, tuned(facts, original, tried_on, settings.converting.max_trials, request.clock)
-    return draft, untuned(facts, original, tried_on)
+        return prepared, tuned(facts, original, tried_on, settings.converting.max_trials, request.clock)
+    return prepared, untuned(facts, original, tried_on)
 
 
 def _verified(

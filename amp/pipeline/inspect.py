@@ -16,12 +16,12 @@ from amp.pipeline.destinations import check_destinations
 from amp.pipeline.reporting.assembly import largest_inputs, node_reasons, tensor_ranges
 from amp.pipeline.reporting.kernels import kernel_lines
 from amp.pipeline.request import Request
-from amp.pipeline.stages.preparing import prepared
+from amp.pipeline.stages.preparing import prepare_and_calibrate
 from amp.plan.hazard import Facts
 from amp.plan.planner import Planner
 from amp.plan.reasons import Rule, Why
-from amp.prepare.draft import Draft
 from amp.prepare.inlining import open_model
+from amp.prepare.prepared import Prepared
 from amp.prepare.record import Preparation
 from amp.report.report import Report
 from amp.rewrite.casts import apply_plan
@@ -40,16 +40,16 @@ def inspect(source: ModelSource, request: Request) -> Report:
     # A model that is all fp32 is shown as a conversion would see it; any other, as it is.
     samples = load_samples(view.model, settings.running.data) if settings.running.data else None
     shapes = largest_inputs(samples.shapes if samples else ())
-    draft, measures = Draft(view, Preparation(view.model.opset)), Measures()
+    prepared, measures = Prepared(view, Preparation(view.model.opset)), Measures()
     if not used:
         options.policy.check_patterns(view)
-        draft, measures = prepared(view, options, samples, None, request.bench)
+        prepared, measures = prepare_and_calibrate(view, options, samples, None, request.harness)
     elif samples:
         measures = calibrate(
-            view, samples, request.bench.cpu, request.progress, inside=request.target.arithmetic.inside
+            view, samples, request.harness.cpu, request.progress, inside=request.target.arithmetic.inside
         )
-    sites = Sites(draft.view, options.policy.fmt)
-    plan = Planner(Facts(sites, options.policy, draft.record, measures, tolerated=lambda name: False)).plan({})
+    sites = Sites(prepared.view, options.policy.fmt)
+    plan = Planner(Facts(sites, options.policy, prepared.record, measures, tolerated=lambda name: False)).plan({})
 
     notes, result = [], view
     if used:
@@ -70,10 +70,12 @@ def inspect(source: ModelSource, request: Request) -> Report:
         fp32_nodes=node_reasons(sites, reasons),
         ranges=tensor_ranges(sites.view, measures, low),
         notes=tuple(notes),
-        assumes=stated_assumptions(view.model) if used else statements(draft.record.assumes, draft.record.padding),
+        assumes=stated_assumptions(view.model)
+        if used
+        else statements(prepared.record.assumes, prepared.record.padding),
         kernels=kernel_lines(result, request.target),
-        fused=draft.fused,
-        unfused=draft.unfused,
+        fused=prepared.fused,
+        unfused=prepared.unfused,
         original_traffic=None if used else count_traffic(view, shapes),
         traffic=count_traffic(result, shapes),
     )

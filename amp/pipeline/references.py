@@ -19,8 +19,8 @@ class References:
         settings, model = request.settings, original.model
         stated = request.saved.plan.preparation.padding if request.saved else settings.preparing.padding
         self._original, self._verify = original, settings.converting.verify
-        self.bench = replace(request.bench, padding=padding or stated)
-        self.bench.criteria.check_names([value.name for value in original.root.graph.output])
+        self.harness = replace(request.harness, padding=padding or stated)
+        self.harness.criteria.check_names([value.name for value in original.root.graph.output])
         self.state = find_pairs(original, settings.judging.state)
         self._tunes = settings.converting.tune and not settings.converting.plan
         self._shapes = dict(settings.judging.shape)
@@ -37,12 +37,12 @@ class References:
     def for_tuning(self) -> Reference | None:
         if not self._verify:
             return None
-        if self._given or self.bench.criteria.metric:  # without data, the metric's own inputs are the samples
-            return Reference(self._original, self._given or Samples(self._original.model), self.bench)
-        return Reference.on_made_up_inputs(self._original, self._shapes, self.bench)
+        if self._given or self.harness.criteria.metric:  # without data, the metric's own inputs are the samples
+            return Reference(self._original, self._given or Samples(self._original.model), self.harness)
+        return Reference.on_made_up_inputs(self._original, self._shapes, self.harness)
 
     @cached_property
     def for_verdict(self) -> Reference | None:
         if not self._held_out:
             return self.for_tuning
-        return Reference(self._original, self._held_out, self.bench, beside=self.for_tuning if self._tunes else None)
+        return Reference(self._original, self._held_out, self.harness, beside=self.for_tuning if self._tunes else None)

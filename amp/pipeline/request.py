@@ -14,14 +14,14 @@ from amp.policy.lists import load_lists
 from amp.policy.loss_scaling import LossScaling
 from amp.policy.policy import Policy
 from amp.policy.targets import Target, load_target, shipped_targets
-from amp.prepare.draft import PassOptions
+from amp.prepare.prepared import PassOptions
 from amp.runtime.providers import CPU, find_provider
 from amp.runtime.runner import check_provider
 from amp.runtime.sessions import Runtime
 from amp.settings import Precision, Preparing, Settings
 from amp.tune.clock import Clock
 from amp.verification.criteria import Criteria
-from amp.verification.reference import Bench
+from amp.verification.reference import Harness
 
 _LIMITS = ("tolerance", "atol", "rtol", "metric")
 
@@ -82,7 +82,7 @@ class Request:
         return PassOptions(policy, Preparing(padding=recorded.padding), recorded=recorded, refuted=recorded.refuted)
 
     @cached_property
-    def bench(self) -> Bench:
+    def harness(self) -> Harness:
         judging = self.settings.judging
         runtime = Runtime(
             provider=find_provider(judging.provider) if judging.provider else CPU,
@@ -91,7 +91,7 @@ class Request:
         )
         if runtime.provider != CPU:
             check_provider(replace(runtime, custom_ops=()))
-        return Bench(Criteria(judging), self.target, runtime, judging.provider is not None, self.progress)
+        return Harness(Criteria(judging), self.target, runtime, judging.provider is not None, self.progress)
 
     @cached_property
     def clock(self) -> Clock:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from amp.prepare.record import FormId
+from amp.prepare.record import LoweringId
 
 # Version 2 names each form by an English phrase.
-_NARROW_MASK = {"mask for 16 bits": FormId("Softmax", ("narrow_mask",))}
+_NARROW_MASK = {"mask for 16 bits": LoweringId("Softmax", ("narrow_mask",))}
 _FEATURES = {
     "with bias": "bias",
     "without a sum": "no_sum",
@@ -39,6 +39,6 @@ def upgraded_preparation(stored: Mapping[str, Any], nodes: Iterable[str] = ()) -
     }
 
 
-def _form_of(phrase: str) -> FormId:
+def _form_of(phrase: str) -> LoweringId:
     features = tuple(_FEATURES[words] for words in _FEATURE.findall(phrase))
-    return _NARROW_MASK.get(phrase) or FormId(phrase.split()[0] if features else phrase, features)
+    return _NARROW_MASK.get(phrase) or LoweringId(phrase.split()[0] if features else phrase, features)

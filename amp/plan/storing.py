@@ -10,12 +10,12 @@ from amp.choices import Padding
 from amp.graph.assumptions import Assumed, Assumption
 from amp.plan.plan import LARGEST_SHIFT, Plan
 from amp.policy.loss_scaling import LossScaling
-from amp.prepare.record import FormId, Preparation, Rewrite
+from amp.prepare.record import LoweringId, Preparation, Rewrite
 
 
 def heading(plan: Plan) -> dict[str, Any]:
     preparation = plan.preparation
-    values: dict[FormId, list[str]] = {}
+    values: dict[LoweringId, list[str]] = {}
     for form, result in preparation.fused:
         values.setdefault(form, []).append(result)
     return {
@@ -72,8 +72,8 @@ def shift(stored: Any) -> int:
     return int(stored)
 
 
-def _form(stored: Mapping[str, Any]) -> FormId:
-    return FormId(text(stored["op"]), names(stored["features"]), int(stored["version"]))
+def _form(stored: Mapping[str, Any]) -> LoweringId:
+    return LoweringId(text(stored["op"]), names(stored["features"]), int(stored["version"]))
 
 
 def _assumptions(stored: Iterable[Mapping[str, Any]]) -> frozenset[Assumption]:

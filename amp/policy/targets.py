@@ -40,7 +40,7 @@ Release = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Inside:
+class Intermediates:
     """The ops whose kernels lose digits on the way to their result, by how they do."""
 
     rounds_scores: tuple[str, ...] = ()
@@ -75,7 +75,7 @@ class Arithmetic:
     """The width in which 16-bit products are summed: "fp32" or "16-bit"."""
     flush_subnormals: bool = False
     tf32: bool = False
-    inside: Inside = field(default_factory=Inside)
+    inside: Intermediates = field(default_factory=Intermediates)
     terms_at_once: int = 1
     """How many products are added to a 16-bit sum between one rounding and the next."""
     fp32_sums: bool = False
@@ -127,7 +127,7 @@ def load_target(name_or_path: PathLike) -> Target:
     # A shipped table may name ops that this onnx does not have yet.
     spelt = (lambda op: op) if path in shipped.values() else (lambda op: check_op(op, str(path)))
 
-    assumed = Inside()
+    assumed = Intermediates()
     if path != shipped["onnx"]:
         assumed = load_target("onnx").arithmetic.inside
     fusion = read_fusion(table.get("fusion", {}), f"{path} [fusion]", spelt)

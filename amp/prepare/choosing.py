@@ -13,13 +13,13 @@ from amp.graph.nodes import Node
 from amp.graph.schemas import runs_on_cpu
 from amp.graph.view import View
 from amp.policy.policy import Policy
-from amp.prepare.draft import PassOptions, Unfused
-from amp.prepare.match import Form, Kind, Match
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.prepared import PassOptions, Unfused
 from amp.prepare.record import Rewrite
 
 _log = logging.getLogger(__name__)
 
-Choice = tuple[Match, Form]
+Choice = tuple[Match, Lowering]
 
 _EXPLAINED = (Kind.ATTENTION, Kind.NORM)
 _PADDINGS = list(Padding)  # each says more than the one before
@@ -83,7 +83,7 @@ class Chooser:
         results = {rewrite.result for rewrite in lost}
         return choices + self.fastest(match for match in matches if match.result in results)
 
-    def _take(self, match: Match, form: Form) -> Choice:
+    def _take(self, match: Match, form: Lowering) -> Choice:
         self._taken.update(match.nodes, form.absorbs)
         return match, form
 
@@ -96,7 +96,7 @@ class Chooser:
             return "its Softmax is fp32 anyway"
         return users_claim(self._policy, match.nodes) or match.obstacle
 
-    def _fastest_form(self, match: Match) -> Form | None:
+    def _fastest_form(self, match: Match) -> Lowering | None:
         allowed = _PADDINGS[: _PADDINGS.index(self._options.preparing.padding) + 1]
         usable = (form for form in match.forms if self._is_possible(form) and self._is_sound(match, form))
         for form in sorted(usable, key=self._slowness):
@@ -106,14 +106,14 @@ class Chooser:
                 self.faster_with.add(form.padding)
         return None
 
-    def _slowness(self, form: Form) -> tuple[bool, tuple[int, ...], int]:
+    def _slowness(self, form: Lowering) -> tuple[bool, tuple[int, ...], int]:
         cost = form.cost(self._policy.target.fusion, self._policy.fmt.name)
         return form.last_resort, cost, self._ranks[form.ops[0]] if form.ops else 0
 
-    def _is_sound(self, match: Match, form: Form) -> bool:
+    def _is_sound(self, match: Match, form: Lowering) -> bool:
         return (form.id, match.result) not in self._options.refused and self._options.refuted.isdisjoint(form.assumes)
 
-    def _is_possible(self, form: Form) -> bool:
+    def _is_possible(self, form: Lowering) -> bool:
         return all(map(self._has, form.ops)) and form.suits(self._policy.target.fusion)
 
     def _has_op(self, op: str) -> bool:

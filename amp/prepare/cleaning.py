@@ -12,25 +12,25 @@ from amp.choices import Level
 from amp.graph.nodes import Node
 from amp.graph.view import View
 from amp.prepare.choosing import users_claim
-from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.fusing import rewritten
 from amp.prepare.fusions import constants, flattened, shortcuts
 from amp.prepare.match import Kind, Match
+from amp.prepare.prepared import PassOptions, Prepared
 
 
-def clean_up(draft: Draft, options: PassOptions) -> Draft:
+def clean_up(prepared: Prepared, options: PassOptions) -> Prepared:
     recorded = options.recorded
     if not (recorded.clean_up if recorded else options.preparing.fuse) or options.most_rewrites == 0:
-        return draft
+        return prepared
     refused = {rewrite.result for rewrite in options.refused if rewrite.form in _FORMS}
     kept = refused | (recorded.kept if recorded else set())
-    matches = _matches(draft.view, kept, options.policy.level)
+    matches = _matches(prepared.view, kept, options.policy.level)
     # A node that is kept may leave those before it to be cleaned up, which the user may have claimed too.
     while not recorded and (claimed := {match.result for match in matches if users_claim(options.policy, match.nodes)}):
         kept |= claimed
-        matches = _matches(draft.view, kept, options.policy.level)
-    draft = replace(draft, record=replace(draft.record, clean_up=True, kept=frozenset(kept)))
-    return rewritten(draft, options, [(match, match.forms[0]) for match in matches])
+        matches = _matches(prepared.view, kept, options.policy.level)
+    prepared = replace(prepared, record=replace(prepared.record, clean_up=True, kept=frozenset(kept)))
+    return rewritten(prepared, options, [(match, match.forms[0]) for match in matches])
 
 
 _FORMS = (flattened.FORM, shortcuts.FORM, constants.FORM)

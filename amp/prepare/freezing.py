@@ -6,19 +6,19 @@ from dataclasses import replace
 
 from amp.model.formats import FLOAT
 from amp.model.model import Model
-from amp.prepare.draft import Draft, PassOptions
+from amp.prepare.prepared import PassOptions, Prepared
 
 
-def freeze_initializers(draft: Draft, options: PassOptions) -> Draft:
+def freeze_initializers(prepared: Prepared, options: PassOptions) -> Prepared:
     wanted = options.recorded.freeze_initializers if options.recorded else options.preparing.freeze_initializers
-    view = draft.view
+    view = prepared.view
     if wanted:
-        return draft.after(without_weights_as_inputs(view.model), replace(draft.record, freeze_initializers=True))
+        return prepared.after(without_weights_as_inputs(view.model), replace(prepared.record, freeze_initializers=True))
     defaults = [name for name in view.defaults if view.elem(name) == FLOAT]
     if not defaults:
-        return draft
+        return prepared
     note = f"weights that are also inputs, such as {defaults[0]!r}, keep the input's type ({len(defaults)} of them)"
-    return draft.noting(note + options.hint("--freeze-initializers makes them plain 16-bit weights"))
+    return prepared.noting(note + options.hint("--freeze-initializers makes them plain 16-bit weights"))
 
 
 def without_weights_as_inputs(model: Model) -> Model:

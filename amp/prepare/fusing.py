@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from amp.graph.granted import assumptions
 from amp.prepare.choosing import Choice, Chooser
-from amp.prepare.draft import Draft, Fused, PassOptions
 from amp.prepare.editing import edit
 from amp.prepare.fusions import activations, attention, batch_norms, masks, norms, other_norms, rotary
 from amp.prepare.match import Finder, Kind
+from amp.prepare.prepared import Fused, PassOptions, Prepared
 from amp.prepare.record import Rewrite
 
 _log = logging.getLogger(__name__)
@@ -29,34 +29,34 @@ _FINDERS: tuple[Finder, ...] = (
 )
 
 
-def fuse(draft: Draft, options: PassOptions) -> Draft:
-    recorded, earlier = options.recorded, len(draft.rewrites)
+def fuse(prepared: Prepared, options: PassOptions) -> Prepared:
+    recorded, earlier = options.recorded, len(prepared.rewrites)
     if not (recorded.fused if recorded else options.preparing.fuse) or options.most_rewrites == earlier:
-        return draft
-    matches = [match for find in _FINDERS for match in find(draft.view)]
-    chooser = Chooser(draft.view, options)
+        return prepared
+    matches = [match for find in _FINDERS for match in find(prepared.view)]
+    chooser = Chooser(prepared.view, options)
     choices = chooser.as_recorded(matches, recorded.fused) if recorded else chooser.fastest(matches)
-    draft = rewritten(draft, options, choices).noting(*chooser.notes)
-    record = replace(draft.record, fused=draft.rewrites[earlier:])
-    return replace(draft, record=record, unfused=tuple(chooser.unfused), faster_with=frozenset(chooser.faster_with))
+    prepared = rewritten(prepared, options, choices).noting(*chooser.notes)
+    record = replace(prepared.record, fused=prepared.rewrites[earlier:])
+    return replace(prepared, record=record, unfused=tuple(chooser.unfused), faster_with=frozenset(chooser.faster_with))
 
 
-def rewritten(draft: Draft, options: PassOptions, choices: Sequence[Choice]) -> Draft:
+def rewritten(prepared: Prepared, options: PassOptions, choices: Sequence[Choice]) -> Prepared:
     """The draft with each match in its chosen form."""
     if options.most_rewrites is not None:
-        choices = choices[: options.most_rewrites - len(draft.rewrites)]
+        choices = choices[: options.most_rewrites - len(prepared.rewrites)]
     if not choices:
-        return draft
+        return prepared
     for match, form in choices:
         _log.debug("%s %r becomes %s", match.kind, match.result, form.id)
-    view = draft.view
+    view = prepared.view
     forms = {view.producer[match.result]: form for match, form in choices}
     model = edit(view, options.policy.fmt, [(node, forms[node].build) for node in view.nodes if node in forms])
 
     counts = Counter((match.kind, str(form.id)) for match, form in choices if match.kind is not Kind.SHORTCUT)
-    assumes = draft.record.assumes.union(assumptions(view), *(form.assumes for _, form in choices))
+    assumes = prepared.record.assumes.union(assumptions(view), *(form.assumes for _, form in choices))
     return replace(
-        draft.after(model, replace(draft.record, assumes=assumes)),
-        fused=(*draft.fused, *(Fused(kind.value, name, count) for (kind, name), count in counts.items())),
-        rewrites=(*draft.rewrites, *(Rewrite(form.id, match.result) for match, form in choices)),
+        prepared.after(model, replace(prepared.record, assumes=assumes)),
+        fused=(*prepared.fused, *(Fused(kind.value, name, count) for (kind, name), count in counts.items())),
+        rewrites=(*prepared.rewrites, *(Rewrite(form.id, match.result) for match, form in choices)),
     )

@@ -16,21 +16,21 @@ from amp.model.formats import FLOAT
 from amp.model.model import Model
 from amp.policy.loss_scaling import FOUND_INF, NEXT_STATE, PREFIX, SCALED_SEED, STATE, LossScaling
 from amp.policy.policy import matches
-from amp.prepare.draft import Draft, PassOptions
+from amp.prepare.prepared import PassOptions, Prepared
 
 FIRST_OPSET = 9  # Where and IsNaN
 _STATE_TYPES = (FLOAT, TensorProto.INT64, TensorProto.INT64)
 
 
-def add_loss_scaling(draft: Draft, options: PassOptions) -> Draft:
+def add_loss_scaling(prepared: Prepared, options: PassOptions) -> Prepared:
     scaling = options.recorded.loss_scaling if options.recorded else options.scaling
     if scaling is None:
-        return draft
+        return prepared
     note = (
         f"loss scaling added: start with loss_scale = {scaling.initial:g} and good_steps = bad_steps = 0, "
         "and feed each step's next_* outputs to the next"
     )
-    return draft.after(_scaled(draft.view, scaling), replace(draft.record, loss_scaling=scaling)).noting(note)
+    return prepared.after(_scaled(prepared.view, scaling), replace(prepared.record, loss_scaling=scaling)).noting(note)
 
 
 def _scaled(view: View, scaling: LossScaling) -> Model:

@@ -11,7 +11,7 @@ from amp.graph.nodes import Node
 from amp.graph.view import View
 from amp.policy.targets import Fusion
 from amp.prepare.editing import Emitter
-from amp.prepare.record import FormId
+from amp.prepare.record import LoweringId
 
 
 class Kind(Word):
@@ -26,10 +26,10 @@ class Kind(Word):
 
 
 @dataclass(frozen=True)
-class Form:
+class Lowering:
     """One way to compute a match's result."""
 
-    id: FormId
+    id: LoweringId
     build: Callable[[Emitter], object]
     """Emits nodes that make the match's result anew. What is then read no more is removed."""
     ops: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ class Match:
     """The value that is made anew, by which a plan names the match."""
     nodes: Sequence[Node]
     """The first gives the match its name in reports."""
-    forms: Sequence[Form] = ()
+    forms: Sequence[Lowering] = ()
     """Of those with one main op, the best comes first."""
     obstacle: str = ""
     """Why there is no form."""

@@ -19,37 +19,39 @@ from amp.model.model import Model
 from amp.policy.policy import Policy
 from amp.prepare.choosing import Chooser
 from amp.prepare.cleaning import clean_up
-from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.fusions import attention
+from amp.prepare.prepared import PassOptions, Prepared
 from amp.prepare.upgrading import UpgradeRefused, upgrade_opset
 
 _ATTENTION_OPSET = 23
 
 
-def raise_opset(draft: Draft, options: PassOptions) -> Draft:
-    model = draft.view.model
+def raise_opset(prepared: Prepared, options: PassOptions) -> Prepared:
+    model = prepared.view.model
     if options.recorded is None:
-        asked = _with_asked_opset(draft, options) if options.preparing.opset else _with_targets_opset(draft, options)
+        asked = (
+            _with_asked_opset(prepared, options) if options.preparing.opset else _with_targets_opset(prepared, options)
+        )
         model, notes = _with_needed_opset(asked.view, options.policy)
-        draft = asked
+        prepared = asked
     elif model.opset and options.recorded.opset > model.opset:
         notes = [f"opset raised from {model.opset} to {options.recorded.opset}, as the plan has it"]
         model = upgrade_opset(model, options.recorded.opset)
     else:
-        return draft
-    return draft.after(model, replace(draft.record, opset=model.opset)).noting(*notes)
+        return prepared
+    return prepared.after(model, replace(prepared.record, opset=model.opset)).noting(*notes)
 
 
-def clean_up_at_best_opset(draft: Draft, options: PassOptions) -> Draft:
+def clean_up_at_best_opset(prepared: Prepared, options: PassOptions) -> Prepared:
     """Only a clean graph shows whether its attention needs the standard op. If it does, the clean-up is done again.
 
     A replay raises the opset first too, so that it makes the same graph.
     """
-    clean, model = clean_up(draft, options), draft.view.model
+    clean, model = clean_up(prepared, options), prepared.view.model
     if not _attention_needs_opset(clean.view, options):
         return clean
     try:
-        _check_kernels(draft.view, options.policy, _ATTENTION_OPSET)
+        _check_kernels(prepared.view, options.policy, _ATTENTION_OPSET)
         raised = upgrade_opset(model, _ATTENTION_OPSET)
     except UpgradeRefused as refusal:
         return clean.noting(f"attention would be faster from opset {_ATTENTION_OPSET}, but {refusal}")
@@ -57,7 +59,7 @@ def clean_up_at_best_opset(draft: Draft, options: PassOptions) -> Draft:
         f"opset raised from {model.opset} to {_ATTENTION_OPSET}, whose Attention op is the fastest for this model on "
         f"{options.policy.target.name}; --opset {model.opset} keeps it"
     )
-    return clean_up(draft.after(raised, replace(draft.record, opset=raised.opset)).noting(note), options)
+    return clean_up(prepared.after(raised, replace(prepared.record, opset=raised.opset)).noting(note), options)
 
 
 def _attention_needs_opset(view: View, options: PassOptions) -> bool:
@@ -68,36 +70,38 @@ def _attention_needs_opset(view: View, options: PassOptions) -> bool:
     return any(form.id.op == STANDARD for _, form in choices)
 
 
-def _with_asked_opset(draft: Draft, options: PassOptions) -> Draft:
-    model, asked, newest = draft.view.model, options.preparing.opset, defs.onnx_opset_version()
+def _with_asked_opset(prepared: Prepared, options: PassOptions) -> Prepared:
+    model, asked, newest = prepared.view.model, options.preparing.opset, defs.onnx_opset_version()
     if asked > newest:
         raise InputError(f"--opset {asked} is newer than the installed onnx knows ({newest})")
     if not model.opset or asked == model.opset:
-        return draft
+        return prepared
     if asked < model.opset:
-        return draft.noting(f"the opset stays {model.opset}: --opset {asked} cannot lower it")
+        return prepared.noting(f"the opset stays {model.opset}: --opset {asked} cannot lower it")
     try:
-        _check_kernels(draft.view, options.policy, asked)
+        _check_kernels(prepared.view, options.policy, asked)
         raised = upgrade_opset(model, asked)
     except UpgradeRefused as refusal:
         raise InputError(f"{model.label}: --opset {asked} cannot be reached: {refusal}") from refusal
-    return draft.after(raised, draft.record).noting(f"opset raised from {model.opset} to {asked}, as --opset asks")
+    return prepared.after(raised, prepared.record).noting(
+        f"opset raised from {model.opset} to {asked}, as --opset asks"
+    )
 
 
-def _with_targets_opset(draft: Draft, options: PassOptions) -> Draft:
-    model, target = draft.view.model, options.policy.target
+def _with_targets_opset(prepared: Prepared, options: PassOptions) -> Prepared:
+    model, target = prepared.view.model, options.policy.target
     opset, fuses = target.fusion.opset, options.preparing.fuse and options.preparing.fuse_norms
     if not (fuses and 0 < model.opset < opset) or options.policy.level is Level.WEIGHTS:
-        return draft
-    if not any(len(norm.nodes) > 1 for norm in find_norms(draft.view)):
-        return draft
+        return prepared
+    if not any(len(norm.nodes) > 1 for norm in find_norms(prepared.view)):
+        return prepared
     try:
-        _check_kernels(draft.view, options.policy, opset)
+        _check_kernels(prepared.view, options.policy, opset)
         raised = upgrade_opset(model, opset)
     except UpgradeRefused:
-        return draft  # the report lists the norms that stay spelled out
+        return prepared  # the report lists the norms that stay spelled out
     note = f"opset raised from {model.opset} to {opset}, whose norm ops {target.name} runs best"
-    return draft.after(raised, draft.record).noting(f"{note}; --opset {model.opset} skips this step")
+    return prepared.after(raised, prepared.record).noting(f"{note}; --opset {model.opset} skips this step")
 
 
 def _with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 
 from amp.graph.view import View
-from amp.prepare.draft import Draft, Pass, PassOptions
 from amp.prepare.freezing import freeze_initializers
 from amp.prepare.fusing import fuse
 from amp.prepare.loss_scaling import add_loss_scaling
 from amp.prepare.opset import clean_up_at_best_opset, raise_opset
+from amp.prepare.prepared import Pass, PassOptions, Prepared
 from amp.prepare.record import Preparation
 from amp.prepare.streams import scale_streams
 
@@ -25,15 +25,15 @@ _PASSES: tuple[Pass, ...] = (
 )
 
 
-def prepare(original: View, options: PassOptions) -> Draft:
+def prepare(original: View, options: PassOptions) -> Prepared:
     # A replay may have no samples, which showed some of what the plan assumes.
     assumes = options.recorded.assumes - options.refuted if options.recorded else frozenset()
     record = Preparation(
         original.model.opset, padding=options.preparing.padding, assumes=assumes, refuted=options.refuted
     )
-    draft = Draft(original, record)
+    prepared = Prepared(original, record)
     for run_pass in _PASSES:
-        before = len(draft.view.nodes)
-        draft = run_pass(draft, options)
-        _log.debug("%s: %d nodes, from %d", run_pass.__name__, len(draft.view.nodes), before)
-    return draft
+        before = len(prepared.view.nodes)
+        prepared = run_pass(prepared, options)
+        _log.debug("%s: %d nodes, from %d", run_pass.__name__, len(prepared.view.nodes), before)
+    return prepared

@@ -11,7 +11,7 @@ from amp.graph.assumptions import Assumption
 from amp.policy.loss_scaling import LossScaling
 
 
-class FormId(NamedTuple):
+class LoweringId(NamedTuple):
     """Plans store it, so what a released id builds must never change: a better form gets a later version."""
 
     op: str
@@ -24,7 +24,7 @@ class FormId(NamedTuple):
 
 
 class Rewrite(NamedTuple):
-    form: FormId
+    form: LoweringId
     result: str
     """The value that is made anew."""
 

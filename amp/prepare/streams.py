@@ -18,13 +18,13 @@ from amp.graph.ops import SKIP_NORMS
 from amp.graph.patterns.streams import Stream, find_streams
 from amp.model.blobs import Computed
 from amp.model.builder import attribute, set_attribute
-from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.editing import Emitter, edit
+from amp.prepare.prepared import PassOptions, Prepared
 
 
-def scale_streams(draft: Draft, options: PassOptions) -> Draft:
+def scale_streams(prepared: Prepared, options: PassOptions) -> Prepared:
     shifts = options.recorded.stream_shifts if options.recorded else options.stream_shifts
-    view, notes = draft.view, []
+    view, notes = prepared.view, []
     scalers: dict[Node, _Scaler] = {}
     for name in sorted(shifts):
         stream = next((stream for stream in find_streams(view) if name in stream.values), None)
@@ -37,10 +37,10 @@ def scale_streams(draft: Draft, options: PassOptions) -> Draft:
             f"{2 ** shifts[name]} to fit {options.policy.fmt.name}; the outputs keep their scale"
         )
     if not scalers:
-        return draft.noting(*notes)
+        return prepared.noting(*notes)
     changes = [(node, partial(scalers[node].remake, node)) for node in view.nodes if node in scalers]
-    record = replace(draft.record, stream_shifts=dict(sorted(shifts.items())))
-    return draft.after(edit(view, options.policy.fmt, changes), record).noting(*notes)
+    record = replace(prepared.record, stream_shifts=dict(sorted(shifts.items())))
+    return prepared.after(edit(view, options.policy.fmt, changes), record).noting(*notes)
 
 
 class _Scaler:

@@ -8,7 +8,7 @@ from typing import Literal
 from amp.choices import Verdict
 from amp.graph.work.census import Census
 from amp.graph.work.traffic import Traffic
-from amp.prepare.draft import Fused, Unfused
+from amp.prepare.prepared import Fused, Unfused
 from amp.runtime.engine import Engine
 from amp.verification.findings import Tuning, Verification
 from amp.version import __version__

@@ -13,9 +13,9 @@ from amp.model import walk
 from amp.model.builder import Builder, attribute
 from amp.model.formats import FLOAT, FP16, Format
 from amp.policy.targets import Arithmetic
-from amp.runtime.insides.kernel import Kernel
-from amp.runtime.insides.opening import write_opened
-from amp.runtime.insides.recurrence import write_steps
+from amp.runtime.intermediates.kernel import Kernel
+from amp.runtime.intermediates.opening import write_opened
+from amp.runtime.intermediates.recurrence import write_steps
 from amp.runtime.noise import Draws
 from amp.runtime.summing import summing_error
 

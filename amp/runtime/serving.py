@@ -122,7 +122,7 @@ def _options(load: Load) -> Any:
     else:
         # The optimiser would fuse the roundings away.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # File order: the default order puts taps last, and so keeps every activation alive.
+        # File order: the default order puts observers last, and so keeps every activation alive.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
         # Buffers are shared by the names of axes, which may lie, and a probe gives those axes different sizes.

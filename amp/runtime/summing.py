@@ -7,7 +7,7 @@ from onnx import NodeProto
 from amp.graph.ops import MEANS, SCALABLE
 from amp.model.builder import Builder, attribute
 from amp.model.formats import FLOAT
-from amp.runtime.insides.totals import count_terms
+from amp.runtime.intermediates.totals import count_terms
 from amp.runtime.noise import Draws
 
 _ROUNDING_RMS = 2.1e-4  # the relative error of one rounding to fp16, over a binade

@@ -51,7 +51,7 @@ class Focus:
 
 @contextmanager
 def open_trials(switchable: Switchable, plan: Plan, reference: Reference, focus: Focus, work: int) -> Iterator[Trials]:
-    with open_runner(switchable.model, reference.bench.cpu, plan.preparation.loss_scaling) as runner:
+    with open_runner(switchable.model, reference.harness.cpu, plan.preparation.loss_scaling) as runner:
         yield Trials(runner, switchable, plan.fmt.tolerance, reference, focus, work)
 
 

@@ -52,7 +52,7 @@ class Tuner:
 
     def tune_sums(self, first: Attempt) -> Attempt:
         """Give fp32 sums to the products that need them; to all, if nodes must move to fp32 even then."""
-        arithmetic, goal = self._reference.bench.target.arithmetic, MARGIN * self._trust(first.plan)
+        arithmetic, goal = self._reference.harness.target.arithmetic, MARGIN * self._trust(first.plan)
         if not (arithmetic.fp32_sums and arithmetic.sums_in_16_bits(first.plan.fmt)) or first.outcome.score <= goal:
             return first
         lengths = lengths_of_sums(self._sites, self._planner.costs, first.plan)
@@ -116,7 +116,7 @@ class Tuner:
 
         switched = {key for keys in candidates for key in keys}
         always = [key for key in self._candidates.rounding(first.plan) if key not in switched]
-        switchable = make_switchable(self._sites, first.plan, candidates, always, reference.bench.arithmetic)
+        switchable = make_switchable(self._sites, first.plan, candidates, always, reference.harness.arithmetic)
         focus = Focus().widened(first.outcome, count)
         with open_trials(switchable, first.plan, reference, focus, work) as trials:
             search.rank(self._families(candidates), trials.quick, margin)
@@ -174,8 +174,8 @@ class Tuner:
 
     def _trust(self, plan: Plan) -> float:
         """Once every product is written with fp32 sums, what the twin still draws is a precaution, and needs none."""
-        bench = self._reference.bench
-        is_drawn = bench.target.arithmetic.sums_in_16_bits(plan.fmt) and not bench.on_provider
+        harness = self._reference.harness
+        is_drawn = harness.target.arithmetic.sums_in_16_bits(plan.fmt) and not harness.on_provider
         has_only_fp32_sums = plan.fp32_sums and not sums_in_fp16(self._sites, plan)
         return _TRUST_IN_DRAWS if is_drawn and not has_only_fp32_sums else 1.0
 

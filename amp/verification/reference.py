@@ -39,7 +39,7 @@ _ALIKE = 0.1  # of the tolerance
 
 
 @dataclass(frozen=True)
-class Bench:
+class Harness:
     """Where models run, and what they are held to."""
 
     criteria: Criteria
@@ -73,42 +73,42 @@ class Way(Enum):
 
 class Reference:
     def __init__(
-        self, view: View, samples: Samples, bench: Bench, beside: Reference | None = None, way: Way = Way.EXACT
+        self, view: View, samples: Samples, harness: Harness, beside: Reference | None = None, way: Way = Way.EXACT
     ) -> None:
         """Runs the original. `beside` holds other samples, on which the same models are judged too."""
         self._beside = beside
-        self.view, self.samples, self.bench = view, samples, bench
-        self.pairs = find_pairs(view, bench.criteria.judging.state)
+        self.view, self.samples, self.harness = view, samples, harness
+        self.pairs = find_pairs(view, harness.criteria.judging.state)
         if way is Way.DEPLOYED:
-            model, runtime = with_fixed_draws(view).copy(), bench.runtime
+            model, runtime = with_fixed_draws(view).copy(), harness.runtime
         else:
-            model, runtime = emulated(view, Arithmetic() if way is Way.EXACT else bench.arithmetic), bench.cpu
-        self.outputs = Expected(Guide(view, model, bench.criteria, self.pairs))
+            model, runtime = emulated(view, Arithmetic() if way is Way.EXACT else harness.arithmetic), harness.cpu
+        self.outputs = Expected(Guide(view, model, harness.criteria, self.pairs))
         self.rollout: Rollout | None = None
         self.metric: float | None = None
         session = open_runner(model, runtime, as_deployed=way is Way.DEPLOYED, original=way is Way.EXACT)
         with explained(view), session as runner:
-            if bench.criteria.metric:
+            if harness.criteria.metric:
                 self.metric = self.evaluate(runner, {}, keep_inputs=not len(samples))
                 if not (len(samples) and math.isfinite(self.metric)):
                     raise InputError("the metric must run the model, and give a finite score for the original")
             for index in range(len(samples)):
-                bench.progress("running the original", index, len(samples))
+                harness.progress("running the original", index, len(samples))
                 with explained(view, samples.labels[index]):
                     outputs = runner.run(samples[index])
                 self._refuse_nan(outputs, samples.labels[index])
                 self.outputs.append(outputs)
             self.outputs.varies = not barely_differ(samples)
-            if self.pairs and bench.criteria.judging.steps != 0:
-                self.rollout = Rollout(view, self.pairs, samples, self.outputs, bench.criteria, bench.padding)
-                self.rollout.record(runner.run, bench.progress)
+            if self.pairs and harness.criteria.judging.steps != 0:
+                self.rollout = Rollout(view, self.pairs, samples, self.outputs, harness.criteria, harness.padding)
+                self.rollout.record(runner.run, harness.progress)
 
     @classmethod
-    def on_made_up_inputs(cls, view: View, shapes: Mapping[str, Sequence[int]], bench: Bench) -> Reference:
+    def on_made_up_inputs(cls, view: View, shapes: Mapping[str, Sequence[int]], harness: Harness) -> Reference:
         failures = []
         for samples in made_up.candidates(view, shapes):
             try:
-                return cls(view, samples, bench)
+                return cls(view, samples, harness)
             except SampleError as error:
                 failures.append(error)
         raise CannotMakeUp(f"{failures[0]}; pass real inputs with --data, or other sizes with --shape")
@@ -130,7 +130,7 @@ class Reference:
 
     def _again(self, way: Way) -> Reference | None:
         try:
-            return Reference(self.view, self.samples, self.bench, self._beside, way)
+            return Reference(self.view, self.samples, self.harness, self._beside, way)
         except (InputError, RunError):  # it does not run that way, or gives NaN, and so excuses nothing
             return None
 
@@ -147,7 +147,7 @@ class Reference:
         spots = []
         if self.pairs and not self.rollout:
             spots.append("with --steps 0, no state was fed back, so an error that builds up in it is not seen")
-        if self.bench.criteria.judging.steps and not self.pairs:
+        if self.harness.criteria.judging.steps and not self.pairs:
             spots.append("no state was found, so --steps had no effect; --state IN=OUT names it")
         if not self.outputs.varies:
             spots.append("the samples barely differ, so they cannot show whether the result follows its input")
@@ -157,16 +157,16 @@ class Reference:
         return tuple(spots)
 
     def scorecard(self, default_tolerance: float, *, ignoring_metric: bool = False) -> Scorecard:
-        bounds = self.bench.criteria.bounds(self.outputs.floats, default_tolerance, ignoring_metric=ignoring_metric)
+        bounds = self.harness.criteria.bounds(self.outputs.floats, default_tolerance, ignoring_metric=ignoring_metric)
         return Scorecard(self.outputs, bounds)
 
     def metric_score(self, value: float) -> float:
         assert self.metric is not None
-        return self.bench.criteria.metric_score(self.metric, value)
+        return self.harness.criteria.metric_score(self.metric, value)
 
     def evaluate(self, runner: Runner, extra_feeds: Values, *, keep_inputs: bool = False) -> float:
         """The user's metric for the model in `runner`."""
-        metric, names = self.bench.criteria.metric, [value.name for value in self.view.root.graph.output]
+        metric, names = self.harness.criteria.metric, [value.name for value in self.view.root.graph.output]
         assert metric is not None
 
         def run(sample: Mapping[str, Any]) -> Values:

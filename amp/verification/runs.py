@@ -50,13 +50,13 @@ class Runs:
     """What to call the work in the progress display."""
 
     def of_twin(self, view: View, only: int | None = None, *, tf32: bool = False) -> Run:
-        bench = self.reference.bench
-        twin = emulated(view, replace(bench.arithmetic, tf32=tf32))
-        return self._run(twin, bench.cpu, only, as_deployed=False, steps=0)
+        harness = self.reference.harness
+        twin = emulated(view, replace(harness.arithmetic, tf32=tf32))
+        return self._run(twin, harness.cpu, only, as_deployed=False, steps=0)
 
     def of_file(self, view: View, only: int | None = None, *, as_deployed: bool = True) -> Run:
         """With a few steps over its state. The file is not charged with what the optimiser does to the original."""
-        runtime, model = self.reference.bench.runtime, with_fixed_draws(view)
+        runtime, model = self.reference.harness.runtime, with_fixed_draws(view)
         if model is not view.model:  # its own random ops cannot be compared, but they must run
             untouched = self._run(view.model, runtime, only or 0, as_deployed=as_deployed)
             if untouched.error:
@@ -80,7 +80,7 @@ class Runs:
     def _run(
         self, model: Model, runtime: Runtime, only: int | None, *, as_deployed: bool, steps: int = _FILE_STEPS
     ) -> Run:
-        self.reference.bench.progress(self.stage, 0, None)
+        self.reference.harness.progress(self.stage, 0, None)
         try:
             with open_runner(model, runtime, self.scaling, as_deployed=as_deployed) as runner:
                 return self._compare(runner, only, steps)
@@ -93,7 +93,7 @@ class Runs:
         scores: dict[int | None, float] = {}
         for index in range(len(reference.samples)) if only is None else [only]:
             if only is None:
-                reference.bench.progress(self.stage, index, len(reference.samples))
+                reference.harness.progress(self.stage, index, len(reference.samples))
             try:
                 outputs = runner.run(reference.samples[index])
             except RunError as error:

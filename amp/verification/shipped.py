@@ -33,11 +33,11 @@ def check_file(
     reference: Reference, converted: View, fmt: Format, scaling: LossScaling | None, verification: Verification
 ) -> Verification:
     """The verification, with what only the file itself shows."""
-    if faults := file_faults(reference.view, converted) or target_faults(converted, reference.bench.target):
+    if faults := file_faults(reference.view, converted) or target_faults(converted, reference.harness.target):
         return replace(verification, faults=(*faults, *verification.faults))
     if not verification.outputs:  # it did not run, and the verification says why
         return verification
-    on_provider = reference.bench.on_provider
+    on_provider = reference.harness.on_provider
     if on_provider and with_fixed_draws(converted) is converted.model:  # this very file gave the verification
         return verification
     compare = not verification.problems and not on_provider
@@ -68,7 +68,7 @@ def examine(
 ) -> Examined | None:
     """Run the file, once however often this is asked. Unless `compare`, it only has to run on the first sample."""
     has_bf16 = any(kind.elem == BF16.elem_type for kind in converted.types.values())
-    if has_bf16 and not reference.bench.on_provider:
+    if has_bf16 and not reference.harness.on_provider:
         return None
     return converted.once(_Examination(weakref.ref(reference), fmt, scaling, compare))
 
@@ -102,7 +102,7 @@ class _Examination:
         assert reference is not None
         runs, only = Runs(reference, self.fmt, self.scaling, "running the result"), None if self.compare else 0
         run = runs.of_file(converted, only)
-        if run.error and not reference.bench.on_provider:
+        if run.error and not reference.harness.on_provider:
             original = replace(runs, scaling=None).of_file(reference.view, run.sample)
             if type(original.error) is type(run.error):
                 return Examined(runs.of_file(converted, only, as_deployed=False), optimised=False)

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from amp.graph.view import View
-from amp.measure.taps import Key, Meter, Taps
+from amp.measure.observers import Key, Meter, Observers
 from amp.measure.watchers import Watcher
 from amp.model.formats import LOW_TYPES, Array, Format
 from amp.model.model import Model
@@ -50,7 +50,7 @@ def with_trace(
         if in_original.watches(name) and in_converted.watches(name) and name not in scaled
     ]
     sketched = set(names[:: len(names) // _MOST_SKETCHES + 1])
-    bench, sample = reference.bench, reference.samples[worst.worst_sample]
+    harness, sample = reference.harness, reference.samples[worst.worst_sample]
 
     def readings(model: Model, watcher: Watcher, scaling: LossScaling | None) -> dict[Key, Array]:
         def watch(meter: Meter, name: str, maker: NodeProto | None) -> None:
@@ -58,17 +58,17 @@ def with_trace(
             if name in sketched:
                 _sketch(meter, name)
 
-        taps = Taps(model, watch)
-        with open_runner(model, bench.cpu, scaling) as runner:
-            found = taps.read(runner.run(sample)[taps.output])
+        observers = Observers(model, watch)
+        with open_runner(model, harness.cpu, scaling) as runner:
+            found = observers.read(runner.run(sample)[observers.output])
         watcher.absorb(found)
         return found
 
     try:
-        bench.progress("tracing", 0, 2)
+        harness.progress("tracing", 0, 2)
         expected = readings(emulated(original, Arithmetic()), in_original, None)
-        bench.progress("tracing", 1, 2)
-        actual = readings(emulated(converted, bench.arithmetic), in_converted, scaling)
+        harness.progress("tracing", 1, 2)
+        actual = readings(emulated(converted, harness.arithmetic), in_converted, scaling)
     except RunError:
         return verification  # the verdict stands without the explanation
     before, after = in_original.measures(), in_converted.measures()

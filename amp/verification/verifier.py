@@ -15,7 +15,7 @@ from amp.graph.ops import DOT_PRODUCTS, NORMS, SCALABLE
 from amp.graph.view import View
 from amp.graph.work.census import precision_of
 from amp.graph.work.costs import Measures
-from amp.measure.taps import Taps
+from amp.measure.observers import Observers
 from amp.measure.watchers import Watcher
 from amp.model.formats import BF16, FLOAT, LOW_TYPES, Format
 from amp.plan.reasons import inner_value, limit, number
@@ -69,19 +69,19 @@ class _Real(NamedTuple):
 
 class Verifier:
     def __init__(self, reference: Reference, converted: View, fmt: Format, scaling: LossScaling | None) -> None:
-        self._reference, self._bench = reference, reference.bench
+        self._reference, self._harness = reference, reference.harness
         self._view, self._fmt, self._scaling = converted, fmt, scaling
 
     def run(self) -> Outcome:
         """Compare the results. `conclude` completes the verdict."""
-        bench, samples = self._bench, self._reference.samples
-        arithmetic = bench.target.arithmetic.describe(self._fmt)
+        harness, samples = self._harness, self._reference.samples
+        arithmetic = harness.target.arithmetic.describe(self._fmt)
         blank = Verification(
-            f"{bench.runtime.provider}'s own kernels" if bench.on_provider else arithmetic,
+            f"{harness.runtime.provider}'s own kernels" if harness.on_provider else arithmetic,
             len(samples),
             samples.origin,
             tuple(samples.shapes),
-            blind_spots=self._blind_spots(by_twin=not bench.on_provider),
+            blind_spots=self._blind_spots(by_twin=not harness.on_provider),
         )
         if faults := interface_faults(self._reference.view, self._view, STATE if self._scaling else ()):
             return Outcome(replace(blank, faults=faults), math.inf)
@@ -101,9 +101,9 @@ class Verifier:
 
     def _cost_of_tf32(self, found: Verification) -> Iterator[str]:
         """For the output that TF32 harms most, if it does harm."""
-        bench, view = self._bench, self._view
+        harness, view = self._harness, self._view
         has_products = any(node.op in SCALABLE and precision_of(view, node) == FLOAT for node in view.nodes)
-        if bench.on_provider or found.problems or not (bench.target.arithmetic.tf32 and has_products):
+        if harness.on_provider or found.problems or not (harness.target.arithmetic.tf32 and has_products):
             return
         run = Runs(self._reference, self._fmt, self._scaling, "trying TF32").of_twin(view, tf32=True)
         without = {check.name: check.error for check in found.outputs}
@@ -111,25 +111,25 @@ class Verifier:
             noticeable = max(BY_CHANCE * without[check.name], (check.tolerance or self._fmt.tolerance) / 10)
             if not check.passed or check.error > noticeable:
                 yield (
-                    f"{bench.target.name} runs fp32 products in TF32 by default, the original's too; with that, "
+                    f"{harness.target.name} runs fp32 products in TF32 by default, the original's too; with that, "
                     f"{check.name!r} {check.problem or f'has an error of {check.error:.3g}'}. The verdict leaves it "
                     "out; to avoid it, turn TF32 off (use_tf32=0 in onnxruntime, --noTF32 in trtexec)"
                 )
                 return
 
     def _compare(self, blank: Verification) -> Outcome:
-        bench, reference = self._bench, self._reference
-        twin, watcher = emulated(self._view, bench.arithmetic), Watcher(self._view, ranges=False)
-        taps = Taps(twin, watcher)
-        real = self._on_provider() if bench.on_provider else None
+        harness, reference = self._harness, self._reference
+        twin, watcher = emulated(self._view, harness.arithmetic), Watcher(self._view, ranges=False)
+        observers = Observers(twin, watcher)
+        real = self._on_provider() if harness.on_provider else None
         provider = real.run if real else None
         by_twin = real is None or real.hides_rounding
 
         def watch(outputs: Values) -> None:
-            watcher.absorb(taps.read(outputs[taps.output]))
+            watcher.absorb(observers.read(outputs[observers.output]))
 
         judged = [real.results] if real else []
-        with open_runner(twin, bench.cpu, self._scaling) as runner:
+        with open_runner(twin, harness.cpu, self._scaling) as runner:
             if by_twin:
                 judged.append(self._own_results(runner, watch, on_provider=False))
             else:  # only the twin can tell which branches the samples reach
@@ -137,8 +137,8 @@ class Verifier:
                     watch(runner.run(reference.samples[index]))
         results = max(judged, key=lambda found: found.score)
         if real and by_twin:
-            arithmetic = bench.target.arithmetic.describe(self._fmt)
-            both = f"{arithmetic}, since {bench.runtime.provider} hides the rounding here"
+            arithmetic = harness.target.arithmetic.describe(self._fmt)
+            both = f"{arithmetic}, since {harness.runtime.provider} hides the rounding here"
             blank = replace(blank, arithmetic=both, blind_spots=self._blind_spots(by_twin=True))
 
         measures, untried = watcher.measures(), unrun_nodes(self._view, watcher.graphs_run)
@@ -158,7 +158,7 @@ class Verifier:
         return Outcome(found, math.inf if faults else results.score, results.scores, measures, results.drift)
 
     def _on_provider(self) -> _Real:
-        runtime, original_ms = self._bench.runtime, self._original_latency()
+        runtime, original_ms = self._harness.runtime, self._original_latency()
         with open_runner(with_fixed_draws(self._view), runtime, self._scaling, as_deployed=True) as runner:
             results = self._own_results(runner, lambda outputs: None, on_provider=True)
             on_cpu = runner.session.cpu_nodes() if runtime.provider != CPU else ()
@@ -167,7 +167,7 @@ class Verifier:
 
     def _own_results(self, runner: Runner, watch: Callable[[Values], None], *, on_provider: bool) -> _Results:
         """The conversion is not charged with what the target, or the provider, does to the original too."""
-        reference, bench = self._reference, self._bench
+        reference, harness = self._reference, self._harness
         results = self._results(reference, runner, watch)
         if results.score <= 1:
             return results
@@ -175,7 +175,7 @@ class Verifier:
         own = alike and self._results(alike, runner, lambda outputs: None)
         if not own or own.score >= results.score:
             return results
-        where = bench.runtime.provider if on_provider else bench.target.name
+        where = harness.runtime.provider if on_provider else harness.target.name
         worst = max(results.checks, key=lambda check: (not check.passed, check.error))
         note = (
             f"{where} changes the original's results too, so the conversion was held against those; "
@@ -184,7 +184,7 @@ class Verifier:
         return own._replace(notes=(note,))
 
     def _results(self, reference: Reference, runner: Runner, watch: Callable[[Values], None]) -> _Results:
-        progress = self._bench.progress
+        progress = self._harness.progress
         card, scores = reference.scorecard(self._fmt.tolerance), []
         for index in range(len(reference.samples)):
             progress("verifying", index, len(reference.samples))
@@ -204,7 +204,7 @@ class Verifier:
         return _Results(card.checks(), tuple(scores), metric, drift, max(*scores, *others))
 
     def _metric(self, reference: Reference, runner: Runner) -> MetricCheck | None:
-        criteria, original = self._bench.criteria, reference.metric
+        criteria, original = self._harness.criteria, reference.metric
         if original is None or criteria.judging.max_drop is None:
             return None
         value = reference.evaluate(runner, {})
@@ -215,15 +215,15 @@ class Verifier:
     def _original_latency(self) -> float:
         view = self._reference.view
         try:
-            with open_runner(with_fixed_draws(view), self._bench.runtime, as_deployed=True) as runner:
+            with open_runner(with_fixed_draws(view), self._harness.runtime, as_deployed=True) as runner:
                 return self._latency(runner)
         except RunError as error:
-            raise InputError(f"{view.model.label}: {self._bench.runtime.provider} cannot run it: {error}") from error
+            raise InputError(f"{view.model.label}: {self._harness.runtime.provider} cannot run it: {error}") from error
 
     def _latency(self, runner: Runner) -> float:
         sample, times = self._reference.samples[0], []
         for step in range(1 + _TIMED_RUNS):
-            self._bench.progress("timing", step, 1 + _TIMED_RUNS)
+            self._harness.progress("timing", step, 1 + _TIMED_RUNS)
             runner.run(sample)
             times.append(runner.session.seconds)
         return 1000 * statistics.median(times[1:])  # the first run warms up
@@ -268,8 +268,8 @@ class Verifier:
         fused = {n.op for n in view.nodes if (n.op in _FUSED or "." in n.op) and precision_of(view, n) in LOW_TYPES}
         such_as = f", such as those of the fused ops {', '.join(sorted(fused)[:4])}" if fused else ""
         spots = [f"the twin cannot see the rounding inside kernels{such_as}"]
-        if self._bench.target.arithmetic.sums_in_16_bits(self._fmt):
+        if self._harness.target.arithmetic.sums_in_16_bits(self._fmt):
             spots.append("the error of sums in fp16 is drawn at random, and a real run may give twice as much")
-        if self._has(BF16) and not self._bench.on_provider:
+        if self._has(BF16) and not self._harness.on_provider:
             spots.append("the bf16 file itself was never loaded: onnxruntime's CPU provider lacks the kernels")
         return (*spots, *self._reference.blind_spots)

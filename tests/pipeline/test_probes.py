@@ -10,8 +10,8 @@ from transformers_in_text import attention, feeds
 
 import amp
 from amp.prepare import fusing
-from amp.prepare.match import Form, Kind, Match
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.record import LoweringId
 
 IO = "(float[B,T,4] x, int64[B,T] mask, float[B,S,4] memory, int64[B,T] steps) => (float[B,T,4] y)"
 BODY = (
@@ -50,7 +50,7 @@ def with_forms(monkeypatch, *slips):
             source = out.op("Add", "p", as_float(out, slip(out))) if slip else "p"
             out.define("Relu", [source], ["y"])
 
-        return Form(FormId("sound" if slip is None else "hasty", version=version), build)
+        return Lowering(LoweringId("sound" if slip is None else "hasty", version=version), build)
 
     forms = [form(version, slip) for version, slip in enumerate(slips)]
     monkeypatch.setattr(fusing, "_FINDERS", [lambda view: [Match(Kind.ACTIVATION, "y", [view.producer["y"]], forms)]])
@@ -81,7 +81,7 @@ def test_a_step_is_probed_though_every_sample_has_an_empty_cache(monkeypatch):
     def build(out):
         out.define("Relu", [out.op("Add", "p", as_float(out, out.sizes("past_k", 2)))], ["y"])
 
-    form = Form(FormId("hasty"), build)
+    form = Lowering(LoweringId("hasty"), build)
     monkeypatch.setattr(fusing, "_FINDERS", [lambda view: [Match(Kind.ACTIVATION, "y", [view.producer["y"]], [form])]])
     io = "(float[B,T,4] x, float[B,1,P,4] past_k) => (float[B,T,4] y, float[B,1,Q,4] present_k)"
     graph = model(

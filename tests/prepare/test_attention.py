@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import converted, low_ops, model, ops, run, weights
-from transformers_in_text import LOWEST, MASKS, assert_same_results, attention, feeds, prepared
+from transformers_in_text import LOWEST, MASKS, assert_same_results, attention, feeds, run_passes
 
 from amp.graph.assumptions import Assumed, Assumption
 
@@ -25,12 +25,12 @@ SHAPES = {
 }
 
 
-def forms(draft):
-    return [fused.form for fused in draft.fused if fused.kind == "attention"]
+def forms(prepared):
+    return [fused.form for fused in prepared.fused if fused.kind == "attention"]
 
 
-def assumes_rows(draft):
-    return Assumption(Assumed.MASKED_ROWS) in draft.record.assumes
+def assumes_rows(prepared):
+    return Assumption(Assumed.MASKED_ROWS) in prepared.record.assumes
 
 
 @pytest.mark.parametrize(
@@ -47,10 +47,10 @@ def assumes_rows(draft):
 def test_every_mask_is_fused_and_gives_the_same_results(shape, target):
     for mask in MASKS:
         graph = attention(mask, **SHAPES[shape])
-        draft = prepared(graph, **TARGETS[target])
-        assert "Softmax" not in ops(draft.view.model.proto), (mask, draft.unfused)
-        assert_same_results(graph, draft, feeds(graph, 1, 1))
-        assert_same_results(graph, draft, feeds(graph, 3, 6, "right"))
+        prepared = run_passes(graph, **TARGETS[target])
+        assert "Softmax" not in ops(prepared.view.model.proto), (mask, prepared.unfused)
+        assert_same_results(graph, prepared, feeds(graph, 1, 1))
+        assert_same_results(graph, prepared, feeds(graph, 3, 6, "right"))
 
 
 @pytest.mark.parametrize("options", [{}, TARGETS["cuda"]], ids=str)
@@ -58,8 +58,8 @@ def test_every_mask_is_fused_and_gives_the_same_results(shape, target):
 def test_a_row_that_is_masked_whole_is_exact_or_stated(shape, options):
     for mask in [mask for mask in MASKS if "mask," in MASKS[mask]]:
         graph = attention(mask, **SHAPES[shape])
-        quick = prepared(graph, **options)
-        exact = prepared(graph, exact_rows=True, **options) if assumes_rows(quick) else quick
+        quick = run_passes(graph, **options)
+        exact = run_passes(graph, exact_rows=True, **options) if assumes_rows(quick) else quick
         assert shape != "cross" or exact is quick, "an empty sequence of keys must not change another's tokens"
         for sample in (feeds(graph, 2, 5, "whole"), feeds(graph, 2, 5, "left", before=0)):
             assert_same_results(graph, exact, sample, 2e-3)  # -1e4 itself leaves a score only three decimals
@@ -87,9 +87,9 @@ def test_a_row_that_is_masked_whole_is_exact_or_stated(shape, options):
 )
 def test_the_form_follows_the_mask_and_the_padding(mask, shape, padding, form):
     graph = attention(mask, **SHAPES[shape])
-    draft = prepared(graph, target="cuda", padding=padding)
-    assert forms(draft) == [form]
-    assert_same_results(graph, draft, feeds(graph, 3, 6, "none" if padding == "none" else "right"))
+    prepared = run_passes(graph, target="cuda", padding=padding)
+    assert forms(prepared) == [form]
+    assert_same_results(graph, prepared, feeds(graph, 3, 6, "none" if padding == "none" else "right"))
 
 
 @pytest.mark.parametrize("mask", ["causal and padding", "a window and padding"])
@@ -97,12 +97,12 @@ def test_the_form_follows_the_mask_and_the_padding(mask, shape, padding, form):
 @pytest.mark.parametrize("past", [True, False])
 def test_an_unpadded_decoder_is_one_product_and_one_op(mask, rotary, past):
     graph = attention(mask, kv_heads=2, rotary=rotary, past=past)
-    draft = prepared(graph, target="cuda", padding="none")
-    made = ops(draft.view.model.proto)
+    prepared = run_passes(graph, target="cuda", padding="none")
+    made = ops(prepared.view.model.proto)
     assert (made.count("MatMul"), made.count("GroupQueryAttention")) == (2, 1)
     assert not {"Transpose", "RotaryEmbedding", "Where"} & set(made)
     for batch, length, before in ((2, 5, 0), (2, 1, 7), (1, 4, 3)):
-        assert_same_results(graph, draft, feeds(graph, batch, length, before=before))
+        assert_same_results(graph, prepared, feeds(graph, batch, length, before=before))
 
 
 @pytest.mark.parametrize(
@@ -122,23 +122,23 @@ def test_a_product_that_the_model_has_packed_goes_to_the_op_uncut_if_it_is_in_or
     graph.graph.ClearField("node")
     graph.graph.node.extend(nodes)
     graph.graph.initializer.extend(front.initializer)
-    draft = prepared(graph, target="cuda", padding="none")
-    fused = next(node for node in draft.view.nodes if node.op.endswith("GroupQueryAttention"))
+    prepared = run_passes(graph, target="cuda", padding="none")
+    fused = next(node for node in prepared.view.nodes if node.op.endswith("GroupQueryAttention"))
     assert (fused.inputs[0] == "qkv") == (cut.index("k_f") < cut.index("v_f"))
-    assert_same_results(graph, draft, feeds(graph, 1, 4))
+    assert_same_results(graph, prepared, feeds(graph, 1, 4))
 
 
 @pytest.mark.parametrize(("padding", "op"), [("any", "Attention"), ("none", "GroupQueryAttention")])
 def test_a_soft_cap_goes_into_an_op_that_has_one(padding, op):
     graph = attention("causal and padding", softcap=True)
-    draft = prepared(graph, target="cuda", padding=padding)
-    assert [node.op_type for node in draft.view.model.proto.graph.node if "Attention" in node.op_type] == [op]
-    assert_same_results(graph, draft, feeds(graph, 2, 6))
+    prepared = run_passes(graph, target="cuda", padding=padding)
+    assert [node.op_type for node in prepared.view.model.proto.graph.node if "Attention" in node.op_type] == [op]
+    assert_same_results(graph, prepared, feeds(graph, 2, 6))
 
 
 def test_the_opset_is_raised_only_where_attention_gains_by_it():
     def opset(shape, **options):
-        return prepared(attention("causal and padding", **SHAPES[shape]), **options).view.model.opset
+        return run_passes(attention("causal and padding", **SHAPES[shape]), **options).view.model.opset
 
     assert opset("decoder", target="cuda") == 23
     assert opset("decoder", target="cuda", padding="none") == 18
@@ -151,11 +151,11 @@ def test_the_opset_is_raised_only_where_attention_gains_by_it():
 def test_a_mask_may_broadcast_along_any_axis(options):
     body = "t = Transpose<perm = [0, 1, 3, 2]>(x) s = MatMul(x, t) m = Add(s, mask) a = Softmax(m) y = MatMul(a, x)"
     graph = model(body, "(float[batch,2,length,8] x, float[a,b,c,d] mask) => (float[batch,2,length,8] y)")
-    draft, random = prepared(graph, **options), np.random.default_rng(0)
-    assert "Softmax" not in ops(draft.view.model.proto)
+    prepared, random = run_passes(graph, **options), np.random.default_rng(0)
+    assert "Softmax" not in ops(prepared.view.model.proto)
     for shape in ((1, 1, 1, 1), (3, 1, 1, 5), (1, 2, 5, 1), (3, 2, 5, 5)):
         sample = {"x": random.standard_normal((3, 2, 5, 8), np.float32), "mask": random.random(shape, np.float32)}
-        assert_same_results(graph, draft, sample)
+        assert_same_results(graph, prepared, sample)
 
 
 @pytest.mark.parametrize(("queries", "form"), [(100, "bias, exact sequences"), (96, "bias, exact sequences, key mask")])
@@ -165,13 +165,13 @@ def test_a_bias_that_the_kernel_might_find_misaligned_is_steered_away_from_it(qu
         value.type.tensor_type.shape.dim[1].dim_value = queries
     for value in graph.graph.input:
         value.type.tensor_type.shape.dim[0].dim_value = 2
-    draft = prepared(graph, target="cuda", opset=18)
-    assert forms(draft)[-1] == f"com.microsoft.MultiHeadAttention (biases, {form})"
-    assert_same_results(graph, draft, feeds(graph, 2, 5, "whole"), 1e-4)
+    prepared = run_passes(graph, target="cuda", opset=18)
+    assert forms(prepared)[-1] == f"com.microsoft.MultiHeadAttention (biases, {form})"
+    assert_same_results(graph, prepared, feeds(graph, 2, 5, "whole"), 1e-4)
 
 
 def test_fused_attention_states_that_it_takes_no_empty_input():
-    assert Assumption(Assumed.NOT_EMPTY) in prepared(attention(), opset=23).record.assumes
+    assert Assumption(Assumed.NOT_EMPTY) in run_passes(attention(), opset=23).record.assumes
 
 
 def test_a_fill_that_is_scaled_afterwards_still_gives_an_empty_row_equal_weights():
@@ -181,7 +181,7 @@ def test_a_fill_that_is_scaled_afterwards_still_gives_an_empty_row_equal_weights
     fill.input[1:], fill.output[0] = ["product", "mild"], "filled"
     scaling.input[0], scaling.output[0] = "filled", "masked"
     graph.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(-1e4), "mild"))
-    assert_same_results(graph, prepared(graph, target="cuda", exact_rows=True), feeds(graph, 2, 5, "whole"))
+    assert_same_results(graph, run_passes(graph, target="cuda", exact_rows=True), feeds(graph, 2, 5, "whole"))
 
 
 def test_a_bias_that_grows_with_the_length_keeps_its_digits():
@@ -213,13 +213,13 @@ def encoder_and_decoder(layers):
 @pytest.mark.parametrize("layers", [1, 3])
 def test_an_empty_encoder_input_changes_no_token_of_the_decoder(layers):
     graph = encoder_and_decoder(layers)
-    draft = prepared(graph, target="cuda")
-    assert not assumes_rows(draft)
-    assert ops(draft.view.model.proto).count("Split") == (layers > 1)
+    prepared = run_passes(graph, target="cuda")
+    assert not assumes_rows(prepared)
+    assert ops(prepared.view.model.proto).count("Split") == (layers > 1)
     sample = feeds(graph, 3, 4, "whole")
-    assert_same_results(graph, draft, sample, 1e-4)
+    assert_same_results(graph, prepared, sample, 1e-4)
     for row in (0, 1):  # one encoder row under three beams
-        assert_same_results(graph, draft, sample | {name: sample[name][[row]] for name in ("memory", "mask")}, 1e-4)
+        assert_same_results(graph, prepared, sample | {name: sample[name][[row]] for name in ("memory", "mask")}, 1e-4)
 
 
 def test_cached_encoder_keys_are_not_copied_for_the_sake_of_a_mask_that_is_only_expanded():
@@ -228,10 +228,10 @@ def test_cached_encoder_keys_are_not_copied_for_the_sake_of_a_mask_that_is_only_
         t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) m = Add(s, added) a = Softmax(m) y = MatMul(a, k)"""
     inputs = "float[batch,2,length,8] q, float[rows,2,keys,8] k, int64[rows,keys] mask"
     graph = model(body, f"({inputs}) => (float[batch,2,length,8] y)", axes=[1, 2], ones=[1], zero=0.0, lowest=LOWEST)
-    draft, sample = prepared(graph, target="cuda"), feeds(graph, 3, 4, "whole")
-    assert {node.op for node in draft.view.readers["k"]} <= {"Attention", "Shape"}
+    prepared, sample = run_passes(graph, target="cuda"), feeds(graph, 3, 4, "whole")
+    assert {node.op for node in prepared.view.readers["k"]} <= {"Attention", "Shape"}
     for rows in ([0, 1, 2], [0], [1]):
-        assert_same_results(graph, draft, sample | {name: sample[name][rows] for name in ("k", "mask")})
+        assert_same_results(graph, prepared, sample | {name: sample[name][rows] for name in ("k", "mask")})
 
 
 def quantised(graph):
@@ -257,15 +257,15 @@ def quantised(graph):
 @pytest.mark.parametrize(("shape", "padding"), [("self", "any"), ("decoder", "any"), ("decoder", "none")])
 def test_four_bit_projections_are_packed(shape, padding):
     graph = quantised(attention("causal and padding", **SHAPES[shape]))
-    draft = prepared(graph, target="cuda", padding=padding)
-    assert ops(draft.view.model.proto).count("MatMulNBits") == 2
-    assert_same_results(graph, draft, feeds(graph, 1, 5))
+    prepared = run_passes(graph, target="cuda", padding=padding)
+    assert ops(prepared.view.model.proto).count("MatMulNBits") == 2
+    assert_same_results(graph, prepared, feeds(graph, 1, 5))
 
 
 def test_a_packed_weight_is_read_a_band_at_a_time(monkeypatch):
     monkeypatch.setattr("amp.prepare.fusions.attention.packing._BAND_BYTES", 3000)
     graph = attention("causal and padding", **SHAPES["decoder"])
-    packed = prepared(graph, target="cuda", padding="none").view.model
+    packed = run_passes(graph, target="cuda", padding="none").view.model
     tensor = next(tensor for tensor in packed.proto.graph.initializer if tensor.name == "wq_qkv")
     assert max(map(len, packed.blob(tensor).chunks())) <= 3000
     assert np.array_equal(packed.array(tensor), np.hstack([weights(graph)[name] for name in ("wq", "wk", "wv")]))
@@ -288,11 +288,11 @@ def test_a_merged_decoder_stores_its_packed_weight_once(padding):
     steps = [feeds(graph, 1, 4, before=3) | {"use_cache": np.array(True)}]
     steps.append(feeds(graph, 2, 4, before=0) | {"use_cache": np.array(False)})
     graph.graph.input.append(onnx.helper.make_tensor_value_info("use_cache", onnx.TensorProto.BOOL, []))
-    draft = prepared(graph, target="cuda", padding=padding)
-    assert "Softmax" not in ops(draft.view.model.proto)
-    assert sorted(name for name in weights(draft.view.model.to_proto()) if name.startswith("w")) == ["wo", "wq_qkv"]
+    prepared = run_passes(graph, target="cuda", padding=padding)
+    assert "Softmax" not in ops(prepared.view.model.proto)
+    assert sorted(name for name in weights(prepared.view.model.to_proto()) if name.startswith("w")) == ["wo", "wq_qkv"]
     for sample in steps:
-        assert_same_results(graph, draft, sample)
+        assert_same_results(graph, prepared, sample)
 
 
 @pytest.mark.parametrize("mask", ["padding, mild", "padding, filled", "two that add up", "position bias and padding"])
@@ -307,17 +307,17 @@ def test_the_default_target_stays_portable_with_its_scores_in_16_bits(mask):
 
 
 def test_a_target_may_want_four_axes_and_no_cache():
-    draft = prepared(attention("causal and padding", **SHAPES["decoder"]), **TARGETS["four axes"])
-    assert {node.domain for node in draft.view.model.proto.graph.node} == {""}
-    assert forms(draft) == ["Attention (four axes, bias)"]
+    prepared = run_passes(attention("causal and padding", **SHAPES["decoder"]), **TARGETS["four axes"])
+    assert {node.domain for node in prepared.view.model.proto.graph.node} == {""}
+    assert forms(prepared) == ["Attention (four axes, bias)"]
 
 
 def test_weights_that_are_an_output_stay_computed():
     graph = attention()
     graph.graph.output.append(onnx.helper.make_tensor_value_info("shares", onnx.TensorProto.FLOAT, [None] * 4))
-    draft = prepared(graph, target="cuda")
-    assert [unfused.reason for unfused in draft.unfused] == ["its inner tensor 'shares' is read elsewhere"]
-    assert_same_results(graph, draft, feeds(graph, 2, 5))
+    prepared = run_passes(graph, target="cuda")
+    assert [unfused.reason for unfused in prepared.unfused] == ["its inner tensor 'shares' is read elsewhere"]
+    assert_same_results(graph, prepared, feeds(graph, 2, 5))
 
 
 def test_samples_with_rows_masked_whole_get_the_exact_form():
@@ -343,6 +343,6 @@ def test_a_plan_replays_its_fusions(tmp_path):
 def test_attention_is_still_found_after_the_opset_was_raised_past_12():
     body = "t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) a = Softmax<axis = 3>(s) y = MatMul(a, k)"
     graph = model(body, "(float[batch,2,length,8] q, float[batch,2,keys,8] k) => (float[batch,2,length,8] y)", 11)
-    draft = prepared(graph, opset=23)
-    assert forms(draft) == ["Attention"]
-    assert_same_results(graph, draft, feeds(graph, 2, 5))
+    prepared = run_passes(graph, opset=23)
+    assert forms(prepared) == ["Attention"]
+    assert_same_results(graph, prepared, feeds(graph, 2, 5))

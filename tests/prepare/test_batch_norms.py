@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import converted, model, ops, samples
-from transformers_in_text import assert_same_results, prepared
+from transformers_in_text import assert_same_results, run_passes
 
 IO = "(float[N,4,H,W] x) => (float[N,6,P,Q] y)"
 NORM = "y = BatchNormalization(c, gamma, beta, mean, variance)"
@@ -37,9 +37,9 @@ def picture():
 )
 def test_a_batch_norm_is_folded(after, convolution):
     graph = graph_of(after, convolution)
-    draft = prepared(graph)
-    assert ops(draft.view.model.proto) == ops(graph)[:1]
-    assert_same_results(graph, draft, picture())
+    prepared = run_passes(graph)
+    assert ops(prepared.view.model.proto) == ops(graph)[:1]
+    assert_same_results(graph, prepared, picture())
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_batch_norm_is_folded(after, convolution):
 )
 def test_what_cannot_go_into_the_weights_stays(after):
     graph = graph_of(after)
-    assert ops(prepared(graph).view.model.proto) == ops(graph)
+    assert ops(run_passes(graph).view.model.proto) == ops(graph)
 
 
 @pytest.mark.parametrize("target", ["onnx", "cuda", "webgpu"])

@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 from graphs import converted, low_ops, model, ops, run, samples, weights
-from transformers_in_text import assert_same_results, attention, feeds, prepared
+from transformers_in_text import assert_same_results, attention, feeds, run_passes
 
 from amp.prepare import fusing
-from amp.prepare.match import Form, Kind, Match
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.record import LoweringId
 
 IO = "(float[N,T,8] x) => (float[N,T,8] y)"
 
@@ -55,45 +55,45 @@ def graph_of(body, io=IO, opset=18, **more):
 )
 def test_a_pattern_becomes_one_op_with_its_bias(body, op):
     graph = graph_of(f"p = MatMul(x, v) h = Add(p, bias) {body}", opset=20)
-    draft = prepared(graph, target="cuda")
-    assert ops(draft.view.model.proto) == ["MatMul", op]
-    assert_same_results(graph, draft, samples(graph, scale=3)[0])
+    prepared = run_passes(graph, target="cuda")
+    assert ops(prepared.view.model.proto) == ["MatMul", op]
+    assert_same_results(graph, prepared, samples(graph, scale=3)[0])
 
 
 @pytest.mark.parametrize("body", ["s = Sigmoid(x) y = Mul(x, s)", "k = Mul(x, slope) s = Sigmoid(k) y = Mul(s, x)"])
 def test_silu_and_its_kin(body):
     graph = graph_of(body)
-    draft = prepared(graph, target="cuda")
-    assert ops(draft.view.model.proto) == ["QuickGelu"]
-    assert_same_results(graph, draft, samples(graph, scale=3)[0])
+    prepared = run_passes(graph, target="cuda")
+    assert ops(prepared.view.model.proto) == ["QuickGelu"]
+    assert_same_results(graph, prepared, samples(graph, scale=3)[0])
 
 
 def test_a_curve_that_only_looks_like_gelu_is_left():
     graph = graph_of("d = Div(x, two) e = Erf(d) o = Add(e, one) k = Mul(x, o) y = Mul(k, half)")
-    assert "Erf" in ops(prepared(graph, target="cuda").view.model.proto)
+    assert "Erf" in ops(run_passes(graph, target="cuda").view.model.proto)
 
 
 def test_a_sum_that_is_read_again_is_still_given():
     graph = graph_of("h = MatMul(x, v) s = Add(h, x) n = LayerNormalization(s, gamma, beta) y = Mul(n, s)")
-    draft = prepared(graph, target="cuda")
-    assert ops(draft.view.model.proto) == ["MatMul", "SkipLayerNormalization", "Mul"]
-    assert_same_results(graph, draft, samples(graph)[0])
+    prepared = run_passes(graph, target="cuda")
+    assert ops(prepared.view.model.proto) == ["MatMul", "SkipLayerNormalization", "Mul"]
+    assert_same_results(graph, prepared, samples(graph)[0])
 
 
 def test_the_embedding_sum_with_its_norm():
     body = "a = Gather(words, ids) b = Gather(places, at) s = Add(a, b) y = LayerNormalization(s, gamma, beta)"
     tables = {"words": normal(20, 8), "places": normal(9, 8, seed=1)}
     graph = graph_of(body, "(int64[N,T] ids, int64[N,T] at) => (float[N,T,8] y)", **tables)
-    draft = prepared(graph, target="cuda")
-    assert ops(draft.view.model.proto) == ["Cast", "Cast", "EmbedLayerNormalization"]
-    assert_same_results(graph, draft, {"ids": np.array([[3, 19, 0]]), "at": np.array([[8, 1, 2]])})
+    prepared = run_passes(graph, target="cuda")
+    assert ops(prepared.view.model.proto) == ["Cast", "Cast", "EmbedLayerNormalization"]
+    assert_same_results(graph, prepared, {"ids": np.array([[3, 19, 0]]), "at": np.array([[8, 1, 2]])})
 
 
 @pytest.mark.parametrize(("opset", "fused"), [(0, False), (23, True)])
 def test_the_default_target_fuses_an_rms_norm_only_with_a_higher_opset(opset, fused):
-    draft = prepared(graph_of(f"s = MatMul(x, v) {RMS_NORM}"), **({"opset": opset} if opset else {}))
-    assert ("RMSNormalization" in ops(draft.view.model.proto), draft.view.model.opset) == (fused, opset or 18)
-    assert ["--opset 23" in unfused.reason for unfused in draft.unfused] == ([] if fused else [True])
+    prepared = run_passes(graph_of(f"s = MatMul(x, v) {RMS_NORM}"), **({"opset": opset} if opset else {}))
+    assert ("RMSNormalization" in ops(prepared.view.model.proto), prepared.view.model.opset) == (fused, opset or 18)
+    assert ["--opset 23" in unfused.reason for unfused in prepared.unfused] == ([] if fused else [True])
 
 
 def test_a_weight_norm_keeps_its_weight_once():
@@ -165,7 +165,7 @@ def with_a_bad_fusion(monkeypatch, build):
                 made = (
                     build if node.outputs[0] == "b" else lambda out, node: out.define("Relu", node.inputs, node.outputs)
                 )
-                form = Form(FormId("test"), lambda out, node=node, made=made: made(out, node))
+                form = Lowering(LoweringId("test"), lambda out, node=node, made=made: made(out, node))
                 yield Match(Kind.ACTIVATION, node.outputs[0], [node], [form])
 
     monkeypatch.setattr(fusing, "_FINDERS", (find,))
@@ -207,6 +207,6 @@ def test_a_report_gives_kernels_bytes_and_the_oldest_runtime():
 )
 def test_a_node_that_changes_nothing_is_bypassed(idle, stays):
     graph = graph_of(f"{idle} y = Softmax(s)", eight=[8], zero=0.0, training=True)
-    draft = prepared(graph)
-    assert ops(draft.view.model.proto) == [*stays, "Softmax"]
-    assert_same_results(graph, draft, samples(graph)[0])
+    prepared = run_passes(graph)
+    assert ops(prepared.view.model.proto) == [*stays, "Softmax"]
+    assert_same_results(graph, prepared, samples(graph)[0])

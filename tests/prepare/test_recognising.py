@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import model, ops
-from transformers_in_text import assert_same_results, prepared
+from transformers_in_text import assert_same_results, run_passes
 
 TARGETS = {"cuda": {"target": "cuda"}, "portable": {"opset": 23}}
 CONSTANTS = {
@@ -63,17 +63,17 @@ def sample(queries, keys):
 
 def fused(body, **options):
     original = graph(body)
-    draft = prepared(original, **options)
-    assert "Softmax" not in ops(draft.view.model.proto), draft.unfused
-    return original, draft
+    prepared = run_passes(original, **options)
+    assert "Softmax" not in ops(prepared.view.model.proto), prepared.unfused
+    return original, prepared
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_each_spelling_is_fused_for_batches_that_agree_or_only_broadcast(spelling, target):
-    original, draft = fused(SPELLINGS[spelling], **TARGETS[target])
+    original, prepared = fused(SPELLINGS[spelling], **TARGETS[target])
     for queries, keys in [((2, 3), (2, 5)), ((3, 1), (1, 4)), ((1, 4), (3, 4))]:
-        assert_same_results(original, draft, sample(queries, keys))
+        assert_same_results(original, prepared, sample(queries, keys))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -87,11 +87,11 @@ def test_heads_that_are_folded_into_the_batch(target):
         + "m = Add(s, added) "
     )
     body += "together = Concat<axis = 0>(both, n, length) m3 = Reshape(m, together) a = Softmax(m3) o3 = MatMul(a, v3) "
-    original, draft = fused(
+    original, prepared = fused(
         body + "back = Concat<axis = 0>(b, four, n, size) o = Reshape(o3, back) " + JOIN, **TARGETS[target]
     )
     for queries, keys in [((2, 3), (2, 5)), ((1, 1), (1, 4))]:
-        assert_same_results(original, draft, sample(queries, keys))
+        assert_same_results(original, prepared, sample(queries, keys))
 
 
 def test_keys_whose_heads_a_reshape_works_out():
@@ -100,9 +100,9 @@ def test_keys_whose_heads_a_reshape_works_out():
     body += "sizes = Concat<axis = 0>(b, n, heads_unsaid) " + SPELLINGS["plain"].replace(
         "memory, by_head", "memory, sizes"
     )
-    original, draft = fused(body, target="cuda")
+    original, prepared = fused(body, target="cuda")
     for queries, keys in [((2, 3), (2, 5)), ((4, 2), (1, 5))]:
-        assert_same_results(original, draft, sample(queries, keys))
+        assert_same_results(original, prepared, sample(queries, keys))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -111,18 +111,20 @@ def test_keys_and_values_that_beams_share_are_not_copied(target):
     body += "o = MatMul(a, k) " + JOIN
     sizes = {name: CONSTANTS[name] for name in ("by_head", "merged")}
     original = model(body, "(float[?,?,32] x, float[?,4,?,8] k) => (float[?,?,32] y)", **sizes)
-    draft = prepared(original, **TARGETS[target])
-    assert not {"Softmax", "Tile"} & set(ops(draft.view.model.proto))
-    assert "Expand" not in [reader.op for reader in draft.view.readers["k"]]
+    prepared = run_passes(original, **TARGETS[target])
+    assert not {"Softmax", "Tile"} & set(ops(prepared.view.model.proto))
+    assert "Expand" not in [reader.op for reader in prepared.view.readers["k"]]
     random = np.random.default_rng(0)
     for beams, rows in [(3, 1), (2, 2), (1, 3)]:
         x, keys = (random.standard_normal(shape, np.float32) for shape in ((beams, 2, 32), (rows, 4, 5, 8)))
-        assert_same_results(original, draft, {"x": x, "k": keys})
+        assert_same_results(original, prepared, {"x": x, "k": keys})
 
 
 def test_self_attention_repeats_nothing():
-    _, draft = fused(SPELLINGS["plain"].replace("memory", "x").replace("Add(s, added)", "Identity(s)"), target="cuda")
-    assert "Expand" not in ops(draft.view.model.proto)
+    _, prepared = fused(
+        SPELLINGS["plain"].replace("memory", "x").replace("Add(s, added)", "Identity(s)"), target="cuda"
+    )
+    assert "Expand" not in ops(prepared.view.model.proto)
 
 
 @pytest.mark.parametrize(
@@ -140,11 +142,11 @@ def test_self_attention_repeats_nothing():
     ],
 )
 def test_what_stays_between_two_products_is_listed(body, reason):
-    draft = prepared(graph(body), target="cuda")
-    assert "Softmax" in ops(draft.view.model.proto)
-    assert [reason in unfused.reason for unfused in draft.unfused] == [True]
+    prepared = run_passes(graph(body), target="cuda")
+    assert "Softmax" in ops(prepared.view.model.proto)
+    assert [reason in unfused.reason for unfused in prepared.unfused] == [True]
 
 
 def test_a_softmax_between_two_layers_of_weights_is_no_attention():
     body = SPLIT + "s = MatMul(q, matrix) a = Softmax(s) o = MatMul(a, matrix) " + JOIN
-    assert prepared(graph(body), target="cuda").unfused == ()
+    assert run_passes(graph(body), target="cuda").unfused == ()

@@ -7,7 +7,7 @@ import pytest
 from report_samples import CHECKED, LOGITS, PASSED, failed
 
 from amp.graph.work.traffic import Traffic
-from amp.prepare.draft import Fused, Unfused
+from amp.prepare.prepared import Fused, Unfused
 from amp.report.html_page import to_html
 from amp.report.junit import to_junit
 from amp.report.markdown import to_markdown

@@ -1,4 +1,4 @@
-"""Attention as one op. `runtime/insides/attention.py` has the inside of its kernels."""
+"""Attention as one op. `runtime/intermediates/attention.py` has the inside of its kernels."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class Flow(Flag):
 
 
 class Holds(Flag):
-    """What a kernel may hold in 16 bits on the way to its result. `runtime/insides/` writes each of them out."""
+    """What a kernel may hold in 16 bits on the way to its result. `runtime/intermediates/` writes each of them out."""
 
     NOTHING = 0
     SCORES = auto()

@@ -21,7 +21,7 @@ from amp.pipeline.request import Request
 from amp.pipeline.stages.conversion import Conversion
 from amp.plan.reasons import Rule, Why
 from amp.policy.releases import oldest_onnxruntime
-from amp.prepare.draft import Draft
+from amp.prepare.prepared import Prepared
 from amp.report import wording
 from amp.report.report import NodeReason, Report, TensorRange
 from amp.rewrite.stamp import stated_assumptions
@@ -31,7 +31,7 @@ from amp.verification.verifier import Outcome
 
 
 def conversion_report(
-    original: View, draft: Draft, conversion: Conversion, outcome: Outcome | None, request: Request
+    original: View, prepared: Prepared, conversion: Conversion, outcome: Outcome | None, request: Request
 ) -> Report:
     plan, facts = conversion.plan, conversion.facts
     if outcome:
@@ -58,10 +58,10 @@ def conversion_report(
         fp32_nodes=node_reasons(facts.sites, plan.fp32),
         rescaled_nodes=node_reasons(facts.sites, rescaled),
         ranges=tensor_ranges(facts.view, facts.measures, plan.made_low(facts.sites)),
-        notes=(*draft.notes, *conversion_notes(conversion, request), *minor),
+        notes=(*prepared.notes, *conversion_notes(conversion, request), *minor),
         minor_notes=minor,
-        fused=draft.fused,
-        unfused=draft.unfused,
+        fused=prepared.fused,
+        unfused=prepared.unfused,
         oldest_onnxruntime=oldest_onnxruntime(conversion.view, request.target),
     )
     return _concluded(report, original, conversion.view, request)

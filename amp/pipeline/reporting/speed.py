@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from amp.choices import Origin, Padding
 from amp.graph.view import View
 from amp.pipeline.stages.conversion import Conversion
-from amp.prepare.draft import Draft
+from amp.prepare.prepared import Prepared
 from amp.samples.padding import SequenceInputs
 from amp.samples.samples import Samples
 
 _IF_PADDED = {Padding.NONE: "are never padded", Padding.RIGHT: "are only ever padded on the right"}
 
 
-def speed_advice(original: View, draft: Draft, conversion: Conversion, samples: Samples | None) -> Iterator[str]:
+def speed_advice(original: View, prepared: Prepared, conversion: Conversion, samples: Samples | None) -> Iterator[str]:
     facts, plan = conversion.facts, conversion.plan
     sequence = original.once(SequenceInputs.find)
     if samples and samples.origin is not Origin.MADE_UP:
         # Without a cache, lengths are as fast as no mask at all, and ask less of the user.
         for padding in (Padding.NONE, Padding.RIGHT) if sequence.caches else (Padding.RIGHT, Padding.NONE):
-            if padding in draft.faster_with and sequence.allow(samples, padding):
+            if padding in prepared.faster_with and sequence.allow(samples, padding):
                 yield f"if your inputs, like all the samples, {_IF_PADDED[padding]}, --padding {padding} is faster"
                 break
 

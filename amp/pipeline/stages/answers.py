@@ -24,14 +24,14 @@ def with_answers(
     """Without a `reference`, nothing is to be checked, and no runtime is asked."""
     if reference is None or report.verification is None:
         return replace(report, no_gain=why_no_gain(report))
-    found, builder = report.verification, builder_of(reference.bench)
+    found, builder = report.verification, builder_of(reference.harness)
     answer = built(converted, reference)
     losses = [lost_fusions(converted, reference)]
     # Another tool's model states nothing, and OpenVINO may be the provider under any target.
     set_up = load_target("openvino").assumes if builder == "openvino" else ()
     report = replace(report, assumes=tuple(dict.fromkeys((*report.assumes, *target.assumes, *set_up))))
     if isinstance(answer, Engine):
-        engine = replace(answer, ran=reference.bench.runtime.provider == OPENVINO)
+        engine = replace(answer, ran=reference.harness.runtime.provider == OPENVINO)
         report = _with_engine(report, found, engine)
         if engine.is_native and engine.products and engine.fp32_products == engine.products:
             losses.append(f"{engine.builder} computes every product in fp32")

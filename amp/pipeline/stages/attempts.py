@@ -20,5 +20,5 @@ def rewritten(sites: Sites, plan: Plan, target: Target) -> View:
 
 
 def attempted(sites: Sites, reference: Reference, plan: Plan) -> Attempt:
-    view = rewritten(sites, plan, reference.bench.target)
+    view = rewritten(sites, plan, reference.harness.target)
     return Attempt(plan, view, Verifier(reference, view, plan.fmt, plan.preparation.loss_scaling).run())

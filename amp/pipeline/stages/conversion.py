@@ -59,7 +59,7 @@ def tuned(
     planner, attempt, clock = Planner(facts), partial(attempted, facts.sites, reference), clock or Clock()
     if reference.samples.origin is Origin.MADE_UP:
         clock.hurry()
-    budget = Budget(max_trials, partial(reference.bench.progress, "tuning"), clock)
+    budget = Budget(max_trials, partial(reference.harness.progress, "tuning"), clock)
     tuner, repairer = Tuner(planner, reference, attempt, budget), Repairer(planner, original)
     weights_only = facts.policy.level is Level.WEIGHTS
 

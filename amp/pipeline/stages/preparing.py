@@ -13,56 +13,58 @@ from amp.measure.calibrate import calibrate
 from amp.pipeline.stages.fusion_check import FusionCheck
 from amp.pipeline.stages.probing import Probes
 from amp.plan.stream_shifts import stream_shifts
-from amp.prepare.draft import Draft, PassOptions
 from amp.prepare.passes import prepare
+from amp.prepare.prepared import PassOptions, Prepared
 from amp.prepare.streams import scale_streams
 from amp.samples.padding import SequenceInputs
 from amp.samples.samples import Samples
-from amp.verification.reference import Bench, Reference
+from amp.verification.reference import Harness, Reference
 
 
-def prepared(
-    original: View, options: PassOptions, samples: Samples | None, reference: Reference | None, bench: Bench
-) -> tuple[Draft, Measures]:
+def prepare_and_calibrate(
+    original: View, options: PassOptions, samples: Samples | None, reference: Reference | None, harness: Harness
+) -> tuple[Prepared, Measures]:
     """Fuse, check the fusions, calibrate, and scale the residual streams that turn out too large."""
     sequence, measures = original.once(SequenceInputs.find), None
     if samples and samples.origin is not Origin.MADE_UP:
         sequence.check(samples, options.preparing.padding)
-    original, options, draft = _without_contradictions(original, options, samples)
-    if draft.rewrites and samples:
-        reference = reference or Reference(original, samples, bench)
+    original, options, prepared = _without_contradictions(original, options, samples)
+    if prepared.rewrites and samples:
+        reference = reference or Reference(original, samples, harness)
         check = FusionCheck(
-            original, reference, Probes(reference, draft.record.assumes, sequence, options.preparing.padding)
+            original, reference, Probes(reference, prepared.record.assumes, sequence, options.preparing.padding)
         )
-        draft, measures = check.calibrated_if_exact(draft) or (check.checked(draft, options), None)
-    elif draft.rewrites and not options.recorded:
-        draft = draft.noting("the fusions were not checked against the original, since there are no samples")
+        prepared, measures = check.calibrated_if_exact(prepared) or (check.checked(prepared, options), None)
+    elif prepared.rewrites and not options.recorded:
+        prepared = prepared.noting("the fusions were not checked against the original, since there are no samples")
     if options.policy.level is Level.WEIGHTS or not samples:
-        return draft, Measures()
+        return prepared, Measures()
 
-    inside = bench.target.arithmetic.inside
+    inside = harness.target.arithmetic.inside
     if measures is None:
-        measures = calibrate(draft.view, samples, bench.cpu, bench.progress, draft.record.loss_scaling, inside=inside)
-    if options.recorded or draft.record.loss_scaling or not options.preparing.fuse:
-        return draft, measures
-    shifts = stream_shifts(draft.view, measures, options.policy.fmt)
+        measures = calibrate(
+            prepared.view, samples, harness.cpu, harness.progress, prepared.record.loss_scaling, inside=inside
+        )
+    if options.recorded or prepared.record.loss_scaling or not options.preparing.fuse:
+        return prepared, measures
+    shifts = stream_shifts(prepared.view, measures, options.policy.fmt)
     if not shifts:
-        return draft, measures
-    draft = scale_streams(draft, replace(options, stream_shifts=shifts))
-    return draft, calibrate(draft.view, samples, bench.cpu, bench.progress, inside=inside)
+        return prepared, measures
+    prepared = scale_streams(prepared, replace(options, stream_shifts=shifts))
+    return prepared, calibrate(prepared.view, samples, harness.cpu, harness.progress, inside=inside)
 
 
 def _without_contradictions(
     original: View, options: PassOptions, samples: Samples | None
-) -> tuple[View, PassOptions, Draft]:
+) -> tuple[View, PassOptions, Prepared]:
     """The first draft that assumes nothing against the samples. Without one assumption, it may make another."""
     while True:
         if options.refuted != original.model.refuted:
             original = View(replace(original.model, refuted=options.refuted))
-        draft = prepare(original, options)
-        contradicted = _contradicted(draft.record.assumes, samples) - options.refuted if samples else None
+        prepared = prepare(original, options)
+        contradicted = _contradicted(prepared.record.assumes, samples) - options.refuted if samples else None
         if not contradicted:
-            return original, options, draft
+            return original, options, prepared
         options = replace(options, refuted=options.refuted | contradicted)
 
 

@@ -37,10 +37,10 @@ class Probes:
         self._feeds, self._expected = Spool(), Spool()
         if not _can_vary(self._view):
             return
-        with open_runner(emulated(self._view, Arithmetic()), reference.bench.cpu) as runner:
+        with open_runner(emulated(self._view, Arithmetic()), reference.harness.cpu) as runner:
 
             def offer(label: str, feeds: Values) -> bool:
-                reference.bench.progress("probing the original", len(self.labels), None)
+                reference.harness.progress("probing the original", len(self.labels), None)
                 try:
                     outputs = runner.run(feeds)
                 except RunError:

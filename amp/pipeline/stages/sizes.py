@@ -39,8 +39,10 @@ def sized_verification(outcome: Outcome, converted: View, reference: Reference, 
         axes = " and ".join(map(growth.spelt, sorted(growth.axes)))
         grows = f"values grow with {axes}; --max-shape checks a larger input"
         return _with_blind_spot(outcome, f"the verdict holds for the samples' sizes alone, as {grows}")
-    bench = reference.bench
-    measures = calibrate(converted, reference.samples, bench.cpu, bench.progress, inside=bench.target.arithmetic.inside)
+    harness = reference.harness
+    measures = calibrate(
+        converted, reference.samples, harness.cpu, harness.progress, inside=harness.target.arithmetic.inside
+    )
     growth = Growth(converted, measures, max_shapes)
     low = {name: LOW_TYPES[kind.elem] for name, kind in converted.types.items() if kind.elem in LOW_TYPES}
     return _judged(outcome, growth, _outgrown(growth, measures, low))

@@ -45,7 +45,7 @@ def trouble_in_building(converted: View, reference: Reference) -> Trouble | None
 def trouble_in_running(attempt: Attempt, reference: Reference, *, with_results: bool) -> Trouble | None:
     """`with_results` counts it as trouble if the file's results are worse than the twin explains."""
     plan, converted, outcome = attempt.plan, attempt.view, attempt.outcome
-    scaling, on_provider = plan.preparation.loss_scaling, reference.bench.on_provider
+    scaling, on_provider = plan.preparation.loss_scaling, reference.harness.on_provider
     runs = Runs(reference, plan.fmt, scaling, "repairing")
     twin_score = outcome.score
     if would_mislead_tuner(outcome, reference):
@@ -72,14 +72,14 @@ def trouble_in_running(attempt: Attempt, reference: Reference, *, with_results: 
     if not (with_results and compare and (fails_alone or far_worse)):
         return None
     aim = max(MARGIN, twin_score if twin_score <= 1 else BY_CHANCE * twin_score)
-    provider = reference.bench.runtime.provider
+    provider = reference.harness.runtime.provider
     description = f"the file's results on {provider} are worse than rounding its tensors explains"
     return Trouble(description, lambda view: rerun(view).score > aim, is_fatal=file.score > 1)
 
 
 def would_mislead_tuner(outcome: Outcome, reference: Reference) -> bool:
     """The tuner ranks nodes by the twin's error. That needs a twin that runs, and that shows the failure."""
-    return not outcome.verification.outputs or (reference.bench.on_provider and outcome.score > 1)
+    return not outcome.verification.outputs or (reference.harness.on_provider and outcome.score > 1)
 
 
 def _failure(subject: str, run: Run, rerun: Callable[[View], Run]) -> Trouble:

@@ -21,8 +21,8 @@ from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.model.formats import Array
 from amp.prepare.fusions.biases import split_bias
-from amp.prepare.match import Form, Kind, Match
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.record import LoweringId
 
 _GRID = np.concatenate([np.linspace(-6, 6, 49), [-1e4, -100, -20, 1e-3, 20, 100, 1e4]])
 _CLOSE = 1e-5  # exporters round the constants; the two forms of GELU are 5e-4 apart
@@ -78,20 +78,20 @@ def _curve(view: View, members: dict[str, Node], source: str, name: str, used: l
         return FORMULAS[members[name].op](*operands)
 
 
-def _forms(view: View, source: str, result: str, curve: Array, used: list[Node]) -> list[Form]:
+def _forms(view: View, source: str, result: str, curve: Array, used: list[Node]) -> list[Lowering]:
     def is_like(known: Array) -> bool:
         return bool(np.allclose(curve, known, rtol=_CLOSE, atol=_CLOSE))
 
-    def plain(op: str, **attributes: Any) -> Form:
-        return Form(FormId(op), lambda out: out.define(op, [source], [result], **attributes), (op,))
+    def plain(op: str, **attributes: Any) -> Lowering:
+        return Lowering(LoweringId(op), lambda out: out.define(op, [source], [result], **attributes), (op,))
 
-    def with_bias(op: str) -> list[Form]:
+    def with_bias(op: str) -> list[Lowering]:
         biased = split_bias(view, source, used)
         if biased is None:
             return []
         inputs = [biased.value, biased.bias]
-        form_id = FormId(op, () if "Bias" in op else ("bias",))
-        return [Form(form_id, lambda out: out.define(op, inputs, [result]), (op,), [biased.node])]
+        form_id = LoweringId(op, () if "Bias" in op else ("bias",))
+        return [Lowering(form_id, lambda out: out.define(op, inputs, [result]), (op,), [biased.node])]
 
     if is_like(_GELU):
         return [*with_bias("com.microsoft.BiasGelu"), plain("Gelu"), plain("com.microsoft.Gelu")]

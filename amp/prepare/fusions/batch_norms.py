@@ -17,8 +17,8 @@ from amp.model.blobs import Computed
 from amp.model.builder import attribute
 from amp.model.formats import Array
 from amp.prepare.editing import Emitter
-from amp.prepare.match import Form, Kind, Match
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.record import LoweringId
 
 _STEPS = ("BatchNormalization", "Mul", "Add", "Sub", "Div")
 
@@ -89,7 +89,7 @@ def _stored(view: View, name: str) -> Array | None:
     return view.model.array(tensor).astype(np.float64) if tensor is not None and is_vector else None
 
 
-def _form(nodes: list[Node], total: Affine) -> Form:
+def _form(nodes: list[Node], total: Affine) -> Lowering:
     conv, result = nodes[0], nodes[-1].outputs[0]
 
     def build(out: Emitter) -> None:
@@ -104,7 +104,7 @@ def _form(nodes: list[Node], total: Affine) -> Form:
         made.input[1:] = [weight, bias]
         made.output[0] = result
 
-    return Form(FormId(conv.op, ("batch_norm",)), build)
+    return Lowering(LoweringId(conv.op, ("batch_norm",)), build)
 
 
 def _scaled(view: View, conv: Node, tensor: TensorProto, scale: Array) -> Iterator[bytes]:

@@ -16,10 +16,10 @@ from amp.graph.view import View
 from amp.model.blobs import Computed, Scratch
 from amp.model.formats import FLOAT, INTEGERS, Array
 from amp.model.model import INLINE_BYTES
-from amp.prepare.match import Form, Kind, Match
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.record import LoweringId
 
-FORM = FormId("folded constant")
+FORM = LoweringId("folded constant")
 _FOLDED_TYPES = INTEGERS | {FLOAT, TensorProto.DOUBLE, TensorProto.BOOL}
 _LARGEST = 1 << 24  # elements; each step of a fold is held in memory
 _SMALL = 16  # elements by which a fold may grow the file
@@ -116,11 +116,11 @@ class _Folder:
                 arrays[name] = evaluate(self._foldable[name], operands)
         return arrays[name]
 
-    def _form(self, name: str, array: Array) -> Form:
+    def _form(self, name: str, array: Array) -> Lowering:
         elem, dims = self._view.types[name].elem, array.shape
         content = array.astype(helper.tensor_dtype_to_np_dtype(elem), copy=False).tobytes()
         kept = self._scratch().keep(content) if len(content) >= INLINE_BYTES else _in_memory(content)
-        return Form(FORM, lambda out: out.weight(name, dims, kept, elem))
+        return Lowering(FORM, lambda out: out.weight(name, dims, kept, elem))
 
 
 def _in_memory(content: bytes) -> Computed:

@@ -17,13 +17,13 @@ from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
-from amp.prepare.match import Form
-from amp.prepare.record import FormId
+from amp.prepare.match import Lowering
+from amp.prepare.record import LoweringId
 
 _OP = "com.microsoft.EmbedLayerNormalization"
 
 
-def embedding_forms(view: View, norm: Norm) -> Iterator[Form]:
+def embedding_forms(view: View, norm: Norm) -> Iterator[Lowering]:
     nodes = _sum_of_lookups(view, norm.source, list(norm.nodes))
     lookups = sorted((node for node in nodes if node.op == "Gather"), key=lambda node: -_rows(view, node))
     if len(lookups) not in (2, 3) or not (norm.gamma and norm.beta):
@@ -54,7 +54,9 @@ def embedding_forms(view: View, norm: Norm) -> Iterator[Form]:
     # Gather counts a negative id from the table's end, and the op does not.
     copied = view.upstream((node.inputs[1] for node in lookups), lambda step: step.node.op in (*MOVES, "Cast"))
     given = tuple(value.name for value in view.root.graph.input if value.name in copied)
-    yield Form(FormId(_OP), build, (_OP,), nodes, assumes=(Assumption(Assumed.NO_NEGATIVE_IDS, given),) * bool(given))
+    yield Lowering(
+        LoweringId(_OP), build, (_OP,), nodes, assumes=(Assumption(Assumed.NO_NEGATIVE_IDS, given),) * bool(given)
+    )
 
 
 def _sum_of_lookups(view: View, name: str, readers: list[Node], adds: int = 2) -> list[Node]:

@@ -10,10 +10,10 @@ from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
-from amp.prepare.match import Form, Kind, Match
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.record import LoweringId
 
-FORM = FormId("Softmax", ("no_flatten",))
+FORM = LoweringId("Softmax", ("no_flatten",))
 
 
 def find(view: View) -> Iterator[Match]:
@@ -33,9 +33,9 @@ def _changes_nothing(view: View, flatten: Node, softmax: Node, reshape: Node) ->
     return attribute(flatten.proto, "axis", 1) in (-1, len(shape) - 1) and view.model.opset >= 13
 
 
-def _form(softmax: Node, source: str, result: str) -> Form:
+def _form(softmax: Node, source: str, result: str) -> Lowering:
     def build(out: Emitter) -> None:
         out.op("Softmax", source, axis=-1)
         out.name_last(result, after=softmax)
 
-    return Form(FORM, build)
+    return Lowering(FORM, build)

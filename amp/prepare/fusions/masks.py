@@ -16,8 +16,8 @@ from amp.graph.view import View
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.masking import SWALLOWING, Mask
 from amp.prepare.fusions.scores import Scores, ScoreStep, all_scores, uniform_value
-from amp.prepare.match import Form, Kind, Match
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.record import LoweringId
 
 
 def find(view: View) -> Iterator[Match]:
@@ -57,7 +57,7 @@ def _fits_as_it_is(mask: Mask, scores: Scores) -> bool:
     return len(mask.steps) == 1 and first.op == "Where" and first.outputs[0] == scores.softmax.inputs[0]
 
 
-def _form(view: View, mask: Mask, scores: Scores) -> Form:
+def _form(view: View, mask: Mask, scores: Scores) -> Lowering:
     source, result = mask.steps[0].scores, mask.steps[-1].node.outputs[0]
     factor = math.prod(step.factor for step in mask.steps)
     levels = mask.masking_levels
@@ -83,7 +83,7 @@ def _form(view: View, mask: Mask, scores: Scores) -> Form:
         if guard_is_idle:
             out.aliases[scores.weights] = scores.softmax.outputs[0]
 
-    return Form(FormId("Softmax", ("narrow_mask",)), build, absorbs=scores.guard if guard_is_idle else ())
+    return Lowering(LoweringId("Softmax", ("narrow_mask",)), build, absorbs=scores.guard if guard_is_idle else ())
 
 
 def _swallowed(out: Emitter, mask: Mask, scores: str) -> str:

@@ -23,8 +23,8 @@ from amp.model.formats import FLOAT
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.biases import split_bias
 from amp.prepare.fusions.embeddings import embedding_forms
-from amp.prepare.match import Form, Kind, Match, Obstacle
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match, Obstacle
+from amp.prepare.record import LoweringId
 
 
 def find(view: View) -> Iterator[Match]:
@@ -49,7 +49,7 @@ def _as_norm(view: View, node: Node) -> Norm | None:
     return Norm(source, (node,), node.op == "LayerNormalization", epsilon, last_axis_only, gamma, beta or None)
 
 
-def _forms(view: View, norm: Norm) -> list[Form]:
+def _forms(view: View, norm: Norm) -> list[Lowering]:
     width = _checked_width(view, norm)
     forms = [*embedding_forms(view, norm), *_with_sum(view, norm, width)]
     if len(norm.nodes) > 1:
@@ -91,14 +91,14 @@ def _gamma(out: Emitter, norm: Norm, width: int) -> str:
     return name
 
 
-def _alone(norm: Norm, width: int) -> Form:
+def _alone(norm: Norm, width: int) -> Lowering:
     op = "LayerNormalization" if norm.centred else "RMSNormalization"
 
     def build(out: Emitter) -> None:
         inputs = [norm.source, _gamma(out, norm, width), norm.beta or ""]
         out.define(op, inputs, [norm.result], axis=-1, epsilon=norm.epsilon)
 
-    return Form(FormId(op), build, (op,))
+    return Lowering(LoweringId(op), build, (op,))
 
 
 def _skip_op(norm: Norm) -> str:
@@ -109,7 +109,7 @@ def _weights(out: Emitter, norm: Norm, width: int) -> list[str]:
     return [_gamma(out, norm, width), norm.beta or ""] if norm.centred else [_gamma(out, norm, width)]
 
 
-def _with_sum(view: View, norm: Norm, width: int) -> Iterator[Form]:
+def _with_sum(view: View, norm: Norm, width: int) -> Iterator[Lowering]:
     add = made_by(view, norm.source, "Add")
     if add is None or add.scope is not norm.nodes[-1].scope:
         return
@@ -122,11 +122,11 @@ def _with_sum(view: View, norm: Norm, width: int) -> Iterator[Form]:
     is_read = not all(reader in norm.nodes for reader in readers_of(view, norm.source)) or norm.source in view.outputs
     outputs = [norm.result, "", "", norm.source if is_read else ""]
 
-    def form(terms: list[str], bias: str, absorbs: list[Node]) -> Form:
+    def form(terms: list[str], bias: str, absorbs: list[Node]) -> Lowering:
         def build(out: Emitter) -> None:
             out.define(op, [*terms, *_weights(out, norm, width), bias], outputs, epsilon=norm.epsilon)
 
-        return Form(FormId(op, ("bias",) if bias else ()), build, (op,), absorbs)
+        return Lowering(LoweringId(op, ("bias",) if bias else ()), build, (op,), absorbs)
 
     for position, term in enumerate(orders[0]):
         biased = split_bias(view, term, [add]) if add.inputs[0] != add.inputs[1] else None
@@ -145,7 +145,7 @@ def _can_skip(first: Dims | None, second: Dims | None, *, width: int) -> bool:
     return second == first or (len(first) == 3 and second in (first[1:], (1, *first[1:])))
 
 
-def _added_to_itself(view: View, norm: Norm, width: int) -> Form:
+def _added_to_itself(view: View, norm: Norm, width: int) -> Lowering:
     """Where the opset has no norm, a skip norm serves: x + x has the norm of x, at four times the epsilon."""
     op, source = _skip_op(norm), norm.source
 
@@ -159,4 +159,4 @@ def _added_to_itself(view: View, norm: Norm, width: int) -> Form:
             "Reshape", [out.op(op, rows, rows, *weights, epsilon=epsilon), out.op("Shape", source)], [norm.result]
         )
 
-    return Form(FormId(op, ("no_sum",)), build, (op,), last_resort=True)
+    return Lowering(LoweringId(op, ("no_sum",)), build, (op,), last_resort=True)

@@ -17,8 +17,8 @@ from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
-from amp.prepare.match import Form, Kind, Match
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.record import LoweringId
 
 STANDARD, CONTRIB = "RotaryEmbedding", "com.microsoft.RotaryEmbedding"
 _STEPS_TO_THE_ANGLES = 12
@@ -76,8 +76,8 @@ def find(view: View) -> Iterator[Match]:
         yield Match(Kind.ROTARY, name, rotary.nodes, [_form(name, rotary, op) for op in (STANDARD, CONTRIB)])
 
 
-def _form(result: str, rotary: Rotary, op: str) -> Form:
-    return Form(FormId(op), lambda out: out.define(op, rotary.inputs(out, op, rotary.source), [result]), (op,))
+def _form(result: str, rotary: Rotary, op: str) -> Lowering:
+    return Lowering(LoweringId(op), lambda out: out.define(op, rotary.inputs(out, op, rotary.source), [result]), (op,))
 
 
 def rotaries(view: View) -> dict[str, Rotary]:

@@ -17,10 +17,10 @@ from amp.graph.patterns.steps import made_by, scalar
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
-from amp.prepare.match import Form, Kind, Match
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match
+from amp.prepare.record import LoweringId
 
-FORM = FormId("bypass")
+FORM = LoweringId("bypass")
 _LANDMARKS = NORMS | {"Softmax", "ReduceMean"}
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _LARGEST_COMPARED = 64  # bytes; larger constants are told apart by name
@@ -49,11 +49,11 @@ def equals(view: View, kept: Collection[str]) -> dict[str, str]:
     return same
 
 
-def _bypass(name: str, other: str) -> Form:
+def _bypass(name: str, other: str) -> Lowering:
     def build(out: Emitter) -> None:
         out.aliases[name] = other
 
-    return Form(FORM, build)
+    return Lowering(FORM, build)
 
 
 def _passed_on(view: View, node: Node) -> str | None:

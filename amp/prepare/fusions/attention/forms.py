@@ -22,8 +22,8 @@ from amp.prepare.fusions.attention.replayed_masks import replayed_ways
 from amp.prepare.fusions.attention.strays import strays
 from amp.prepare.fusions.attention.wirings import Memory, Wiring, shared_memory, wirings
 from amp.prepare.fusions.scores import all_scores
-from amp.prepare.match import Form, Kind, Match, Obstacle
-from amp.prepare.record import FormId
+from amp.prepare.match import Kind, Lowering, Match, Obstacle
+from amp.prepare.record import LoweringId
 
 
 def find(view: View) -> list[Match]:
@@ -55,14 +55,14 @@ def _matches(view: View) -> list[Match]:
     return [*matches, *strays(view)]
 
 
-def _forms(view: View, attention: Attention, memory: Memory, *, needs_exact_rows: bool) -> list[Form]:
+def _forms(view: View, attention: Attention, memory: Memory, *, needs_exact_rows: bool) -> list[Lowering]:
     parts = mask_parts(attention)
 
     @cache
     def maskings(op: str, *, with_past: bool) -> list[MaskInputs]:
         return [*ways_to_mask(view, attention, parts, op, with_past=with_past), *replayed_ways(attention, parts, op)]
 
-    forms: dict[FormId, Form] = {}
+    forms: dict[LoweringId, Lowering] = {}
     for wiring in wirings(view, attention, memory):
         for masking in maskings(wiring.op, with_past=bool(wiring.caches)):
             if can_be_built(view, wiring, masking):
@@ -86,7 +86,7 @@ def _is_self_attention(view: View, attention: Attention) -> bool:
     return source(new_keys) is not None and source(new_keys) == source(attention.queries)  # fixed sizes may just agree
 
 
-def _form(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_exact_rows: bool) -> Form:
+def _form(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_exact_rows: bool) -> Lowering:
     keys = attention.keys
 
     def suits(target: Fusion) -> bool:
@@ -111,8 +111,8 @@ def _form(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_ex
         return bool(masking.integers), never, wiring.copies(attention), not_always
 
     assumed = (Assumed.NOT_EMPTY, Assumed.MASKED_ROWS) if masking.inexact_rows else (Assumed.NOT_EMPTY,)
-    return Form(
-        FormId(wiring.op, (*wiring.features, *masking.features), masking.version),
+    return Lowering(
+        LoweringId(wiring.op, (*wiring.features, *masking.features), masking.version),
         lambda out: build(out, attention, wiring, masking),
         (wiring.op, wiring.rotary_op) if wiring.rotary_op else (wiring.op,),
         wiring.absorbs,

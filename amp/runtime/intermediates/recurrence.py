@@ -9,7 +9,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from amp.model.builder import Builder, attribute, set_attribute
 from amp.model.formats import FLOAT
-from amp.runtime.insides.kernel import mark_written_out
+from amp.runtime.intermediates.kernel import mark_written_out
 
 _DATA, _LENGTHS, _FIRST_STATE, _PEEPHOLES = 0, 4, 5, 7
 _BY_DIRECTION = (1, 2, 3, _FIRST_STATE, _FIRST_STATE + 1, _PEEPHOLES)

@@ -10,8 +10,8 @@ from amp.graph.view import View
 from amp.model.builder import Builder, Names
 from amp.model.load import load
 from amp.policy.targets import load_target
-from amp.runtime.insides.opening import open_fp32_kernels
-from amp.runtime.insides.recurrence import write_steps
+from amp.runtime.intermediates.opening import open_fp32_kernels
+from amp.runtime.intermediates.recurrence import write_steps
 
 
 def normal(*shape, seed=0):

@@ -8,7 +8,7 @@ from amp.graph.ops import SKIP_NORMS, having
 from amp.graph.ops.record import Holds
 from amp.model import walk
 from amp.model.builder import attribute
-from amp.runtime.insides.kernel import Kernel
+from amp.runtime.intermediates.kernel import Kernel
 
 _EMBEDDING = "com.microsoft.EmbedLayerNormalization"
 _WITH_BIAS = {"com.microsoft.BiasGelu": "com.microsoft.Gelu", "com.microsoft.FastGelu": "com.microsoft.FastGelu"}

@@ -55,7 +55,7 @@ class PassOptions:
 
 
 @dataclass(frozen=True)
-class Draft:
+class Prepared:
     """A model on its way through the passes, with what has been done to it."""
 
     view: View
@@ -68,12 +68,12 @@ class Draft:
     faster_with: frozenset[Padding] = frozenset()
     """The values of --padding that would have opened a faster form."""
 
-    def after(self, model: Model, record: Preparation) -> Draft:
+    def after(self, model: Model, record: Preparation) -> Prepared:
         return replace(self, view=self.view if model is self.view.model else View(model), record=record)
 
-    def noting(self, *notes: str) -> Draft:
+    def noting(self, *notes: str) -> Prepared:
         return replace(self, notes=(*self.notes, *notes))
 
 
-Pass = Callable[[Draft, PassOptions], Draft]
+Pass = Callable[[Prepared, PassOptions], Prepared]
 """It never edits the model that it is given, and what it returns computes the same in fp32."""

@@ -10,8 +10,8 @@ from amp.graph.patterns.fused_attention import FusedAttention, KeyMask, read_cal
 from amp.model.builder import Builder
 from amp.model.formats import ENDLESS, FLOAT
 from amp.policy.dispatch import FP32_SCORES, UNSCALED_SCORES, reachable
-from amp.policy.targets import Inside
-from amp.runtime.insides.kernel import Kernel
+from amp.policy.targets import Intermediates
+from amp.runtime.intermediates.kernel import Kernel
 
 _LOWEST = -3.4028234663852886e38
 
@@ -24,7 +24,7 @@ class _Losses(NamedTuple):
     sums_in_fp16: bool = False
 
 
-def write_attention(kernel: Kernel, node: NodeProto, attention: FusedAttention, inside: Inside) -> None:
+def write_attention(kernel: Kernel, node: NodeProto, attention: FusedAttention, inside: Intermediates) -> None:
     """All tensors in between are [batch, heads, length, size], whichever way the op gets them."""
     out = kernel.out
     query, key, value = _operands(kernel, attention)
@@ -44,7 +44,7 @@ def write_attention(kernel: Kernel, node: NodeProto, attention: FusedAttention, 
         beside.output[:3] = [name and out.names.fresh("amp_unused") for name in node.output[:3]]
 
 
-def _losses(kernel: Kernel, node: NodeProto, inside: Inside) -> _Losses:
+def _losses(kernel: Kernel, node: NodeProto, inside: Intermediates) -> _Losses:
     """The worst of the kernels that the op may get, on any card and any input."""
     call = read_call(kernel.view, node) if inside.attention else None
     kernels = reachable(inside.attention, call, kernel.fmt.name) if call else set()

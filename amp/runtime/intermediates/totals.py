@@ -10,7 +10,7 @@ from amp.graph.ops import MEANS, NORMS
 from amp.model import walk
 from amp.model.builder import Builder, attribute
 from amp.model.formats import FLOAT
-from amp.runtime.insides.kernel import Kernel
+from amp.runtime.intermediates.kernel import Kernel
 
 _LARGEST_EXPONENT = 88.0  # fp32 just holds its exponential
 

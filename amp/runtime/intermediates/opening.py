@@ -10,14 +10,14 @@ from amp.model import walk
 from amp.model.builder import Builder, Names
 from amp.model.formats import FLOAT
 from amp.model.model import Model
-from amp.policy.targets import Inside
-from amp.runtime.insides.attention import write_attention
-from amp.runtime.insides.kernel import Kernel, is_written_out
-from amp.runtime.insides.sums import begins_with_sum, write_with_sum
-from amp.runtime.insides.totals import watch_total
+from amp.policy.targets import Intermediates
+from amp.runtime.intermediates.attention import write_attention
+from amp.runtime.intermediates.kernel import Kernel, is_written_out
+from amp.runtime.intermediates.sums import begins_with_sum, write_with_sum
+from amp.runtime.intermediates.totals import watch_total
 
 
-def write_opened(kernel: Kernel, node: NodeProto, inside: Inside) -> None:
+def write_opened(kernel: Kernel, node: NodeProto, inside: Intermediates) -> None:
     """Append the node, with each of its inner tensors that may leave the range computed in the open."""
     data = node.input[0] if node.input else ""
     attention = read_attention(kernel.view, node)
@@ -36,7 +36,7 @@ def replaces_kernels(view: View) -> bool:
     return any(read_attention(view, node.proto) or begins_with_sum(node.proto) for node in view.nodes)
 
 
-def open_fp32_kernels(model: Model, view: View, inside: Inside) -> None:
+def open_fp32_kernels(model: Model, view: View, inside: Intermediates) -> None:
     """For calibration: edit the view's twin, which has opened only the kernels that are 16-bit."""
 
     def visit(out: Builder) -> None:

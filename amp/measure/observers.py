@@ -12,7 +12,7 @@ from amp.model import walk
 from amp.model.builder import Builder, Names, attribute, set_attribute
 from amp.model.formats import FLOAT, Array
 from amp.model.model import Model
-from amp.runtime.insides.kernel import is_written_out
+from amp.runtime.intermediates.kernel import is_written_out
 
 Key = tuple[str, str]
 """What is measured, and of which tensor."""
@@ -49,7 +49,7 @@ Watch = Callable[[Meter, str, NodeProto | None], None]
 """Called right after each value is made, with the node that made it."""
 
 
-class Taps:
+class Observers:
     """Adds the output to `model`, in place. What did not run reads -inf."""
 
     def __init__(self, model: Model, watch: Watch) -> None:
