@@ -88,7 +88,7 @@ def _with_sound_fusions(
 ) -> tuple[Prepared, Conversion]:
     """A fused op may turn out to be a bad choice only once its precision is known. Then another attempt is made."""
     prepared, conversion = attempt(options)
-    if not options.recorded and (stranded := _stranded_ops(prepared, conversion)):
+    if stranded := _stranded_ops(prepared, conversion):
         options = replace(options, barred_ops=stranded)
         prepared, conversion = attempt(options)
         target = options.policy.target.name

@@ -18,7 +18,7 @@ from amp.prepare.prepared import PassOptions
 from amp.runtime.providers import CPU, find_provider
 from amp.runtime.runner import check_provider
 from amp.runtime.sessions import Runtime
-from amp.settings import Precision, Preparing, Settings
+from amp.settings import Precision, Settings
 from amp.tune.clock import Clock
 from amp.verification.criteria import Criteria
 from amp.verification.reference import Harness
@@ -77,9 +77,8 @@ class Request:
         if not self.saved:
             policy = Policy(fmt, lists, self.target, settings.precision)
             return PassOptions(policy, settings.preparing, scaling=LossScaling.of(settings.scaling))
-        recorded = self.saved.plan.preparation
         policy = Policy(fmt, lists, self.target, Precision(level=self.saved.plan.level))
-        return PassOptions(policy, Preparing(padding=recorded.padding), recorded=recorded, refuted=recorded.refuted)
+        return PassOptions.replaying(policy, self.saved.plan.preparation, self.saved.fixed_by_user())
 
     @cached_property
     def harness(self) -> Harness:

@@ -61,6 +61,12 @@ class SavedPlan:
             by_metric=settings.judging.metric is not None,
         )
 
+    def fixed_by_user(self) -> set[str]:
+        """The original's nodes whose precision an option or an edit by hand has set. No fusion may take them in."""
+        kept = {key for key, why in self.plan.fp32.items() if why.rule in (Rule.KEEP_FP32, Rule.PLAN)}
+        remade = {rewrite.result for rewrite in self.plan.preparation.fused}
+        return (kept | self.plan.forced) - remade
+
     def to_json(self) -> str:
         """One line for each node, so that a diff shows what moved."""
         judging = {name: dict(value) if isinstance(value, tuple) else value for name, value in self.judging.items()}

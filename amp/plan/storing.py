@@ -15,9 +15,6 @@ from amp.prepare.record import LoweringId, Preparation, Rewrite
 
 def heading(plan: Plan) -> dict[str, Any]:
     preparation = plan.preparation
-    values: dict[LoweringId, list[str]] = {}
-    for form, result in preparation.fused:
-        values.setdefault(form, []).append(result)
     return {
         "dtype": plan.dtype,
         "level": plan.level,
@@ -27,7 +24,10 @@ def heading(plan: Plan) -> dict[str, Any]:
             "freeze_initializers": preparation.freeze_initializers,
             "clean_up": preparation.clean_up,
             "kept": sorted(preparation.kept),
-            "fused": [{**form._asdict(), "values": results} for form, results in values.items()],
+            "fused": _grouped(preparation.fused),
+            "fuse_norms": preparation.fuse_norms,
+            "claimed": sorted(preparation.claimed),
+            "refused": _grouped(sorted(preparation.refused)),
             "loss_scaling": preparation.loss_scaling and asdict(preparation.loss_scaling),
             "stream_shifts": dict(preparation.stream_shifts),
             "padding": preparation.padding,
@@ -39,13 +39,17 @@ def heading(plan: Plan) -> dict[str, Any]:
 
 
 def read_preparation(stored: Mapping[str, Any]) -> Preparation:
-    scaling = stored.get("loss_scaling")
+    scaling, fused = stored.get("loss_scaling"), _rewrites(stored["fused"])
     return Preparation(
         opset=int(stored["opset"]),
         freeze_initializers=bool(stored.get("freeze_initializers")),
         clean_up=bool(stored["clean_up"]),
         kept=frozenset(names(stored["kept"])),
-        fused=tuple(Rewrite(_form(entry), result) for entry in stored["fused"] for result in names(entry["values"])),
+        fused=fused,
+        # Up to version 3, only the fusions themselves show that norms were wanted.
+        fuse_norms=bool(stored.get("fuse_norms", any("Normalization" in form.op for form, _ in fused))),
+        claimed=frozenset(names(stored.get("claimed", ()))),
+        refused=frozenset(_rewrites(stored.get("refused", ()))),
         loss_scaling=LossScaling(**{**scaling, "gradients": names(scaling["gradients"])}) if scaling else None,
         stream_shifts={name: shift(amount) for name, amount in stored.get("stream_shifts", {}).items()},
         padding=Padding(stored.get("padding", Padding.ANY)),
@@ -72,8 +76,19 @@ def shift(stored: Any) -> int:
     return int(stored)
 
 
-def _form(stored: Mapping[str, Any]) -> LoweringId:
-    return LoweringId(text(stored["op"]), names(stored["features"]), int(stored["version"]))
+def _grouped(rewrites: Iterable[Rewrite]) -> list[dict[str, Any]]:
+    values: dict[LoweringId, list[str]] = {}
+    for lowering, result in rewrites:
+        values.setdefault(lowering, []).append(result)
+    return [{**lowering._asdict(), "values": results} for lowering, results in values.items()]
+
+
+def _rewrites(stored: Iterable[Mapping[str, Any]]) -> tuple[Rewrite, ...]:
+    return tuple(
+        Rewrite(LoweringId(text(entry["op"]), names(entry["features"])), result)
+        for entry in stored
+        for result in names(entry["values"])
+    )
 
 
 def _assumptions(stored: Iterable[Mapping[str, Any]]) -> frozenset[Assumption]:

@@ -1,9 +1,9 @@
-"""Choosing a form for each match: the target's fastest, or the one that a plan names."""
+"""Choosing a form for each match: the target's fastest."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
 
 from onnx import defs
@@ -12,10 +12,8 @@ from amp.choices import Level, Padding
 from amp.graph.nodes import Node
 from amp.graph.schemas import runs_on_cpu
 from amp.graph.view import View
-from amp.policy.policy import Policy
 from amp.prepare.match import Kind, Lowering, Match
 from amp.prepare.prepared import PassOptions, Unfused
-from amp.prepare.record import Rewrite
 
 _log = logging.getLogger(__name__)
 
@@ -23,17 +21,6 @@ Choice = tuple[Match, Lowering]
 
 _EXPLAINED = (Kind.ATTENTION, Kind.NORM)
 _PADDINGS = list(Padding)  # each says more than the one before
-
-
-def users_claim(policy: Policy, nodes: Iterable[Node]) -> str:
-    """What the user says of a node, which could not take effect if the node were gone."""
-    for node in nodes:
-        if policy.keeps(node) or policy.forces(node):
-            return f"--keep-fp32 or --force-low names {node.label!r}"
-        entry = policy.lists.find(node.op, node.proto)
-        if entry and entry.by_user and entry.kind == "deny":
-            return f"{node.op} is on your deny list"
-    return ""
 
 
 class Chooser:
@@ -45,7 +32,6 @@ class Chooser:
         self._taken: set[Node] = set()
         self._has = cache(self._has_op)
         self.unfused: list[Unfused] = []
-        self.notes: list[str] = []
         self.faster_with: set[Padding] = set()
         """The values of --padding that would open a faster form."""
 
@@ -65,24 +51,6 @@ class Chooser:
                 self.unfused.append(Unfused(match.kind.value, match.nodes[0].label, reason))
         return choices
 
-    def as_recorded(self, matches: Sequence[Match], recorded: Iterable[Rewrite]) -> list[Choice]:
-        """A form that no longer fits the weights, or that has turned out wrong, gives way to the next."""
-        wanted = set(recorded)
-        choices = [
-            self._take(match, form)
-            for match in matches
-            for form in match.forms
-            if (form.id, match.result) in wanted and self._is_sound(match, form)
-        ]
-        made = {match.result for match, _ in choices}
-        if lost := sorted({result: Rewrite(form, result) for form, result in wanted if result not in made}.values()):
-            self.notes.append(
-                f"fusions of the plan that no longer fit the model: {len(lost)}, such as {lost[0].form} for "
-                f"{lost[0].result!r}; each takes the next best form, if it has one"
-            )
-        results = {rewrite.result for rewrite in lost}
-        return choices + self.fastest(match for match in matches if match.result in results)
-
     def _take(self, match: Match, form: Lowering) -> Choice:
         self._taken.update(match.nodes, form.absorbs)
         return match, form
@@ -94,13 +62,13 @@ class Chooser:
             return "--no-fuse-norms keeps it"
         if match.kind is Kind.MASK and not self._has_kernel("Softmax"):
             return "its Softmax is fp32 anyway"
-        return users_claim(self._policy, match.nodes) or match.obstacle
+        return self._options.users_claim(match.nodes) or match.obstacle
 
     def _fastest_form(self, match: Match) -> Lowering | None:
         allowed = _PADDINGS[: _PADDINGS.index(self._options.preparing.padding) + 1]
         usable = (form for form in match.forms if self._is_possible(form) and self._is_sound(match, form))
         for form in sorted(usable, key=self._slowness):
-            if self._taken.isdisjoint(form.absorbs) and not users_claim(self._policy, form.absorbs):
+            if self._taken.isdisjoint(form.absorbs) and not self._options.users_claim(form.absorbs):
                 if form.padding in allowed:
                     return form
                 self.faster_with.add(form.padding)

@@ -1,7 +1,4 @@
-"""The pass of exact clean-ups, which clear the way for the fusions: folding constants, and bypassing idle nodes.
-
-Whether a node is idle depends on the weights' values, so a plan records none of them, and a replay runs them again.
-"""
+"""The pass of exact clean-ups, which clear the way for the fusions: folding constants, and bypassing idle nodes."""
 
 from __future__ import annotations
 
@@ -11,7 +8,6 @@ from dataclasses import replace
 from amp.choices import Level
 from amp.graph.nodes import Node
 from amp.graph.view import View
-from amp.prepare.choosing import users_claim
 from amp.prepare.fusing import rewritten
 from amp.prepare.fusions import constants, flattened, shortcuts
 from amp.prepare.match import Kind, Match
@@ -19,14 +15,13 @@ from amp.prepare.prepared import PassOptions, Prepared
 
 
 def clean_up(prepared: Prepared, options: PassOptions) -> Prepared:
-    recorded = options.recorded
-    if not (recorded.clean_up if recorded else options.preparing.fuse) or options.most_rewrites == 0:
+    if not options.preparing.fuse or options.most_rewrites == 0:
         return prepared
     refused = {rewrite.result for rewrite in options.refused if rewrite.form in _FORMS}
-    kept = refused | (recorded.kept if recorded else set())
+    kept = refused | (options.recorded.kept if options.recorded else set())
     matches = _matches(prepared.view, kept, options.policy.level)
     # A node that is kept may leave those before it to be cleaned up, which the user may have claimed too.
-    while not recorded and (claimed := {match.result for match in matches if users_claim(options.policy, match.nodes)}):
+    while claimed := {match.result for match in matches if options.users_claim(match.nodes)}:
         kept |= claimed
         matches = _matches(prepared.view, kept, options.policy.level)
     prepared = replace(prepared, record=replace(prepared.record, clean_up=True, kept=frozenset(kept)))

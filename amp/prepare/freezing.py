@@ -10,9 +10,8 @@ from amp.prepare.prepared import PassOptions, Prepared
 
 
 def freeze_initializers(prepared: Prepared, options: PassOptions) -> Prepared:
-    wanted = options.recorded.freeze_initializers if options.recorded else options.preparing.freeze_initializers
     view = prepared.view
-    if wanted:
+    if options.preparing.freeze_initializers:
         return prepared.after(without_weights_as_inputs(view.model), replace(prepared.record, freeze_initializers=True))
     defaults = [name for name in view.defaults if view.elem(name) == FLOAT]
     if not defaults:

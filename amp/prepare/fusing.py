@@ -30,13 +30,12 @@ _FINDERS: tuple[Finder, ...] = (
 
 
 def fuse(prepared: Prepared, options: PassOptions) -> Prepared:
-    recorded, earlier = options.recorded, len(prepared.rewrites)
-    if not (recorded.fused if recorded else options.preparing.fuse) or options.most_rewrites == earlier:
+    earlier = len(prepared.rewrites)
+    if not options.preparing.fuse or options.most_rewrites == earlier:
         return prepared
     matches = [match for find in _FINDERS for match in find(prepared.view)]
     chooser = Chooser(prepared.view, options)
-    choices = chooser.as_recorded(matches, recorded.fused) if recorded else chooser.fastest(matches)
-    prepared = rewritten(prepared, options, choices).noting(*chooser.notes)
+    prepared = rewritten(prepared, options, chooser.fastest(matches))
     record = replace(prepared.record, fused=prepared.rewrites[earlier:])
     return replace(prepared, record=record, unfused=tuple(chooser.unfused), faster_with=frozenset(chooser.faster_with))
 

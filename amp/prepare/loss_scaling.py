@@ -23,7 +23,7 @@ _STATE_TYPES = (FLOAT, TensorProto.INT64, TensorProto.INT64)
 
 
 def add_loss_scaling(prepared: Prepared, options: PassOptions) -> Prepared:
-    scaling = options.recorded.loss_scaling if options.recorded else options.scaling
+    scaling = options.scaling
     if scaling is None:
         return prepared
     note = (

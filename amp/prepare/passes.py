@@ -26,10 +26,16 @@ _PASSES: tuple[Pass, ...] = (
 
 
 def prepare(original: View, options: PassOptions) -> Prepared:
-    # A replay may have no samples, which showed some of what the plan assumes.
-    assumes = options.recorded.assumes - options.refuted if options.recorded else frozenset()
+    claimed = [node for node in original.nodes if options.users_claim([node])]
     record = Preparation(
-        original.model.opset, padding=options.preparing.padding, assumes=assumes, refuted=options.refuted
+        original.model.opset,
+        fuse_norms=options.preparing.fuse_norms,
+        claimed=frozenset(name for node in claimed for name in node.outputs if name),
+        refused=options.refused,
+        padding=options.preparing.padding,
+        # A replay may have no samples, which showed some of what the plan assumes.
+        assumes=options.recorded.assumes - options.refuted if options.recorded else frozenset(),
+        refuted=options.refuted,
     )
     prepared = Prepared(original, record)
     for run_pass in _PASSES:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from amp.choices import Padding
 from amp.graph.assumptions import Assumption
+from amp.graph.nodes import Node
 from amp.graph.view import View
 from amp.model.model import Model
 from amp.policy.loss_scaling import LossScaling
@@ -38,7 +39,9 @@ class PassOptions:
     preparing: Preparing
     scaling: LossScaling | None = None
     recorded: Preparation | None = None
-    """In a replay, what was done the first time. A pass then chooses nothing, and does the same again."""
+    """In a replay, what was done the first time."""
+    claimed: frozenset[str] = frozenset()
+    """In a replay, the values whose nodes the user gave a precision, with an option, a list or an edit."""
     refused: frozenset[Rewrite] = frozenset()
     """The rewrites that did not give the original's results."""
     barred_ops: frozenset[str] = frozenset()
@@ -48,6 +51,38 @@ class PassOptions:
     refuted: frozenset[Assumption] = frozenset()
     """What the samples contradict, so that no form may take it for granted."""
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def replaying(cls, policy: Policy, recorded: Preparation, edited: Iterable[str] = ()) -> PassOptions:
+        """What the user chose and what the samples ruled out still hold. The fusions are chosen anew."""
+        preparing = Preparing(
+            fuse=recorded.clean_up or bool(recorded.fused),
+            padding=recorded.padding,
+            fuse_norms=recorded.fuse_norms,
+            freeze_initializers=recorded.freeze_initializers,
+        )
+        return cls(
+            policy,
+            preparing,
+            recorded.loss_scaling,
+            recorded,
+            claimed=recorded.claimed.union(edited),
+            refused=recorded.refused,
+            refuted=recorded.refuted,
+            stream_shifts=recorded.stream_shifts,
+        )
+
+    def users_claim(self, nodes: Iterable[Node]) -> str:
+        """What the user says of a node, which could not take effect if the node were gone."""
+        for node in nodes:
+            if not self.claimed.isdisjoint(node.outputs):
+                return f"the plan fixes the precision of {node.label!r}"
+            if self.policy.keeps(node) or self.policy.forces(node):
+                return f"--keep-fp32 or --force-low names {node.label!r}"
+            entry = self.policy.lists.find(node.op, node.proto)
+            if entry and entry.by_user and entry.kind == "deny":
+                return f"{node.op} is on your deny list"
+        return ""
 
     def hint(self, advice: str) -> str:
         """The end of a note that names an option, unless a plan overrides the options."""

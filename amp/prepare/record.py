@@ -1,4 +1,4 @@
-"""What the passes decided. A plan stores it, so that a replay makes the same graph."""
+"""What the passes decided. A plan stores it, and a replay keeps what the user chose."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from amp.policy.loss_scaling import LossScaling
 
 
 class LoweringId(NamedTuple):
-    """Plans store it, so what a released id builds must never change: a better form gets a later version."""
+    """Tells apart the lowerings of one match, and names them in reports."""
 
     op: str
     features: tuple[str, ...] = ()
     """What else the op takes in, each in snake_case, such as "bias" or "key_mask"."""
-    version: int = 1
 
     def __str__(self) -> str:
         return f"{self.op} ({', '.join(self.features).replace('_', ' ')})" if self.features else self.op
@@ -39,7 +38,13 @@ class Preparation:
     """Whether the exact clean-ups run. What they find depends on the weights' values, so a replay finds it anew."""
     kept: frozenset[str] = frozenset()
     """The values that no clean-up may remove."""
+    fuse_norms: bool = True
+    claimed: frozenset[str] = frozenset()
+    """The values whose nodes the user's options or lists name, so that no rewrite may take them in."""
     fused: tuple[Rewrite, ...] = ()
+    """For people to read. A replay chooses its fusions anew."""
+    refused: frozenset[Rewrite] = frozenset()
+    """The rewrites that did not give the original's results."""
     loss_scaling: LossScaling | None = None
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
     """By a value of a residual stream: the k for which the whole stream is multiplied by 2**-k."""

@@ -23,7 +23,7 @@ from amp.prepare.prepared import PassOptions, Prepared
 
 
 def scale_streams(prepared: Prepared, options: PassOptions) -> Prepared:
-    shifts = options.recorded.stream_shifts if options.recorded else options.stream_shifts
+    shifts = options.stream_shifts
     view, notes = prepared.view, []
     scalers: dict[Node, _Scaler] = {}
     for name in sorted(shifts):

@@ -45,14 +45,14 @@ SLIPS = {
 def with_forms(monkeypatch, *slips):
     """A fusion of the last Relu, with one form for each slip; None is a sound one."""
 
-    def form(version, slip):
+    def form(slip):
         def build(out):
             source = out.op("Add", "p", as_float(out, slip(out))) if slip else "p"
             out.define("Relu", [source], ["y"])
 
-        return Lowering(LoweringId("sound" if slip is None else "hasty", version=version), build)
+        return Lowering(LoweringId("sound" if slip is None else "hasty"), build)
 
-    forms = [form(version, slip) for version, slip in enumerate(slips)]
+    forms = [form(slip) for slip in slips]
     monkeypatch.setattr(fusing, "_FINDERS", [lambda view: [Match(Kind.ACTIVATION, "y", [view.producer["y"]], forms)]])
     return model(BODY, IO, one=1.0, last=[-1], second=[1])
 
@@ -75,6 +75,12 @@ def test_a_replay_drops_a_form_that_has_turned_out_wrong(monkeypatch, tmp_path):
     converted(graph, verify=False, save_plan=tmp_path / "plan.json")
     report = converted(graph, data=sample(), plan=tmp_path / "plan.json").report
     assert (report.verdict, [fused.form for fused in report.fused]) == ("passed", ["sound"])
+
+
+def test_a_replay_without_samples_does_not_bring_back_what_was_found_wrong(monkeypatch, tmp_path):
+    graph = with_forms(monkeypatch, SLIPS["nothing is padded"], None)
+    first = converted(graph, data=sample(), save_plan=tmp_path / "plan.json")
+    assert converted(graph, verify=False, plan=tmp_path / "plan.json").model == first.model
 
 
 def test_a_step_is_probed_though_every_sample_has_an_empty_cache(monkeypatch):

@@ -186,7 +186,7 @@ def test_a_plan_survives_weights_that_the_exporter_stored_once(tmp_path):
     assert converted(model(body, v=W.T), plan=tmp_path / "plan.json").report.census.work_share == 1
 
 
-def test_a_fusion_that_the_new_weights_rule_out_is_left_with_a_note(tmp_path):
+def test_a_fusion_that_the_new_weights_rule_out_is_left(tmp_path):
     def gelu(half):
         body = "h = MatMul(x, w) d = Div(h, root) e = Erf(d) o = Add(e, one) k = Mul(half, o) y = Mul(h, k)"
         return model(body, root=2**0.5, one=1.0, half=half)
@@ -194,7 +194,6 @@ def test_a_fusion_that_the_new_weights_rule_out_is_left_with_a_note(tmp_path):
     assert "Gelu" in ops(converted(gelu(0.5), target="cuda", save_plan=tmp_path / "plan.json").model)
     report = converted(gelu(0.6), plan=tmp_path / "plan.json").report
     assert (report.verdict, report.fused) == ("passed", ())
-    assert any("no longer fit the model: 1" in note for note in report.notes)
 
 
 @pytest.mark.parametrize(("flags", "tolerance"), [({}, 0.01), ({"tolerance": 0.05}, 0.05), ({"atol": 0.1}, None)])

@@ -35,7 +35,7 @@ def prepare_and_calibrate(
             original, reference, Probes(reference, prepared.record.assumes, sequence, options.preparing.padding)
         )
         prepared, measures = check.calibrated_if_exact(prepared) or (check.checked(prepared, options), None)
-    elif prepared.rewrites and not options.recorded:
+    elif prepared.rewrites:
         prepared = prepared.noting("the fusions were not checked against the original, since there are no samples")
     if options.policy.level is Level.WEIGHTS or not samples:
         return prepared, Measures()

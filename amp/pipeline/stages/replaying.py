@@ -40,6 +40,7 @@ def _refuse(saved: SavedPlan, changes: str) -> None:
 def _differences_when_prepared(saved: SavedPlan, prepared: View, original: View) -> str:
     now = structure_of(prepared, through_copies=False)
     remade = saved.cleaned | {rewrite.result for rewrite in saved.plan.preparation.fused}
+    remade |= {key for key, node in original.producer.items() if key in now and now[key].op != node.op}
     if saved.version == 1 or not remade:
         return differences(saved.structure, now)
     return differences_beside(remade, saved.structure, now, original)

@@ -18,7 +18,6 @@ from amp.prepare.fusions.attention.heads import Heads, flat
 from amp.prepare.fusions.attention.mask_inputs import MaskInputs, ways_to_mask
 from amp.prepare.fusions.attention.mask_parts import mask_parts
 from amp.prepare.fusions.attention.matching import Attention, core_nodes, match
-from amp.prepare.fusions.attention.replayed_masks import replayed_ways
 from amp.prepare.fusions.attention.strays import strays
 from amp.prepare.fusions.attention.wirings import Memory, Wiring, shared_memory, wirings
 from amp.prepare.fusions.scores import all_scores
@@ -60,7 +59,7 @@ def _forms(view: View, attention: Attention, memory: Memory, *, needs_exact_rows
 
     @cache
     def maskings(op: str, *, with_past: bool) -> list[MaskInputs]:
-        return [*ways_to_mask(view, attention, parts, op, with_past=with_past), *replayed_ways(attention, parts, op)]
+        return list(ways_to_mask(view, attention, parts, op, with_past=with_past))
 
     forms: dict[LoweringId, Lowering] = {}
     for wiring in wirings(view, attention, memory):
@@ -112,7 +111,7 @@ def _form(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_ex
 
     assumed = (Assumed.NOT_EMPTY, Assumed.MASKED_ROWS) if masking.inexact_rows else (Assumed.NOT_EMPTY,)
     return Lowering(
-        LoweringId(wiring.op, (*wiring.features, *masking.features), masking.version),
+        LoweringId(wiring.op, (*wiring.features, *masking.features)),
         lambda out: build(out, attention, wiring, masking),
         (wiring.op, wiring.rotary_op) if wiring.rotary_op else (wiring.op,),
         wiring.absorbs,

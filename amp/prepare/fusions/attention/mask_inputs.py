@@ -49,7 +49,6 @@ Make = Callable[[Emitter, OpSizes], str]
 @dataclass(frozen=True)
 class MaskInputs:
     features: tuple[str, ...]
-    version: int = 1
     causal: bool = False
     window: int = 0
     lengths: Make | None = None
@@ -101,7 +100,7 @@ def _bias_ways(view: View, attention: Attention, parts: MaskParts | None, *, is_
     mask = attention.mask
     may_mask_a_row = mask.may_mask and not (parts and not parts.padding)  # an order leaves each query its own key
     make = _padding_bias(view, attention, parts) or _bias(attention, levelled=mask.grows_with_length)
-    plain = MaskInputs(("bias",), 2, bias=make)
+    plain = MaskInputs(("bias",), bias=make)
     ways = [replace(plain, inexact_rows=may_mask_a_row)]
     if may_mask_a_row:
         swallowing = swallowing_padding(view, attention)
@@ -111,7 +110,7 @@ def _bias_ways(view: View, attention: Attention, parts: MaskParts | None, *, is_
         if swallowing and view.model.opset >= 9:
             ways.append(replace(plain, features=("bias", "exact_sequences"), empty_sequences=swallowing))
         zeroes = mask.may_swallow or (attention.zeroes_infinite_rows and mask.may_be_infinite)
-        exact = MaskInputs(("bias", "exact_rows"), 2, bias=_bias(attention, levelled=True), zeroes_rows=zeroes)
+        exact = MaskInputs(("bias", "exact_rows"), bias=_bias(attention, levelled=True), zeroes_rows=zeroes)
         ways = [*ways, exact] if zeroes else [exact, *ways]  # first, if it costs a layer nothing
     for way in ways:
         yield replace(way, suits=lambda target: is_aligned or not target.square_bias)
