@@ -13,9 +13,10 @@ import numpy as np
 
 from amp.choices import Padding
 from amp.graph.assumptions import Assumption
+from amp.graph.roles import roles_of
 from amp.graph.view import View
 from amp.model.formats import Array
-from amp.samples.padding import SequenceInputs
+from amp.samples.padding import contradiction
 from amp.samples.resizing import Axis, Group, Resizer, size_of
 from amp.samples.samples import Samples
 from amp.samples.spool import Values
@@ -31,11 +32,9 @@ _LARGEST_STRIDE = 32  # by which convolutional nets divide a picture
 
 
 class Prober:
-    def __init__(
-        self, view: View, assumptions: Collection[Assumption], sequence: SequenceInputs, padding: Padding, offer: Offer
-    ) -> None:
-        self._assumptions, self._sequence, self._padding, self._offer = assumptions, sequence, padding, offer
-        self._resizer = Resizer(view, assumptions, sequence)
+    def __init__(self, view: View, assumptions: Collection[Assumption], padding: Padding, offer: Offer) -> None:
+        self._assumptions, self._roles, self._padding, self._offer = assumptions, roles_of(view), padding, offer
+        self._resizer = Resizer(view, assumptions)
         self._bytes = view.model.size()
         self._tried: dict[int, bool] = {}
 
@@ -47,7 +46,7 @@ class Prober:
             small = self._with_other_sizes(sample, moved)
             single = self._with_a_batch_of_one(small)
             # Under --padding none, only a batch of 1 may bring several tokens on top of a cache.
-            base = single if self._sequence.contradiction(small, self._padding) else small
+            base = single if contradiction(self._roles, small, self._padding) else small
             for feeds in (base, *self._steps(small, moved)):
                 self._each_axis(feeds)
                 for label, masked in self._other_masks(feeds):
@@ -59,7 +58,7 @@ class Prober:
     def _accepts(self, label: str, feeds: Values) -> bool:
         mark = _fingerprint(feeds)
         if mark not in self._tried:
-            is_stated_away = self._sequence.contradiction(feeds, self._padding) or not all(
+            is_stated_away = contradiction(self._roles, feeds, self._padding) or not all(
                 assumption.holds(feeds) for assumption in self._assumptions
             )
             # One that is ruled out may still be a step on the way to others.
@@ -87,9 +86,9 @@ class Prober:
 
     def _steps(self, feeds: Values, moved: set[Axis]) -> Iterator[Values]:
         """One token on top of a cache. Some models take a cache only then, so it may have had to stay empty so far."""
-        if self._sequence.caches and self._sequence.tokens:
+        if self._roles.tokens:
             for group in self._resizer.by_size(feeds):
-                if Axis(self._sequence.tokens[0], 1) in group and (step := self._resize(feeds, group, 1)):
+                if Axis(self._roles.tokens, 1) in group and (step := self._resize(feeds, group, 1)):
                     yield self._with_other_sizes(step, {*moved, *group})
 
     def _with_a_batch_of_one(self, feeds: Values) -> Values:
@@ -107,12 +106,12 @@ class Prober:
         for group in together:
             self._resize(feeds, group, 1)
             # Of the inputs with four axes only a cache that grows starts empty, and not one of an encoder's results.
-            if all(name in self._sequence.caches or feeds[name].ndim != 4 or number < 2 for name, number in group):
+            if all(name in self._roles.caches or feeds[name].ndim != 4 or number < 2 for name, number in group):
                 self._resize(feeds, group, 0)
 
     def _other_masks(self, feeds: Values) -> Iterator[tuple[str, Values]]:
         """Each row has another padding, so that one run shows several. An empty row comes alone, as some refuse it."""
-        for name in self._sequence.masks:
+        for name in self._roles.padding_masks:
             rows, length = feeds[name].shape
             some = max(length // 3, 1)
             paddings = [("padding on the right", slice(length - some, None))]
@@ -131,7 +130,7 @@ class Prober:
             if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.ndim and value.size:
                 places = np.arange(value.size).reshape(value.shape)
                 patterns: dict[str, Array] = {}
-                if value.min() == value.max() and name not in self._sequence.masks:
+                if value.min() == value.max() and name not in self._roles.padding_masks:
                     patterns["0 and 1"] = places % 2
                 if value.max() < _LARGER:
                     patterns["larger values"] = places * 3 % _LARGER

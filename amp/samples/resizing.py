@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -10,12 +9,11 @@ import networkx as nx
 import numpy as np
 
 from amp.graph.assumptions import Assumed, Assumption
+from amp.graph.roles import roles_of
 from amp.graph.view import View
 from amp.model.formats import Array
-from amp.samples.padding import SequenceInputs
+from amp.samples.padding import cache_length
 from amp.samples.spool import Values
-
-_LAYER_OR_HALF = re.compile(r"\d+|key|value")
 
 
 class Axis(NamedTuple):
@@ -28,8 +26,8 @@ Group = tuple[Axis, ...]
 
 
 class Resizer:
-    def __init__(self, view: View, assumptions: Collection[Assumption], sequence: SequenceInputs) -> None:
-        self._sequence = sequence
+    def __init__(self, view: View, assumptions: Collection[Assumption]) -> None:
+        self._roles = roles_of(view)
         self._ties = [_axes(found) for found in assumptions if found.kind is Assumed.SAME_SIZE]
         self._sums = [_axes(found) for found in assumptions if found.kind is Assumed.SUM_OF_SIZES]
         self._names = {
@@ -48,7 +46,8 @@ class Resizer:
 
     def apart(self, feeds: Values) -> list[Group]:
         """Each axis on its own, as far as the assumptions allow. The layers of a cache go together."""
-        return self._groups(feeds, self._sums, lambda axis: (_LAYER_OR_HALF.sub("", axis.input), axis.number))
+        kinds = {pair.input: pair.input in self._roles.caches for pair in self._roles.state}
+        return self._groups(feeds, self._sums, lambda axis: (kinds.get(axis.input, axis.input), axis.number))
 
     def resized(self, feeds: Values, sizes: Mapping[Group, int]) -> Values:
         """With nothing padded, and with positions that count on from the cache."""
@@ -62,21 +61,23 @@ class Resizer:
         random = np.random.default_rng(0)
         made = dict(feeds)
         for name, shape in shapes.items():
-            made[name] = _refilled(feeds[name], shape, random, is_mask="mask" in name)
-        for name in self._sequence.masks:
+            made[name] = _refilled(feeds[name], shape, random, is_mask=name in self._roles.masks)
+        for name in self._roles.padding_masks:
             made[name] = np.ones_like(made[name])
-        for name in self._sequence.positions:
-            counted = self._sequence.cache_length(made) + np.arange(made[name].shape[1])
-            made[name] = np.broadcast_to(counted, made[name].shape).astype(made[name].dtype)
+        for name in self._roles.positions:
+            if made[name].ndim == 2:
+                counted = cache_length(self._roles, made) + np.arange(made[name].shape[1])
+                made[name] = np.broadcast_to(counted, made[name].shape).astype(made[name].dtype)
         return made
 
     def _sums_in(self, feeds: Values) -> list[list[Axis]]:
         """Assumed or not, a mask is usually as long as the cache and the new tokens together."""
-        sequence, usual = self._sequence, []
-        if sequence.caches and sequence.tokens:
-            parts = [Axis(sequence.caches[0], 2), Axis(sequence.tokens[0], 1)]
+        roles, usual = self._roles, []
+        if roles.tokens:
+            parts = [Axis(*next(iter(roles.caches.items()))), Axis(roles.tokens, 1)]
             length = sum(size_of(feeds, (part,)) for part in parts)
-            masks = [name for name in sequence.masks if "encoder" not in name and feeds[name].shape[1] == length]
+            own = [name for name in roles.padding_masks if name not in roles.context]
+            masks = [name for name in own if feeds[name].shape[1] == length]
             usual = [[Axis(name, 1), *parts] for name in masks]
         return [*self._sums, *usual]
 
@@ -89,8 +90,8 @@ class Resizer:
         for axis in axes:
             tied.add_edge(axis, first.setdefault((kind(axis), size_of(feeds, (axis,))), axis))
         # onnxruntime joins an empty cache to new tokens of any batch, which ONNX does not allow.
-        empty = [Axis(name, 0) for name in self._sequence.caches if not np.size(feeds[name])]
-        batch = [Axis(name, 0) for name in self._sequence.tokens[:1]]
+        empty = [Axis(name, 0) for name in self._roles.caches if not np.size(feeds[name])]
+        batch = [Axis(self._roles.tokens, 0)] if self._roles.tokens else []
         for tie in (*self._ties, [*batch, *empty]):
             nx.add_path(tied, [axis for axis in tie if axis in tied])
         groups = [tuple(sorted(members)) for members in nx.connected_components(tied)]

@@ -18,7 +18,6 @@ from amp.verification.scales import MANY
 
 _MANY = 512  # values; so many that are all the same are a blank picture, or the like
 _NEAR = 0.1
-_HELPERS = ("mask", "position", "token_type")
 
 
 def unrun_nodes(converted: View, graphs_run: Collection[int]) -> list[Node]:
@@ -37,11 +36,11 @@ def unrun_nodes(converted: View, graphs_run: Collection[int]) -> list[Node]:
     return [node for scope in scopes for node in scope.nodes if matters(node)]
 
 
-def idle_samples(samples: Samples, expected: Expected, state: Collection[str]) -> Iterator[str]:
-    """`state` names the inputs that may well start as zeros."""
+def idle_samples(samples: Samples, expected: Expected, helpers: Collection[str]) -> Iterator[str]:
+    """`helpers` names the inputs that may well hold a single value, such as masks and state."""
     blank: str | None = None
     for index in range(len(samples)):
-        blank = _blank_input(samples[index], state)
+        blank = _blank_input(samples[index], helpers)
         if blank is None:
             break
     if blank:
@@ -92,10 +91,9 @@ def no_detections(checks: Iterable[OutputCheck]) -> Iterator[str]:
             return
 
 
-def _blank_input(sample: Values, state: Collection[str]) -> str | None:
+def _blank_input(sample: Values, helpers: Collection[str]) -> str | None:
     """The largest input, if it and all of its size are blank. Small ones, such as a picture's size, say nothing."""
-    arrays = {name: value for name, value in sample.items() if isinstance(value, np.ndarray) and name not in state}
-    data = {name: array for name, array in arrays.items() if not any(word in name.lower() for word in _HELPERS)}
+    data = {name: value for name, value in sample.items() if isinstance(value, np.ndarray) and name not in helpers}
     size = max((array.size for array in data.values()), default=0)
     largest = [name for name, array in data.items() if array.size == size]
     return largest[0] if size and all(_is_blank(data[name]) for name in largest) else None

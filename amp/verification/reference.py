@@ -14,6 +14,7 @@ import numpy as np
 from amp.choices import Origin, OutputKind, Padding
 from amp.errors import AmpError, InputError, one_line
 from amp.graph.patterns.state import find_pairs
+from amp.graph.roles import roles_of
 from amp.graph.view import View
 from amp.model.formats import FP16, LOW_TYPES
 from amp.policy.targets import Arithmetic, Target
@@ -139,7 +140,9 @@ class Reference:
         """Those that the samples leave, whatever the converted model is."""
         doubts = [self.rollout.doubt] if self.rollout and self.rollout.doubt else []
         if not (self._beside and self._beside.samples.origin is Origin.GIVEN and not self._beside.doubts):
-            doubts += idle_samples(self.samples, self.outputs, [pair.input for pair in self.pairs])
+            roles = roles_of(self.view)
+            helpers = (*(pair.input for pair in self.pairs), *roles.masks, *roles.positions, *roles.segments)
+            doubts += idle_samples(self.samples, self.outputs, helpers)
         return tuple(doubts)
 
     @cached_property

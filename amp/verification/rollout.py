@@ -17,6 +17,7 @@ import numpy as np
 from amp.choices import OutputKind, Padding
 from amp.errors import InputError
 from amp.graph.patterns.state import Pair, hidden_states
+from amp.graph.roles import roles_of
 from amp.graph.view import View
 from amp.graph.work.traffic import count_traffic
 from amp.model.formats import Array
@@ -65,7 +66,7 @@ class Rollout:
         self._view, self._pairs, self._samples, self._criteria = view, pairs, samples, criteria
         self._expected = Expected(on_samples.guide, beside=on_samples)
         self._expected.varies = on_samples.varies and len(samples) > 1  # one input, fed again and again, varies nothing
-        self._padding, self._start = padding, first_step(samples, pairs, padding)
+        self._padding, self._start = padding, first_step(samples, pairs, roles_of(view), padding)
         scores = (OutputKind.LOGITS, OutputKind.PROBABILITIES)
         self._scores = [name for name, reading in on_samples.guide.readings.items() if reading.kind in scores]
         self._hidden: set[str] = set()
@@ -186,9 +187,10 @@ class Rollout:
             feeds = state | (self._script[step - 1] if self._grows else self._stepper.in_turn(step))
 
     def _learn(self, feeds: Values, outputs: Values) -> None:
-        self._grows = cache_growth(self._pairs, feeds, outputs) is not None
-        self._decoder = Decoder.find(feeds, outputs, self._scores)
-        self._stepper = Stepper(self._samples, self._pairs, feeds, self._decoder, self._padding, grows=self._grows)
+        roles, pairs = roles_of(self._view), self._pairs
+        self._grows = cache_growth(pairs, roles, feeds, outputs) is not None
+        self._decoder = Decoder.find(roles, feeds, outputs, self._scores)
+        self._stepper = Stepper(self._samples, pairs, roles, feeds, self._decoder, self._padding, grows=self._grows)
         self._hidden = hidden_states(self._view, self._pairs, is_cache=self._grows)
         if self._decoder and self._grows and self._decoder.logits not in self._expected.guide.labels:
             self._windowed = self._decoder.logits

@@ -6,7 +6,6 @@ longer, positions count on, and a decoder reads the token that it has just chose
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,15 +13,10 @@ import numpy as np
 
 from amp.choices import Padding
 from amp.graph.patterns.state import Pair
+from amp.graph.roles import Roles
 from amp.model.formats import Array
 from amp.samples.samples import Samples
 from amp.samples.spool import Values
-
-_MASK = re.compile(r"mask|attention_bias", re.IGNORECASE)
-_POSITIONS = re.compile(r"position|(?<![a-z])pos(?![a-z])", re.IGNORECASE)
-_COUNTER = re.compile(r"offset|len|step", re.IGNORECASE)
-_TYPES = re.compile(r"type|segment", re.IGNORECASE)
-_NO_TOKENS = re.compile(r"mask|pos|type|segment|offset|len|step", re.IGNORECASE)
 
 
 def fed_back(pairs: Sequence[Pair], feeds: Values, outputs: Values) -> Values:
@@ -35,7 +29,7 @@ def fed_back(pairs: Sequence[Pair], feeds: Values, outputs: Values) -> Values:
     return state
 
 
-def first_step(samples: Samples, pairs: Sequence[Pair], padding: Padding) -> Values:
+def first_step(samples: Samples, pairs: Sequence[Pair], roles: Roles, padding: Padding) -> Values:
     """The earliest of the samples with the smallest state, which for a decoder is a prompt."""
 
     def state_size(index: int) -> int:
@@ -46,8 +40,7 @@ def first_step(samples: Samples, pairs: Sequence[Pair], padding: Padding) -> Val
     if padding is not Padding.RIGHT:
         return start
     # New tokens would follow the padding, which then is no longer on the right. So it counts as tokens.
-    masks = [name for name in start if _MASK.search(name) and "encoder" not in name and len(_shape(start[name])) == 2]
-    return start | {name: np.ones_like(start[name]) for name in masks}
+    return start | {name: np.ones_like(start[name]) for name in roles.padding_masks if name not in roles.context}
 
 
 @dataclass(frozen=True)
@@ -57,10 +50,10 @@ class Decoder:
     logits: str
 
     @classmethod
-    def find(cls, feeds: Values, outputs: Values, scores: Sequence[str]) -> Decoder | None:
+    def find(cls, roles: Roles, feeds: Values, outputs: Values, scores: Sequence[str]) -> Decoder | None:
         """`scores` names the outputs that hold logits or probabilities."""
-        ids = [name for name, value in feeds.items() if _is_integers(value, 2) and not _NO_TOKENS.search(name)]
-        for tokens in sorted(ids, key=lambda name: "decoder" not in name):
+        ids = [name for name in roles.ids if np.ndim(feeds[name]) == 2 and name not in roles.positions]
+        for tokens in [name for name in ids if roles.tokens in (None, name)]:
             for logits in scores:
                 shape = np.shape(outputs[logits])
                 if len(shape) > 1 and shape[0] == len(feeds[tokens]) and feeds[tokens].max(initial=0) < shape[-1]:
@@ -82,6 +75,7 @@ class Stepper:
         self,
         samples: Samples,
         pairs: Sequence[Pair],
+        roles: Roles,
         start: Values,
         decoder: Decoder | None,
         padding: Padding,
@@ -89,14 +83,14 @@ class Stepper:
         grows: bool,
     ) -> None:
         self._samples, self._pairs, self._decoder, self._grows = samples, pairs, decoder, grows
-        self._state = {pair.input for pair in pairs}
+        self._state, self._roles = {pair.input for pair in pairs}, roles
         batches = [len(value) for name, value in start.items() if name not in self._state and len(_shape(value)) > 1]
         # Under --padding none, several tokens on top of a cache come in a batch of 1.
         self._one_by_one = decoder is not None or (padding is Padding.NONE and max(batches, default=1) > 1)
         self._chunk = 0
         """How many places the first step adds to the cache."""
         # A sample can follow the first if it has the same batch, and where a cache grows the same length too.
-        fixed = [name for name in start if name not in self._state and not _MASK.search(name)] if grows else self._state
+        fixed = [name for name in start if name not in (*self._state, *roles.masks)] if grows else self._state
         self._alike = []
         for index in range(len(samples)):
             sample = samples[index]
@@ -111,21 +105,20 @@ class Stepper:
         """The inputs of the step after this one, without the state."""
         if not self._grows:
             return self.in_turn(step)
-        growth = cache_growth(self._pairs, feeds, outputs)
+        growth = cache_growth(self._pairs, self._roles, feeds, outputs)
         self._chunk = self._chunk or (growth[0] if growth else 0)
         if self._decoder:  # the other inputs, such as an encoder's results, belong to the prompt
             tokens = feeds[self._decoder.tokens]
-            types = [name for name in feeds if _TYPES.search(name) and _shape(feeds[name]) == tokens.shape]
+            types = [name for name in self._roles.segments if _shape(feeds[name]) == tokens.shape]
             inputs = self._without_state(feeds) | {name: feeds[name][:, -1:] for name in types}
             inputs[self._decoder.tokens] = self._decoder.chosen(outputs).astype(tokens.dtype)
         else:
             inputs = self.in_turn(step)
             if self._one_by_one:
-                chunks = [
-                    name for name in inputs if _shape(inputs[name])[1:2] == (self._chunk,) and "encoder" not in name
-                ]
+                own = inputs.keys() - self._roles.context
+                chunks = [name for name in own if _shape(inputs[name])[1:2] == (self._chunk,)]
                 inputs |= {name: inputs[name][:, -1:] for name in chunks}
-            inputs |= {name: feeds[name] for name in feeds if _MASK.search(name)}
+            inputs |= {name: feeds[name] for name in self._roles.masks}
         return inputs | self._grown(feeds, *growth) if growth else inputs
 
     def _without_state(self, feeds: Values) -> Values:
@@ -133,27 +126,25 @@ class Stepper:
 
     def _grown(self, feeds: Values, added: int, length: int) -> Values:
         """The inputs that follow the cache, which has just grown by `added` places to `length`."""
-        new = 1 if self._one_by_one else added
-        grown = {}
-        for name, value in feeds.items():
-            if name in self._state or not isinstance(value, np.ndarray) or "encoder" in name:
-                continue
-            if _MASK.search(name) and value.ndim > 1 and value.shape[-1] == length:
-                grown[name] = _longer_mask(value, new)
-            elif _POSITIONS.search(name) and value.ndim and value.shape[-1] == added:
+        roles, new = self._roles, 1 if self._one_by_one else added
+        grown = {name: np.ones_like(feeds[name]) for name in roles.switches}
+        for name in set(roles.masks) - roles.context:
+            if feeds[name].shape[-1] == length:
+                grown[name] = _longer_mask(feeds[name], new)
+        for name in roles.positions:
+            value = feeds[name]
+            if value.ndim > 1 or (value.shape == (added,) and value[-1] == length - 1):
                 grown[name] = value[..., -1:] + np.arange(1, new + 1, dtype=value.dtype)
-            elif (_POSITIONS.search(name) or _COUNTER.search(name)) and _is_integers(value, 0, 1):
+            else:
                 counts_this_step = value.max(initial=0) > length - added
                 grown[name] = np.asarray(value + (new if counts_this_step else added))
-            elif value.dtype == bool and value.size == 1 and "cache" in name:
-                grown[name] = np.ones_like(value)
         return grown
 
 
-def cache_growth(pairs: Sequence[Pair], feeds: Values, outputs: Values) -> tuple[int, int] | None:
+def cache_growth(pairs: Sequence[Pair], roles: Roles, feeds: Values, outputs: Values) -> tuple[int, int] | None:
     """By how many places the cache grew in this step, and to what length; None if the state kept its size."""
     # In its first step, a merged decoder also fills its cache of the encoder's results, which then stays.
-    own = [pair for pair in pairs if "encoder" not in pair.input] or pairs
+    own = [pair for pair in pairs if pair.input in roles.caches] or pairs
     found = []
     for name, new in fed_back(own, feeds, outputs).items():
         sizes = zip(_shape(feeds.get(name)), _shape(new), strict=False)
@@ -172,7 +163,3 @@ def _longer_mask(mask: Array, new: int) -> Array:
 
 def _shape(value: object) -> tuple[int, ...]:
     return value.shape if isinstance(value, np.ndarray) else ()
-
-
-def _is_integers(value: object, *ranks: int) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.ndim in ranks

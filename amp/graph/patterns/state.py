@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from amp.errors import InputError, unknown
-from amp.graph.ops import MOVES, RECURRENT
+from amp.graph.nodes import Node
+from amp.graph.ops import ATTENTIONS, MOVES, RECURRENT
 from amp.graph.view import Step, View
+from amp.model.builder import attribute
 from amp.model.formats import FLOAT_TYPES
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
@@ -17,8 +19,17 @@ _AFTER = frozenset({"out", "output", "n", "new", "next", "final", "updated", "pr
 _STATES = frozenset({"h", "c", "s", "state", "states", "hidden", "cell", "cache", "caches", "memory"})
 _SHORT_FORMS = {"h0": "h", "c0": "c", "h_0": "h", "c_0": "c", "hx": "h", "cx": "c", "hn": "h_n", "cn": "c_n"}
 _SQUASHES = RECURRENT | {"Tanh", "Sigmoid"}
-# The position of each initial state among a recurrent op's inputs, and of its last value among the outputs.
-_RECURRENT_PORTS = {5: 1, 6: 2}
+# The position of each state among an op's inputs, and of its next value among the outputs.
+_PORTS = {
+    **{op: {5: 1, 6: 2} for op in RECURRENT},
+    "Attention": {4: 1, 5: 2},
+    "com.microsoft.Attention": {4: 1},
+    "com.microsoft.MultiHeadAttention": {6: 1, 7: 2},
+    "com.microsoft.GroupQueryAttention": {3: 1, 4: 2},
+    "ScatterND": {0: 0},
+    "TensorScatter": {0: 0},
+    "Concat": {0: 0},
+}
 
 
 class Pair(NamedTuple):
@@ -27,7 +38,7 @@ class Pair(NamedTuple):
 
 
 def find_pairs(view: View, named: Iterable[tuple[str, str]] = ()) -> tuple[Pair, ...]:
-    """The pairs that `--state` names, then those that the model's names or recurrent ops give away."""
+    """The pairs that `--state` names, then those that the graph shows, then those that only their names do."""
     inputs = [value.name for value in view.root.graph.input]
     outputs = [value.name for value in view.root.graph.output]
     pairs: list[Pair] = []
@@ -43,10 +54,22 @@ def find_pairs(view: View, named: Iterable[tuple[str, str]] = ()) -> tuple[Pair,
         if not _fits(view, pair):
             raise InputError(f"--state: {pair.output!r} has not the type and shape that {pair.input!r} takes")
         pairs.append(pair)
-    for pair in (*pairs_by_name(inputs, outputs), *_by_recurrent_ops(view, inputs, outputs)):
+    for pair in (*_by_structure(view, inputs, outputs), *pairs_by_name(inputs, outputs)):
         if is_free(pair) and _fits(view, pair):
             pairs.append(pair)
-    return tuple(pairs)
+    return tuple(sorted(pairs, key=lambda pair: inputs.index(pair.input)))
+
+
+def cache_axis(view: View, pair: Pair) -> int | None:
+    """The axis along which the state grows with each step; None if it keeps its size."""
+    shape = view.shapes.get(pair.input, ())
+    dynamic = [axis for axis, size in enumerate(shape) if size is None]
+    copies = _copies(view, [pair.input], forwards=True)
+    for node in (node for name in (pair.input, *sorted(copies)) for node in view.readers.get(name, [])):
+        if dynamic and (node.op == "Concat" or node.op in ATTENTIONS) and _ends_in(view, node, pair.output):
+            joined = attribute(node.proto, "axis", -2) % len(shape)
+            return joined if pair.input in node.inputs and joined in dynamic else dynamic[-1]
+    return None
 
 
 def hidden_states(view: View, pairs: Sequence[Pair], *, is_cache: bool) -> set[str]:
@@ -99,13 +122,35 @@ def _stem(name: str, markers: frozenset[str]) -> tuple[str, ...]:
     return tuple(word for word in _words(name) if word not in markers)
 
 
-def _by_recurrent_ops(view: View, inputs: list[str], outputs: list[str]) -> Iterator[Pair]:
-    def copies(step: Step) -> bool:
-        return (step.node.op in MOVES or step.node.op == "Cast") and view.elem(step.source) in FLOAT_TYPES
+def _by_structure(view: View, inputs: list[str], outputs: list[str]) -> Iterator[Pair]:
+    """An input that a node extends or updates into an output, as with a cache, a delay line or an LSTM's cell.
 
-    for node in view.nodes:
-        for port, result in _RECURRENT_PORTS.items() if node.op in RECURRENT else ():
-            starts = view.upstream(filter(None, node.inputs[port : port + 1]), copies).intersection(inputs)
-            ends = view.downstream(filter(None, node.outputs[result : result + 1]), copies).intersection(outputs)
-            if len(starts) == len(ends) == 1:
-                yield Pair(starts.pop(), ends.pop())
+    A model with one input has nothing to remember, and one with one output, unless it is recurrent, nothing to say.
+    """
+    given = _copies(view, inputs, forwards=True) if len(inputs) > 1 else set()
+    for node in view.nodes if given else ():
+        for port, result in _PORTS.get(node.op, {}).items():
+            old, new = node.inputs[port : port + 1], node.outputs[result : result + 1]
+            if given.isdisjoint(old) or (len(outputs) == 1 and node.op not in RECURRENT):
+                continue
+            starts = _copies(view, old, forwards=False).intersection(inputs)
+            ends = _copies(view, filter(None, new), forwards=True).intersection(outputs)
+            fitting = [Pair(start, end) for start in starts for end in ends if _fits(view, Pair(start, end))]
+            if len(fitting) == 1 and (node.op in RECURRENT or _is_read(view, fitting[0], outputs)):
+                yield fitting[0]
+
+
+def _is_read(view: View, pair: Pair, outputs: list[str]) -> bool:
+    return not view.downstream([pair.input]).isdisjoint(set(outputs) - {pair.output})
+
+
+def _ends_in(view: View, node: Node, output: str) -> bool:
+    return output in _copies(view, filter(None, node.outputs), forwards=True)
+
+
+def _copies(view: View, names: Iterable[str], *, forwards: bool) -> set[str]:
+    def copies(step: Step) -> bool:
+        moves = step.node.op in MOVES or step.node.op == "Cast"
+        return moves and view.elem(step.source) in FLOAT_TYPES
+
+    return (view.downstream if forwards else view.upstream)(names, copies)
