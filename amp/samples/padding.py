@@ -6,7 +6,8 @@ import numpy as np
 
 from amp.choices import Padding
 from amp.errors import InputError
-from amp.graph.roles import Roles
+from amp.graph.roles import Roles, roles_of
+from amp.graph.view import View
 from amp.model.formats import Array
 from amp.samples.samples import Samples
 from amp.samples.spool import Values
@@ -35,9 +36,9 @@ def contradiction(roles: Roles, feeds: Values, padding: Padding) -> str:
     return ""
 
 
-def check_padding(roles: Roles, samples: Samples, padding: Padding) -> None:
+def check_padding(view: View, samples: Samples, padding: Padding) -> None:
     for index in range(len(samples)) if padding is not Padding.ANY else ():
-        if why := contradiction(roles, samples[index], padding):
+        if why := contradiction(roles_of(view), samples[index], padding):
             raise InputError(f"{samples.labels[index]} contradicts --padding {padding}: {why}")
 
 

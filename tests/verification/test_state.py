@@ -72,8 +72,13 @@ def test_by_default_a_fixed_state_runs_5000_steps_and_verify_fails_on_drift():
     assert report.problems[0].startswith("with the state fed back, at step ")
 
 
-def test_a_pair_with_other_names_is_fed_back_once_it_is_named():
-    graph = averager("before", "after")
+def test_a_state_that_decays_is_found_under_any_name():
+    state = converted(averager("before", "after"), steps=5).report.verification.state
+    assert [(pair.input, pair.output, pair.found) for pair in state.pairs] == [("before", "after", True)]
+
+
+def test_a_plain_sum_with_other_names_is_fed_back_once_it_is_named():
+    graph = averager("before", "after", keep=1.0)
     assert converted(graph).report.verification.state is None
     state = converted(graph, state={"before": "after"}, steps=5).report.verification.state
     assert ([(pair.input, pair.output, pair.found) for pair in state.pairs], state.steps) == (
@@ -147,8 +152,8 @@ def test_io_sets_both_ends_of_a_pair(io, elem, follower):
 
 
 def test_a_result_whose_state_cannot_be_fed_back_fails():
-    other = converted(averager("before", "after"), io="before=low", verify=False).model
-    graph = averager("before", "after")
+    other = converted(averager("before", "after", keep=1.0), io="before=low", verify=False).model
+    graph = averager("before", "after", keep=1.0)
     report = amp.verify(graph, other, data=samples(graph), state="before=after", steps=2)
     assert "to which it is fed back, takes tensor(float16)" in report.problems[0]
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import permutations, product
 from typing import NamedTuple
 
 from amp.errors import InputError, unknown
 from amp.graph.nodes import Node
 from amp.graph.ops import ATTENTIONS, MOVES, RECURRENT
+from amp.graph.patterns.steps import made_by, scalar
 from amp.graph.view import Step, View
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT_TYPES
@@ -38,14 +40,10 @@ class Pair(NamedTuple):
 
 
 def find_pairs(view: View, named: Iterable[tuple[str, str]] = ()) -> tuple[Pair, ...]:
-    """The pairs that `--state` names, then those that the graph shows, then those that only their names do."""
+    """The pairs that `--state` names, then those that amp infers."""
     inputs = [value.name for value in view.root.graph.input]
     outputs = [value.name for value in view.root.graph.output]
     pairs: list[Pair] = []
-
-    def is_free(pair: Pair) -> bool:
-        return all(pair.input != known.input and pair.output != known.output for known in pairs)
-
     for pair in map(Pair._make, dict(named).items()):
         if pair.input not in inputs:
             raise unknown("input", pair.input, inputs, where="--state")
@@ -54,8 +52,8 @@ def find_pairs(view: View, named: Iterable[tuple[str, str]] = ()) -> tuple[Pair,
         if not _fits(view, pair):
             raise InputError(f"--state: {pair.output!r} has not the type and shape that {pair.input!r} takes")
         pairs.append(pair)
-    for pair in (*_by_structure(view, inputs, outputs), *pairs_by_name(inputs, outputs)):
-        if is_free(pair) and _fits(view, pair):
+    for pair in view.once(_inferred):
+        if all(pair.input != known.input and pair.output != known.output for known in pairs):
             pairs.append(pair)
     return tuple(sorted(pairs, key=lambda pair: inputs.index(pair.input)))
 
@@ -78,13 +76,9 @@ def hidden_states(view: View, pairs: Sequence[Pair], *, is_cache: bool) -> set[s
     Those are a cache that is read again, and a state that is read only through a squash, as an LSTM's cell is.
     """
     results = {value.name for value in view.root.graph.output} - {pair.output for pair in pairs}
-    hidden = set()
-    for pair in pairs:
-        unsquashed = view.downstream([pair.input], lambda step: step.node.op not in _SQUASHES)
-        is_read = not results.isdisjoint(view.downstream([pair.input]))
-        if is_read and (is_cache or results.isdisjoint(unsquashed)):
-            hidden.add(pair.output)
-    return hidden
+    unsquashed = set() if is_cache else view.upstream(results, lambda step: step.node.op not in _SQUASHES)
+    hidden = view.upstream(results) - unsquashed
+    return {pair.output for pair in pairs if pair.input in hidden}
 
 
 def _fits(view: View, pair: Pair) -> bool:
@@ -122,26 +116,34 @@ def _stem(name: str, markers: frozenset[str]) -> tuple[str, ...]:
     return tuple(word for word in _words(name) if word not in markers)
 
 
-def _by_structure(view: View, inputs: list[str], outputs: list[str]) -> Iterator[Pair]:
-    """An input that a node extends or updates into an output, as with a cache, a delay line or an LSTM's cell.
-
-    A model with one input has nothing to remember, and one with one output, unless it is recurrent, nothing to say.
-    """
+def _inferred(view: View) -> list[Pair]:
+    """A model with one input has nothing to remember. A name settles what the graph leaves open, as a plain sum does."""
+    inputs = [value.name for value in view.root.graph.input]
+    outputs = [value.name for value in view.root.graph.output]
     given = _copies(view, inputs, forwards=True) if len(inputs) > 1 else set()
+    found: dict[Pair, Node] = {}
     for node in view.nodes if given else ():
-        for port, result in _PORTS.get(node.op, {}).items():
-            old, new = node.inputs[port : port + 1], node.outputs[result : result + 1]
-            if given.isdisjoint(old) or (len(outputs) == 1 and node.op not in RECURRENT):
-                continue
-            starts = _copies(view, old, forwards=False).intersection(inputs)
-            ends = _copies(view, filter(None, new), forwards=True).intersection(outputs)
-            fitting = [Pair(start, end) for start in starts for end in ends if _fits(view, Pair(start, end))]
-            if len(fitting) == 1 and (node.op in RECURRENT or _is_read(view, fitting[0], outputs)):
-                yield fitting[0]
+        for old, new in _updates(view, node):
+            if old in given:
+                starts = _copies(view, [old], forwards=False).intersection(inputs)
+                ends = _copies(view, [new], forwards=True).intersection(outputs)
+                fitting = [pair for pair in map(Pair._make, product(starts, ends)) if _fits(view, pair)]
+                found |= {fitting[0]: node} if len(fitting) == 1 else {}
+    read = view.upstream(set(outputs) - {pair.output for pair in found}) if found else set()
+    shown = [pair for pair, node in found.items() if node.op in RECURRENT or pair.input in read]
+    return [*shown, *(pair for pair in pairs_by_name(inputs, outputs) if _fits(view, pair))]
 
 
-def _is_read(view: View, pair: Pair, outputs: list[str]) -> bool:
-    return not view.downstream([pair.input]).isdisjoint(set(outputs) - {pair.output})
+def _updates(view: View, node: Node) -> Iterator[tuple[str, str]]:
+    """Each value that the node extends, overwrites in part or lets decay, with the result."""
+    for port, result in _PORTS.get(node.op, {}).items():
+        yield from zip(node.inputs[port : port + 1], node.outputs[result : result + 1], strict=False)
+    for term in node.inputs if node.op == "Add" else ():
+        factors = decay.inputs if (decay := made_by(view, term, "Mul")) else ()
+        for old, factor in permutations(factors, 2):
+            gate = rest.inputs[1] if (rest := made_by(view, factor, "Sub")) else factor
+            if 0 < (scalar(view, factor) or 0) < 1 or made_by(view, gate, "Sigmoid"):
+                yield old, node.outputs[0]
 
 
 def _ends_in(view: View, node: Node, output: str) -> bool:
@@ -150,7 +152,7 @@ def _ends_in(view: View, node: Node, output: str) -> bool:
 
 def _copies(view: View, names: Iterable[str], *, forwards: bool) -> set[str]:
     def copies(step: Step) -> bool:
-        moves = step.node.op in MOVES or step.node.op == "Cast"
+        moves = step.node.op in MOVES or step.node.op in ("Cast", "ScatterND")
         return moves and view.elem(step.source) in FLOAT_TYPES
 
     return (view.downstream if forwards else view.upstream)(names, copies)

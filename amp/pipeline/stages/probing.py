@@ -11,12 +11,13 @@ import numpy as np
 from amp.choices import Padding
 from amp.errors import one_line
 from amp.graph.assumptions import Assumed, Assumption
+from amp.graph.roles import roles_of
 from amp.graph.view import View
 from amp.model.formats import FLOAT_TYPES, Array
 from amp.policy.targets import Arithmetic
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import RunError
-from amp.samples.padding import SequenceInputs
+from amp.samples.padding import cache_length
 from amp.samples.probes import Prober
 from amp.samples.spool import Spool, Values
 from amp.verification.reference import Reference
@@ -28,10 +29,8 @@ _NOT_EMPTY = Assumption(Assumed.NOT_EMPTY)
 
 
 class Probes:
-    def __init__(
-        self, reference: Reference, assumptions: Collection[Assumption], sequence: SequenceInputs, padding: Padding
-    ) -> None:
-        self._view, self._sequence = reference.view, sequence
+    def __init__(self, reference: Reference, assumptions: Collection[Assumption], padding: Padding) -> None:
+        self._view, self._roles = reference.view, roles_of(reference.view)
         self.labels: list[str] = []
         self.ignored: set[int] = set()
         self._feeds, self._expected = Spool(), Spool()
@@ -52,7 +51,7 @@ class Probes:
                 self._expected.append(outputs)
                 return True
 
-            Prober(self._view, assumptions, sequence, padding, offer).derive(reference.samples)
+            Prober(self._view, assumptions, padding, offer).derive(reference.samples)
 
     def first_fault(self, runner: Runner, assumes: Collection[Assumption]) -> tuple[int, str] | None:
         """Among the probes that keep to these assumptions and are not empty: one that goes wrong, and how."""
@@ -93,11 +92,11 @@ class Probes:
         declared = self._view.shapes.get(output, ())
         inner = range(1, len(shape))
         axes = [axis for axis in inner if len(declared) != len(shape) or declared[axis] is None]
-        for name in self._sequence.masks:
+        for name in self._roles.padding_masks:
             kept = feeds[name] != 0
             if kept.all() or shape[:1] != kept.shape[:1]:
                 continue
-            lengths = (kept.shape[1], kept.shape[1] - self._sequence.cache_length(feeds))
+            lengths = (kept.shape[1], kept.shape[1] - cache_length(self._roles, feeds))
             own = next((axis for axis in axes or inner[:-1] if shape[axis] in lengths), None)
             if own is not None:
                 tail = kept[:, kept.shape[1] - shape[own] :]
