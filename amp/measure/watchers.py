@@ -14,7 +14,7 @@ from amp.runtime.intermediates.kernel import inside_of
 
 
 class Watcher:
-    """Records sizes around dot products and the tensors inside kernels; with `ranges`, every tensor."""
+    """Records sizes around matmuls and the tensors inside kernels; with `ranges`, every tensor."""
 
     def __init__(self, view: View, *, ranges: bool) -> None:
         self._view, self._ranges = view, ranges

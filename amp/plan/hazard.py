@@ -95,7 +95,7 @@ class Hazard:
     """Where several hazards find one site, the lowest number gives the reason."""
     needs_samples: bool = False
     rescalable: bool = False
-    """Whether a product that it finds may stay in 16 bits, multiplied by a power of two."""
+    """Whether a matmul that it finds may stay in 16 bits, multiplied by a power of two."""
     exact_weights: bool = False
     """Whether the weights of its nodes may not even be stored in 16 bits."""
     exact_inputs: bool = False

@@ -36,7 +36,6 @@ class Rule(Word):
     UNDERFLOW = "underflow"
     NORM = "spelled-out norm"
     ANGLE = "angle"
-    GROWTH = "grows with an axis"
     QUANTISED = "quantised"
     LOOP_ENDING = "ends a loop"
 

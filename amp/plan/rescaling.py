@@ -1,4 +1,4 @@
-"""The powers of two that keep a product in 16 bits although its operands or its result leave the range."""
+"""The powers of two that keep a matmul in 16 bits although its operands or its result leave the range."""
 
 from __future__ import annotations
 

@@ -50,9 +50,9 @@ class Yardstick:
 
     def __init__(self, reading: Reading, *, varies: bool = True) -> None:
         self.reading = reading
-        self.scales = [Scales(reading, piece, varies=varies) for piece in range(len(reading.chances))]
+        self.scales = [Scales(reading, piece, varies=varies) for piece in range(len(reading.probabilities))]
         self.loudest = self.peak = 0.0
-        self.sums_to_one = all(reading.chances)
+        self.sums_to_one = all(reading.probabilities)
         """Whether the last axis holds a distribution."""
 
     def learn(self, value: Any, labels: Array | None = None) -> None:

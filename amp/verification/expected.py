@@ -51,7 +51,7 @@ class Guide:
         """The results of a run of the edited model, as they are kept."""
         kept = {name: results[name] for name in self.readings if name in results}
         for name in kept.keys() & self.labels.keys():
-            pieces = len(self.readings[name].chances)
+            pieces = len(self.readings[name].probabilities)
             kept[self.labels[name]] = results[self.labels[name]].astype(np.min_scalar_type(pieces))
         if self.selection.top_k:
             kept[_LEADS] = leads(self.selection.top_k, *(results[name] for name in self._ranking))
@@ -104,11 +104,11 @@ class Expected:
     def yardsticks(self) -> dict[str, Yardstick]:
         yardsticks = {}
         for name, reading in self.guide.readings.items():
-            chances = reading.chances
+            probabilities = reading.probabilities
             if name in self.boxes and self._queries:  # a Sigmoid keeps them inside the picture
-                chances = (False,) * len(chances)
+                probabilities = (False,) * len(probabilities)
             kind = OutputKind.DETECTIONS if name in self.boxes else reading.kind
-            yardsticks[name] = Yardstick(replace(reading, kind=kind, chances=chances), varies=self.varies)
+            yardsticks[name] = Yardstick(replace(reading, kind=kind, probabilities=probabilities), varies=self.varies)
         for kept in self._all():
             for name in yardsticks.keys() & kept.keys():
                 yardsticks[name].learn(kept[name], kept.get(self.guide.labels.get(name, "")))
@@ -119,7 +119,9 @@ class Expected:
         readings = self.guide.readings
         names = () if self.detections else find_queries(self[0], readings, self.guide.told)
         return (
-            Queries(names[0], names[1], self._all(), are_logits=not all(readings[names[1]].chances)) if names else None
+            Queries(names[0], names[1], self._all(), are_logits=not all(readings[names[1]].probabilities))
+            if names
+            else None
         )
 
     @cached_property
@@ -146,7 +148,7 @@ class Expected:
 
     def _as_head(self, name: str, kept: Values) -> BoxLayout | None:
         """A detector's raw head packs a box and some scores for each of its fixed places."""
-        is_score = np.array(self.guide.readings[name].chances)[kept[self.guide.labels[name]]]
+        is_score = np.array(self.guide.readings[name].probabilities)[kept[self.guide.labels[name]]]
         if is_score.ndim not in (2, 3) or not is_score.size:
             return None
         for transposed in (False, True):

@@ -21,9 +21,9 @@ _NAMES = {
     OutputKind.AUDIO: r"audio|waveform|(?<![a-z])wav(?![a-z])",
 }
 _SQUASHES = frozenset({"Sigmoid", "HardSigmoid", "Softmax"})
-_KEEP_CHANCES = MOVES | {"Cast", "ReduceMax", "ReduceMin", "ReduceMean", "MaxPool", "TopK", "ai.onnx.ml.ZipMap"}
+_KEEP_PROBABILITIES = MOVES | {"Cast", "ReduceMax", "ReduceMin", "ReduceMean", "MaxPool", "TopK", "ai.onnx.ml.ZipMap"}
 _STEPS = ROUNDINGS | {"Hardmax", "Sign"}
-_VOCABULARY = 1000  # a product this wide, at the end of a model, scores classes or tokens
+_VOCABULARY = 1000  # a matmul this wide, at the end of a model, scores classes or tokens
 _SMALLEST_PICTURE = 16
 
 
@@ -33,14 +33,14 @@ class Reading:
 
     kind: OutputKind = OutputKind.TENSOR
     packing: Packing = Packing(("",))  # noqa: RUF009
-    chances: tuple[bool, ...] = (False,)
+    probabilities: tuple[bool, ...] = (False,)
     """For each piece, whether it holds probabilities."""
     from_integers: tuple[bool, ...] = (False,)
     """For each piece, whether it was an integer tensor."""
     quantised: tuple[bool, ...] = (False,)
     """For each piece, whether it is a computed value rounded to whole numbers, as pixels are."""
     summed: tuple[bool, ...] = (False,)
-    """For each piece, whether it comes from a product of float inputs, and so is whole only by chance."""
+    """For each piece, whether it comes from a matmul of float inputs, and so is whole only by chance."""
     mask_levels: tuple[float, ...] = ()
     """The magnitudes of the graph's masks that can reach the output."""
     is_state: bool = False
@@ -56,9 +56,9 @@ def read_output(view: View, name: str, kind: OutputKind | None, fed_back_to: str
     packing, is_state = find_packing(view, name), fed_back_to is not None
     if fed_back_to in packing.sources:  # a cache: the steps that follow show whether its new piece is good enough
         packing = Packing((name,))
-    chances = tuple(source in view.once(_chances) for source in packing.sources)
+    probabilities = tuple(source in view.once(_probabilities) for source in packing.sources)
     if kind not in (None, OutputKind.DETECTIONS):
-        chances = (kind is OutputKind.PROBABILITIES,) * len(chances)
+        probabilities = (kind is OutputKind.PROBABILITIES,) * len(probabilities)
     known = kind or (OutputKind.TENSOR if is_state else _inferred(view, name))
     # A name is weak evidence, so it may add a check, and never decides a scale.
     may_guess = not (kind or is_state or known is OutputKind.PROBABILITIES)
@@ -67,7 +67,7 @@ def read_output(view: View, name: str, kind: OutputKind | None, fed_back_to: str
     return Reading(
         kind=known if known is OutputKind.LOGITS else guessed or known,
         packing=packing,
-        chances=chances,
+        probabilities=probabilities,
         from_integers=tuple(bool(nodes) and all(_casts_integers(view, node) for node in nodes) for nodes in makers),
         quantised=tuple(any(_quantises(view, node) for node in nodes) for nodes in makers),
         summed=tuple(source in view.once(_summed) for source in packing.sources),
@@ -80,7 +80,7 @@ def read_output(view: View, name: str, kind: OutputKind | None, fed_back_to: str
 
 
 def _inferred(view: View, name: str) -> OutputKind:
-    if name in view.once(_chances):
+    if name in view.once(_probabilities):
         return OutputKind.PROBABILITIES
     same = view.upstream([name], lambda step: _keeps_values(view, step))
     if any(value in view.once(_normed) for value in same):
@@ -125,11 +125,11 @@ def _summed(view: View) -> set[str]:
         return view.elem(step.source) in FLOAT_TYPES and step.node.op not in _STEPS
 
     smooth = view.downstream([value.name for value in view.root.graph.input], is_smooth)
-    products = [name for node in view.nodes if node.op in DOT_PRODUCTS for name in node.outputs if name in smooth]
-    return view.downstream(products, is_smooth)
+    matmuls = [name for node in view.nodes if node.op in DOT_PRODUCTS for name in node.outputs if name in smooth]
+    return view.downstream(matmuls, is_smooth)
 
 
-def _chances(view: View) -> set[str]:
+def _probabilities(view: View) -> set[str]:
     """The values that lie between 0 and 1 because a Sigmoid or a Softmax made them."""
     found: set[str] = set()
 
@@ -140,27 +140,29 @@ def _chances(view: View) -> set[str]:
             for lane in node.lanes:
                 if lane.reads and found.issuperset(lane.reads):
                     found.update(lane.writes)
-            if not node.bodies and _gives_chances(view, node, found):
+            if not node.bodies and _gives_probabilities(view, node, found):
                 found.update(name for name in node.outputs if view.elem(name) in (*FLOAT_TYPES, 0))
 
     visit(view.root)
     return found
 
 
-def _gives_chances(view: View, node: Node, chances: set[str]) -> bool:
+def _gives_probabilities(view: View, node: Node, probabilities: set[str]) -> bool:
     if node.op in _SQUASHES:
         return True
     if node.op == "Exp":
         return made_by(view, node.inputs[0], "LogSoftmax") is not None
-    if node.op == "Div":  # a Softmax that is spelled out
+    if node.op == "Div":  # a Softmax that is decomposed
         total = made_by(view, node.inputs[1], "ReduceSum")
         return total is not None and total.inputs[0] == node.inputs[0] and bool(made_by(view, node.inputs[0], "Exp"))
-    if chances.isdisjoint(node.inputs):
+    if probabilities.isdisjoint(node.inputs):
         return False
     if node.op == "Sub":
         return scalar(view, node.inputs[0]) == 1
     floats = [name for name in node.inputs if view.elem(name) in FLOAT_TYPES and scalar(view, name) != 0]
-    return (node.op in _KEEP_CHANCES or node.op in ("Mul", "Max", "Min", "Mean")) and chances.issuperset(floats)
+    return (node.op in _KEEP_PROBABILITIES or node.op in ("Mul", "Max", "Min", "Mean")) and probabilities.issuperset(
+        floats
+    )
 
 
 def _normed(view: View) -> set[str]:
@@ -185,25 +187,25 @@ def _holds_logits(view: View, name: str) -> bool:
     if made_by(view, name, "LogSoftmax") or any(node.op == "Softmax" for node in view.readers.get(name, [])):
         return True
     width = (view.shapes.get(name) or (None,))[-1] or 0
-    product = _product_behind(view, name)
-    return width >= _VOCABULARY and product is not None and product.op in ("MatMul", "Gemm")
+    matmul = _matmul_behind(view, name)
+    return width >= _VOCABULARY and matmul is not None and matmul.op in ("MatMul", "Gemm")
 
 
 def _holds_sound(view: View, name: str) -> bool:
     """A vocoder ends in a Tanh of a one-dimensional convolution with one channel."""
     squash = made_by(view, name, "Tanh")
-    product = _product_behind(view, squash.inputs[0]) if squash else None
-    if product is None or product.op not in ("Conv", "ConvTranspose"):
+    matmul = _matmul_behind(view, squash.inputs[0]) if squash else None
+    if matmul is None or matmul.op not in ("Conv", "ConvTranspose"):
         return False
-    kernel = view.shapes.get(product.inputs[1], ())
-    return len(kernel) == 3 and kernel[0 if product.op == "Conv" else 1] == 1
+    kernel = view.shapes.get(matmul.inputs[1], ())
+    return len(kernel) == 3 and kernel[0 if matmul.op == "Conv" else 1] == 1
 
 
-def _product_behind(view: View, name: str) -> Node | None:
-    """The product that makes the value, perhaps with a bias."""
+def _matmul_behind(view: View, name: str) -> Node | None:
+    """The matmul that makes the value, perhaps with a bias."""
     bias = made_by(view, name, "Add")
-    products = (made_by(view, term, *DOT_PRODUCTS) for term in (bias.inputs if bias else [name]))
-    return next(filter(None, products), None)
+    matmuls = (made_by(view, term, *DOT_PRODUCTS) for term in (bias.inputs if bias else [name]))
+    return next(filter(None, matmuls), None)
 
 
 def _is_picture(view: View, name: str) -> bool:

@@ -22,7 +22,7 @@ def find_queries(values: Values, readings: Mapping[str, Reading], told: Mapping[
     """The outputs that hold the boxes and the scores, or nothing. Boxes come from a Sigmoid, four to a query."""
     tables = {name: array for name, array in values.items() if isinstance(array, np.ndarray) and array.ndim == 3}
     for boxes, array in tables.items():
-        is_squashed = all(readings[boxes].chances) and not np.allclose(array.sum(-1), 1, atol=1e-3)
+        is_squashed = all(readings[boxes].probabilities) and not np.allclose(array.sum(-1), 1, atol=1e-3)
         if array.shape[-1] != BOX or not is_squashed or told.get(boxes) not in (None, OutputKind.DETECTIONS):
             continue
         beside = [
@@ -67,9 +67,9 @@ class Queries:
 
     def _score(self, table: Array) -> Array:
         """For each query, the probability of its likeliest object."""
-        chances = table.astype(np.float64)
+        probabilities = table.astype(np.float64)
         if self._are_logits and self._has_background:
-            chances = np.exp(chances - np.logaddexp.reduce(chances, -1, keepdims=True))
+            probabilities = np.exp(probabilities - np.logaddexp.reduce(probabilities, -1, keepdims=True))
         elif self._are_logits:
-            chances = np.exp(-np.logaddexp(0, -chances))
-        return np.asarray((chances[..., :-1] if self._has_background else chances).max(-1))
+            probabilities = np.exp(-np.logaddexp(0, -probabilities))
+        return np.asarray((probabilities[..., :-1] if self._has_background else probabilities).max(-1))

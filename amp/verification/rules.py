@@ -27,7 +27,7 @@ def size(want: Array, change: Array, scales: Scales) -> Figure:
 def by_parts(want: Array, change: Array, is_mask: Array | None, scales: Scales, *, is_logits: bool) -> Iterator[Figure]:
     """The errors that one norm over the whole would hide. Both tensors have two axes or more."""
     # Logits may average -68, which tells their reader nothing. So a wide vector's size is taken without its mean.
-    is_wide = want.shape[-1] >= MANY and not scales.is_chance
+    is_wide = want.shape[-1] >= MANY and not scales.is_probability
     signal, contrast = (_centred(want, is_mask), _centred(change, is_mask)) if is_wide else (want, change)
     if want[0].size >= MANY:
         errors = _errors(contrast, signal, want, want[0].size, scales)

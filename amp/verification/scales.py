@@ -35,7 +35,12 @@ class Scales:
 
     def __init__(self, reading: Reading, piece: int, *, varies: bool) -> None:
         """`varies` is False where the samples barely differ, so that their spread tells nothing."""
-        self._reading, self._piece, self._varies, self.is_chance = reading, piece, varies, reading.chances[piece]
+        self._reading, self._piece, self._varies, self.is_probability = (
+            reading,
+            piece,
+            varies,
+            reading.probabilities[piece],
+        )
         self.peak = self.loudest = 0.0
         self.around = 0.0
         """The size of the loudest piece of the same output."""
@@ -70,7 +75,7 @@ class Scales:
         """The norms to divide by, for parts that have these norms, and so many values each."""
         few = np.minimum(self._usual * np.sqrt(nonzero), norms * _by_chance(nonzero, norms.size))
         scale = np.where(norms > self._noise * values**0.5, np.maximum(norms, few), self._usual * values**0.5)
-        least = max(self.peak, LEAST_CHANCE) if self.is_chance else 0.0
+        least = max(self.peak, LEAST_CHANCE) if self.is_probability else 0.0
         return np.asarray(np.maximum(scale, max(self.floor * values**0.5, least)))
 
     def whole_numbers(self, tensor: Array) -> Array:
@@ -83,7 +88,7 @@ class Scales:
         is_whole = (fractions == 0) & (nonzero < squares) & (squares < values * _LARGEST_ID**2)  # and not only 0 and 1
         if reading.summed[piece]:  # ids may still be among its columns, but one value, or all columns, prove nothing
             is_whole &= (total**2 < values * squares) & fractions.any()
-        is_whole &= not (self.is_chance or reading.quantised[piece])
+        is_whole &= not (self.is_probability or reading.quantised[piece])
         return tensor.reshape(-1, len(is_whole))[:, is_whole].ravel()
 
     @cached_property
@@ -106,7 +111,7 @@ class Scales:
         scale = np.where(size < self.floor, np.maximum(scale, self.floor), scale)
         if self._reading.is_behind_norm:
             scale = np.maximum(scale, _BEHIND_NORM * np.minimum(size, 1))
-        return np.asarray(np.maximum(scale, LEAST_CHANCE * self.is_chance))
+        return np.asarray(np.maximum(scale, LEAST_CHANCE * self.is_probability))
 
     @property
     def _noise(self) -> float:

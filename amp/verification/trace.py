@@ -30,11 +30,7 @@ _MOST_SKETCHES = 4000
 
 
 def with_trace(
-    verification: Verification,
-    reference: Reference,
-    converted: View,
-    fmt: Format,
-    scaling: LossScaling | None,
+    verification: Verification, reference: Reference, converted: View, fmt: Format, scaling: LossScaling | None
 ) -> Verification:
     """Compare the inner tensors that both graphs have, on the worst sample."""
     if not verification.outputs:
@@ -81,29 +77,17 @@ def with_trace(
         node, then, now = converted.producer[name], before.ranges[name], after.ranges[name]
         sketches = [found["sketch", name] for found in (expected, actual) if name in sketched]
         error = min(compare(sketches[0], sketches[1] * factor)[0].error for factor in factors) if sketches else 0.0
-        what = None
-        if any(
-            math.isinf(new) and math.isfinite(old)
-            for new, old in ((now.lowest, then.lowest), (now.highest, then.highest))
-        ):
-            held_in = LOW_TYPES.get(converted.elem(name) or 0)
-            too_large = held_in is not None and then.largest > held_in.largest
-            what, error = (
-                (
-                    f"overflows: it reaches {number(then.largest)}, {limit(held_in)}"
-                    if held_in and too_large
-                    else "is the first to hold inf"
-                ),
-                math.inf,
-            )
+        what, held_in = None, LOW_TYPES.get(converted.elem(name) or 0)
+        if (np.isinf([now.lowest, now.highest]) & np.isfinite([then.lowest, then.highest])).any():
+            what, error = "is the first to hold inf", math.inf
+            if held_in and then.largest > held_in.largest:
+                what = f"overflows: it reaches {number(then.largest)}, {limit(held_in)}"
         elif before.sizes.get(name) != after.sizes.get(name):
             what, error = "is the first to change its size", math.inf
+        elif math.isinf(error):
+            what = "is the first to hold NaN or inf"
         elif error > threshold:
-            what = (
-                "is the first to hold NaN or inf"
-                if math.isinf(error)
-                else f"is the first to diverge, with an error of {error:.2g}"
-            )
+            what = f"is the first to diverge, with an error of {error:.2g}"
         if name in sketched:
             depth.append(TensorError(name, node.op, error))
         # A mask that turns into -inf mostly does no harm; where it does, the next tensor shows it.

@@ -22,7 +22,7 @@ from amp.graph.work.costs import Measures, Range
 from amp.model.builder import attribute
 
 USUAL_LIMIT = 4096
-"""The length that an axis is taken to reach, unless the user states its largest."""
+"""The length that an axis is taken to reach, unless the user states its largest, or a longer one for another axis."""
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -58,9 +58,10 @@ class Growth:
         if any(None in view.shapes.get(name, ()) for name in measures.input_shapes):
             self._symbolic = symbolic(view)
             self._sampled = self._symbolic.lengths(measures.input_shapes)
-            self._stated = self._with_namesakes(self._symbolic.lengths(max_shapes))
+            self._stated = self._symbolic.lengths(max_shapes)
+            unstated = max([USUAL_LIMIT, *self._stated.values()])
             for axis, length in self._sampled.items():
-                self.limits[axis] = max(length, self._stated.get(axis, USUAL_LIMIT))
+                self.limits[axis] = max(length, self._stated.get(axis, unstated))
             self._scope(view.root)
 
     def factor(self, name: str) -> float:
@@ -77,20 +78,6 @@ class Growth:
                 if as_symbol(dim).name == axis:
                     return f"axis {position} of {name!r}"
         return axis
-
-    def _with_namesakes(self, stated: dict[str, int]) -> dict[str, int]:
-        """What the user says of one axis goes for the others of its name too. The report gives each one's limit."""
-        by_name: dict[str, list[str]] = {}
-        for value in self._view.root.graph.input:
-            shape = self._symbolic.shapes.get(value.name, ())
-            for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=False):
-                if dim.dim_param and as_symbol(size).name:
-                    by_name.setdefault(dim.dim_param, []).append(as_symbol(size).name)
-        inherited: dict[str, int] = {}
-        for axes in by_name.values():
-            if lengths := [stated[axis] for axis in axes if axis in stated]:
-                inherited.update(dict.fromkeys(axes, max(lengths)))
-        return inherited | stated
 
     def _scope(self, scope: Scope) -> None:
         for node in scope.nodes:

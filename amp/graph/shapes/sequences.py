@@ -3,7 +3,7 @@
 Where two axes meet in an elementwise op, the graph only forces them to be equal or one of them to be 1. For ids,
 their token types, their positions and their mask, nobody means the second. Such an input is known by its use: it
 meets the sequence position by position, before any layer has mixed it. The sizes of separate sequences, such as an
-encoder's and a decoder's, meet only in products or after layers, and nothing is assumed of them.
+encoder's and a decoder's, meet only in matmuls or after layers, and nothing is assumed of them.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class Sequences:
         reads = [name for name in (*node.inputs, *passed_on) if name in self._sources]
         if reads:
             self._sources.update(dict.fromkeys(node.outputs, _NONE.union(*map(self._sources.__getitem__, reads))))
-            # A product of one term, as of positions and frequencies, is no layer.
+            # A matmul of one term, as of positions and frequencies, is no layer.
             is_outer_product = node.op == "MatMul" and shapes.get(node.inputs[0], ())[-1:] == (1,)
             if (node.op in _MIXING and not is_outer_product) or not self._mixed.isdisjoint(reads):
                 self._mixed.update(node.outputs)

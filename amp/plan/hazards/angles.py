@@ -17,7 +17,7 @@ from amp.model.formats import FLOAT_TYPES
 from amp.plan.hazard import Facts, Finding, Hazard
 from amp.plan.reasons import Rule
 
-_COORDINATES = 3  # a product of up to this many terms turns a time or a point into angles
+_COORDINATES = 3  # a matmul of up to this many terms turns a time or a point into angles
 _LARGE_ANGLE = 16  # from here on, fp16 moves an angle by up to 0.008
 
 
@@ -74,9 +74,9 @@ def _makes_features(facts: Facts, node: Node) -> bool:
     return not _has_few_terms(facts.view, node)
 
 
-def _has_few_terms(view: View, product: Node) -> bool:
+def _has_few_terms(view: View, matmul: Node) -> bool:
     terms = 1
-    for places in summed_axes(product):
+    for places in summed_axes(matmul):
         sizes = []
         for name, axis in places:
             shape = view.shapes.get(name, ())

@@ -1,4 +1,4 @@
-"""Layer and RMS norms that are spelled out: their squares and means need fp32."""
+"""Layer and RMS norms that are decomposed: their squares and means need fp32."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Nodes that touch a tensor which the samples drive near the end of the range, inside fused ops too."""
+"""Nodes that touch a tensor which the samples, or longer inputs, drive near the end of the range."""
 
 from __future__ import annotations
 
@@ -20,17 +20,22 @@ def find(facts: Facts) -> Iterator[Finding]:
     for key, site in facts.sites.all.items():
         if site.node.op in SHAPE_READERS:
             continue
-        sizes = []
+        sizes, inside = [], f"{inner_value(site.node.op)} inside it"
         for what, name in site.tensors():
             if name in facts.measures.ranges and name not in facts.backward:
                 sizes.append((what, facts.largest(name), reaches[name]))
         if key in facts.measures.inside and key not in facts.backward:
             inner, bias = facts.measures.inside[key], reaches.get(_score_bias(site.node), 0.0)
-            sizes.append((f"{inner_value(site.node.op)} inside it", inner, HEADROOM * inner + bias))
+            sizes.append((inside, inner, HEADROOM * inner + bias))
         for what, largest, reach in sizes:
             if reach > fmt.largest:
                 close = f", and unseen inputs need {HEADROOM}x headroom" if largest <= fmt.largest else ""
                 yield Finding(key, f"{what} reaches {number(largest)}, {limit(fmt)}{close}")
+        grown = [(what, facts.largest(name), facts.growth.factor(name)) for what, name in site.tensors()]
+        grown.append((inside, facts.measures.inside.get(key, 0.0), facts.growth.factor_inside(key)))
+        for what, largest, factor in grown if key not in facts.backward else ():
+            if factor > 1 and largest * factor > facts.top:
+                yield Finding(key, f"{what} may reach {number(largest * factor)} on longer inputs, {limit(fmt)}")
 
 
 def _reaches(facts: Facts) -> dict[str, float]:

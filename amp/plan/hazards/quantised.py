@@ -21,7 +21,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         is_between = activations is not None and all(
             _is_dequantised(view, name) or name in view.constants for name in site.reads
         )
-        if is_between or _is_quantised_product(view, site):
+        if is_between or _is_quantised_matmul(view, site):
             yield Finding(key, "a Cast would keep the runtime from merging it with its DequantizeLinear")
             for node in activations or ():
                 yield Finding(node.outputs[0], "a Cast would keep the runtime from merging it with its QuantizeLinear")
@@ -35,8 +35,8 @@ def _is_dequantised(view: View, name: str) -> bool:
     return maker is not None and maker.proto.op_type == "DequantizeLinear"
 
 
-def _is_quantised_product(view: View, site: Site) -> bool:
-    """Matrix products have kernels for quantised weights alone. A convolution needs both operands quantised."""
+def _is_quantised_matmul(view: View, site: Site) -> bool:
+    """Matmuls have kernels for quantised weights alone. A convolution needs both operands quantised."""
     if site.node.op not in SCALABLE:
         return False
     data, weights = (_is_dequantised(view, name) for name in site.node.inputs[:2])
