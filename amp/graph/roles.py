@@ -22,7 +22,7 @@ _LAYERS = DOT_PRODUCTS | INTEGER_PRODUCTS
 _ORDERINGS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 # For ops that look things up: the position of each input of ids, and of its table.
 _TABLES = {"Gather": {1: 0}, "com.microsoft.EmbedLayerNormalization": {0: 2, 1: 4}}
-_MOST_SEGMENTS = 16  # a table with more rows is not one of token types
+_MOST_SEGMENTS = 4  # a table with more rows is not one of token types
 
 
 @dataclass(frozen=True)

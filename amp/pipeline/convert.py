@@ -31,7 +31,7 @@ from amp.plan.hazard import Facts
 from amp.prepare.inlining import open_model
 from amp.prepare.prepared import PassOptions, Prepared
 from amp.runtime.sessions import start_worker
-from amp.samples.padding import SequenceInputs
+from amp.samples.padding import check_padding
 from amp.verification.reference import Reference
 from amp.verification.verifier import Outcome, Verifier
 
@@ -54,7 +54,7 @@ def convert(source: ModelSource, request: Request) -> Result:
     else:
         options.policy.check_patterns(original)
     if settings.converting.eval_data and references.for_verdict:
-        original.once(SequenceInputs.find).check(references.for_verdict.samples, options.preparing.padding)
+        check_padding(original, references.for_verdict.samples, options.preparing.padding)
 
     # 2 to 4. Prepare, calibrate, plan and rewrite.
     tried_on = references.for_tuning if settings.converting.tune else references.for_verdict

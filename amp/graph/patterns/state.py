@@ -117,7 +117,7 @@ def _stem(name: str, markers: frozenset[str]) -> tuple[str, ...]:
 
 
 def _inferred(view: View) -> list[Pair]:
-    """A model with one input has nothing to remember. A name settles what the graph leaves open, as a plain sum does."""
+    """A model with one input has nothing to remember. A name settles what the graph leaves open, such as a sum."""
     inputs = [value.name for value in view.root.graph.input]
     outputs = [value.name for value in view.root.graph.output]
     given = _copies(view, inputs, forwards=True) if len(inputs) > 1 else set()

@@ -16,7 +16,7 @@ from amp.plan.stream_shifts import stream_shifts
 from amp.prepare.passes import prepare
 from amp.prepare.prepared import PassOptions, Prepared
 from amp.prepare.streams import scale_streams
-from amp.samples.padding import SequenceInputs
+from amp.samples.padding import check_padding
 from amp.samples.samples import Samples
 from amp.verification.reference import Harness, Reference
 
@@ -25,15 +25,13 @@ def prepare_and_calibrate(
     original: View, options: PassOptions, samples: Samples | None, reference: Reference | None, harness: Harness
 ) -> tuple[Prepared, Measures]:
     """Fuse, check the fusions, calibrate, and scale the residual streams that turn out too large."""
-    sequence, measures = original.once(SequenceInputs.find), None
+    measures = None
     if samples and samples.origin is not Origin.MADE_UP:
-        sequence.check(samples, options.preparing.padding)
+        check_padding(original, samples, options.preparing.padding)
     original, options, prepared = _without_contradictions(original, options, samples)
     if prepared.rewrites and samples:
         reference = reference or Reference(original, samples, harness)
-        check = FusionCheck(
-            original, reference, Probes(reference, prepared.record.assumes, sequence, options.preparing.padding)
-        )
+        check = FusionCheck(original, reference, Probes(reference, prepared.record.assumes, options.preparing.padding))
         prepared, measures = check.calibrated_if_exact(prepared) or (check.checked(prepared, options), None)
     elif prepared.rewrites:
         prepared = prepared.noting("the fusions were not checked against the original, since there are no samples")
