@@ -19,7 +19,6 @@ from amp.policy.tables import check_keys, check_strings, choose
 
 NEWEST_SM = 999
 FP32_SCORES, UNSCALED_SCORES = "fp32", "16-bit, unscaled"
-_FIRST_SM_WITH_BF16 = 80
 _KEYS = {
     **dict.fromkeys(("name", "when", "when_biased", "scores"), str),
     **dict.fromkeys(("ops", "dtypes", "refuses", "head_sizes"), list),
@@ -48,7 +47,7 @@ class AttentionKernel:
     """The same, for an op that has a bias."""
     fused: bool = True
     scores: str = FP32_SCORES
-    """How it holds the product of queries and keys."""
+    """How it holds the matmul of queries and keys."""
     sums_in_fp16: bool = False
     ignores_scale: bool = False
     """Whether it divides by the root of the head's size, whatever the op asks for."""
@@ -88,7 +87,7 @@ def routes(kernels: Sequence[AttentionKernel], call: AttentionCall, dtype: str) 
                 tried.append(kernel)
                 if not kernel.condition(call):
                     break
-        if tried and (dtype != "bf16" or beyond > _FIRST_SM_WITH_BF16):
+        if tried and (dtype != "bf16" or beyond > 80):  # no older card has bf16
             found.append(Route(first, beyond - 1, tuple(tried)))
     return found
 

@@ -28,9 +28,9 @@ class Fusion:
     opset: int = 0
     """The opset to which amp raises an older model that spells its norms out, since the runtime prefers one op."""
     own_attention: bool = False
-    """Whether the runtime fuses spelled-out attention itself."""
+    """Whether the runtime fuses decomposed attention itself."""
     packs_projections: bool = False
-    """Whether a decoding step is faster with one product for Q, K and V, and a Split, than with three products."""
+    """Whether a decoding step is faster with one matmul for Q, K and V, and a Split, than with three matmuls."""
     kernels: tuple[AttentionKernel, ...] = ()
     """The kernels behind the attention ops, in the order in which the runtime tries them."""
 

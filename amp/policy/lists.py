@@ -21,7 +21,6 @@ from amp.settings import OpLists
 
 KINDS = ("allow", "deny", "fallback")
 _SECTION_KEYS = dict.fromkeys(KINDS, list)
-_ANY_OPSET = 1000
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,7 @@ def check_op(name: str, where: str) -> str:
 
 def _check_attributes(op: str, names: Iterable[str], where: str) -> None:
     domain, _, op_type = op.rpartition(".")
-    versions = [signature(domain, op_type, opset) for opset in (*range(1, 30), _ANY_OPSET)]
+    versions = [signature(domain, op_type, opset) for opset in range(1, defs.onnx_opset_version() + 1)]
     known = {name for found in versions if found for name in found.attributes}
     for name in names:
         if any(versions) and name not in known:

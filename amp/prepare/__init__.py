@@ -1,1 +1,1 @@
-"""Exact passes in fp32, which bring a model into the form in which precisions are chosen."""
+"""Exact passes in fp32, which bring a model into the lowering in which precisions are chosen."""

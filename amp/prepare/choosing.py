@@ -1,4 +1,4 @@
-"""Choosing a form for each match: the target's fastest."""
+"""Choosing a lowering for each match: the target's fastest."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ _log = logging.getLogger(__name__)
 
 Choice = tuple[Match, Lowering]
 
-_EXPLAINED = (Kind.ATTENTION, Kind.NORM)
 _PADDINGS = list(Padding)  # each says more than the one before
 
 
@@ -33,7 +32,7 @@ class Chooser:
         self._has = cache(self._has_op)
         self.unfused: list[Unfused] = []
         self.faster_with: set[Padding] = set()
-        """The values of --padding that would open a faster form."""
+        """The values of --padding that would open a faster lowering."""
 
     def fastest(self, matches: Iterable[Match]) -> list[Choice]:
         choices = []
@@ -41,19 +40,19 @@ class Chooser:
             if not self._taken.isdisjoint(match.nodes):
                 continue
             objection = self._objection(match)
-            form = None if objection else self._fastest_form(match)
-            if form:
-                choices.append(self._take(match, form))
+            lowering = None if objection else self._fastest_lowering(match)
+            if lowering:
+                choices.append(self._take(match, lowering))
                 continue
-            reason = objection or self._why_no_form(match)
+            reason = objection or self._why_no_lowering(match)
             _log.debug("%s %r stays as it is: %s", match.kind, match.result, reason)
-            if match.kind in _EXPLAINED and len(match.nodes) > 1:
+            if match.kind is Kind.ATTENTION or (match.kind is Kind.NORM and len(match.nodes) > 1):
                 self.unfused.append(Unfused(match.kind.value, match.nodes[0].label, reason))
         return choices
 
-    def _take(self, match: Match, form: Lowering) -> Choice:
-        self._taken.update(match.nodes, form.absorbs)
-        return match, form
+    def _take(self, match: Match, lowering: Lowering) -> Choice:
+        self._taken.update(match.nodes, lowering.absorbs)
+        return match, lowering
 
     def _objection(self, match: Match) -> str:
         if self._policy.level is Level.WEIGHTS:
@@ -64,25 +63,29 @@ class Chooser:
             return "its Softmax is fp32 anyway"
         return self._options.users_claim(match.nodes) or match.obstacle
 
-    def _fastest_form(self, match: Match) -> Lowering | None:
+    def _fastest_lowering(self, match: Match) -> Lowering | None:
         allowed = _PADDINGS[: _PADDINGS.index(self._options.preparing.padding) + 1]
-        usable = (form for form in match.forms if self._is_possible(form) and self._is_sound(match, form))
-        for form in sorted(usable, key=self._slowness):
-            if self._taken.isdisjoint(form.absorbs) and not self._options.users_claim(form.absorbs):
-                if form.padding in allowed:
-                    return form
-                self.faster_with.add(form.padding)
+        usable = (
+            lowering for lowering in match.lowerings if self._is_possible(lowering) and self._is_sound(match, lowering)
+        )
+        for lowering in sorted(usable, key=self._slowness):
+            if self._taken.isdisjoint(lowering.absorbs) and not self._options.users_claim(lowering.absorbs):
+                if lowering.padding in allowed:
+                    return lowering
+                self.faster_with.add(lowering.padding)
         return None
 
-    def _slowness(self, form: Lowering) -> tuple[bool, tuple[int, ...], int]:
-        cost = form.cost(self._policy.target.fusion, self._policy.fmt.name)
-        return form.last_resort, cost, self._ranks[form.ops[0]] if form.ops else 0
+    def _slowness(self, lowering: Lowering) -> tuple[bool, tuple[int, ...], int]:
+        cost = lowering.cost(self._policy.target.fusion, self._policy.fmt.name)
+        return lowering.last_resort, cost, self._ranks[lowering.ops[0]] if lowering.ops else 0
 
-    def _is_sound(self, match: Match, form: Lowering) -> bool:
-        return (form.id, match.result) not in self._options.refused and self._options.refuted.isdisjoint(form.assumes)
+    def _is_sound(self, match: Match, lowering: Lowering) -> bool:
+        return (lowering.id, match.result) not in self._options.refused and self._options.refuted.isdisjoint(
+            lowering.assumes
+        )
 
-    def _is_possible(self, form: Lowering) -> bool:
-        return all(map(self._has, form.ops)) and form.suits(self._policy.target.fusion)
+    def _is_possible(self, lowering: Lowering) -> bool:
+        return all(map(self._has, lowering.ops)) and lowering.suits(self._policy.target.fusion)
 
     def _has_op(self, op: str) -> bool:
         """A standard op must be in the model's opset, and load on the CPU, where the result is verified."""
@@ -93,15 +96,15 @@ class Chooser:
     def _has_kernel(self, op: str) -> bool:
         return self._policy.target.has_kernel(op, self._policy.fmt.name, 1 if "." in op else self._opset)
 
-    def _why_no_form(self, match: Match) -> str:
+    def _why_no_lowering(self, match: Match) -> str:
         target, opset = self._policy.target, self._opset
         if match.kind is Kind.ATTENTION and target.fusion.own_attention:
             return f"{target.name} fuses it by itself"
-        if any((form.id, match.result) in self._options.refused for form in match.forms):
+        if any((lowering.id, match.result) in self._options.refused for lowering in match.lowerings):
             return "fused, it did not give the original's results"
-        if any(form.ops and self._has(form.ops[0]) for form in match.forms):
+        if any(lowering.ops and self._has(lowering.ops[0]) for lowering in match.lowerings):
             return f"{target.name}'s kernels do not take its mask or its bias"
-        listed = [form.ops[0] for form in match.forms if form.ops and form.ops[0] in self._ranks]
+        listed = [lowering.ops[0] for lowering in match.lowerings if lowering.ops and lowering.ops[0] in self._ranks]
         for op in listed:
             later = next((v for v in range(opset + 1, defs.onnx_opset_version() + 1) if defs.has(op, v)), None)
             if later and target.has_kernel(op, self._policy.fmt.name, later):

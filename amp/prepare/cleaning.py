@@ -9,7 +9,7 @@ from amp.choices import Level
 from amp.graph.nodes import Node
 from amp.graph.view import View
 from amp.prepare.fusing import rewritten
-from amp.prepare.fusions import constants, flattened, shortcuts
+from amp.prepare.fusions import constants, shortcuts
 from amp.prepare.match import Kind, Match
 from amp.prepare.prepared import PassOptions, Prepared
 
@@ -17,7 +17,7 @@ from amp.prepare.prepared import PassOptions, Prepared
 def clean_up(prepared: Prepared, options: PassOptions) -> Prepared:
     if not options.preparing.fuse or options.most_rewrites == 0:
         return prepared
-    refused = {rewrite.result for rewrite in options.refused if rewrite.form in _FORMS}
+    refused = {rewrite.result for rewrite in options.refused if rewrite.form in (shortcuts.ID, constants.ID)}
     kept = refused | (options.recorded.kept if options.recorded else set())
     matches = _matches(prepared.view, kept, options.policy.level)
     # A node that is kept may leave those before it to be cleaned up, which the user may have claimed too.
@@ -25,17 +25,14 @@ def clean_up(prepared: Prepared, options: PassOptions) -> Prepared:
         kept |= claimed
         matches = _matches(prepared.view, kept, options.policy.level)
     prepared = replace(prepared, record=replace(prepared.record, clean_up=True, kept=frozenset(kept)))
-    return rewritten(prepared, options, [(match, match.forms[0]) for match in matches])
-
-
-_FORMS = (flattened.FORM, shortcuts.FORM, constants.FORM)
+    return rewritten(prepared, options, [(match, match.lowerings[0]) for match in matches])
 
 
 def _matches(view: View, kept: Collection[str], level: Level) -> list[Match]:
     """Where two share a node, the earlier one has it."""
     same = shortcuts.equals(view, kept)
     matches, taken = [], set[Node]()
-    for match in (*flattened.find(view), *shortcuts.find(view, same), *constants.find(view, same, kept)):
+    for match in (*shortcuts.flattened_softmaxes(view), *shortcuts.find(view, same), *constants.find(view, same, kept)):
         changes_computation = match.kind is not Kind.CONSTANT
         is_barred = match.result in kept or (level is Level.WEIGHTS and changes_computation)
         if not is_barred and taken.isdisjoint(match.nodes):

@@ -97,10 +97,35 @@ def edit(view: View, fmt: Format, changes: Iterable[tuple[Node, Callable[[Emitte
         remade.update(name for proto in out.graph.node for name in proto.output if name)
     replaced = {view.producer[name] for name in remade if name in view.producer}
     unread = _unread(view, replaced, placed, aliases)
-    _Rebuilder(emitters, placed, aliases, replaced, unread).rebuild(view.root, model.proto.graph)
+
+    def rebuild(scope: Scope, graph: GraphProto) -> None:
+        graph.ClearField("node")
+        for node in scope.nodes:
+            for proto in (*placed.get(node, ()), *[node.proto] * (node not in replaced)):
+                if unread.isdisjoint(proto.output[:]):
+                    graph.node.append(proto)
+                    if not aliases.keys().isdisjoint(proto.input[:]):
+                        graph.node[-1].input[:] = [aliases.get(name, name) for name in proto.input]
+            if node.bodies and node not in replaced:
+                for body, inner in zip(node.bodies, walk.subgraphs(graph.node[-1]), strict=True):
+                    rebuild(body, inner)
+        _declare(graph, scope.graph, emitters[scope].graph, unread)
+
+    rebuild(view.root, model.proto.graph)
     if any(len(proto.output) > 1 for protos in placed.values() for proto in protos):
         check_and_sort(model.proto.graph, model.label)  # a second output may be read before the first was made
     return model
+
+
+def _declare(graph: GraphProto, old: GraphProto, new: GraphProto, unread: set[str]) -> None:
+    """Give the graph those of the old and the new weights and annotations that it still needs."""
+    gone = unread - {value.name for value in graph.input}
+    declared = {value.name for value in (*graph.value_info, *graph.output)}
+    annotations = [*old.value_info, *(value for value in new.value_info if value.name not in declared)]
+    graph.ClearField("initializer")
+    graph.ClearField("value_info")
+    graph.initializer.extend(tensor for tensor in (*old.initializer, *new.initializer) if tensor.name not in gone)
+    graph.value_info.extend(value for value in annotations if value.name not in gone)
 
 
 def _unread(view: View, replaced: set[Node], placed: dict[Node, list[NodeProto]], aliases: dict[str, str]) -> set[str]:
@@ -125,42 +150,3 @@ def _unread(view: View, replaced: set[Node], placed: dict[Node, list[NodeProto]]
             readings.subtract(sources)
             waiting += sources
     return unread - {""}
-
-
-class _Rebuilder:
-    def __init__(
-        self,
-        emitters: dict[Scope, Emitter],
-        placed: dict[Node, list[NodeProto]],
-        aliases: dict[str, str],
-        replaced: set[Node],
-        unread: set[str],
-    ) -> None:
-        self._emitters, self._placed, self._aliases = emitters, placed, aliases
-        self._replaced, self._unread = replaced, unread
-
-    def rebuild(self, scope: Scope, graph: GraphProto) -> None:
-        new = self._emitters[scope].graph
-        graph.ClearField("node")
-        for node in scope.nodes:
-            for proto in self._placed.get(node, ()):
-                self._put(proto, graph)
-            if node not in self._replaced and self._put(node.proto, graph):
-                for body, inner in zip(node.bodies, walk.subgraphs(graph.node[-1]) if node.bodies else (), strict=True):
-                    self.rebuild(body, inner)
-        gone = self._unread - {value.name for value in graph.input}
-        declared = {value.name for value in (*graph.value_info, *graph.output)}
-        weights = [tensor for tensor in (*scope.graph.initializer, *new.initializer) if tensor.name not in gone]
-        annotations = [*scope.graph.value_info, *(value for value in new.value_info if value.name not in declared)]
-        graph.ClearField("initializer")
-        graph.ClearField("value_info")
-        graph.initializer.extend(weights)
-        graph.value_info.extend(value for value in annotations if value.name not in gone)
-
-    def _put(self, proto: NodeProto, graph: GraphProto) -> bool:
-        if not self._unread.isdisjoint(proto.output[:]):
-            return False
-        graph.node.append(proto)
-        if not self._aliases.keys().isdisjoint(proto.input[:]):
-            graph.node[-1].input[:] = [self._aliases.get(name, name) for name in proto.input]
-        return True

@@ -1,4 +1,4 @@
-"""The pass that puts fused ops in. It asks each finder for matches, and takes one form of each."""
+"""The pass that puts fused ops in. It asks each finder for matches, and takes one lowering of each."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import replace
 from amp.graph.granted import assumptions
 from amp.prepare.choosing import Choice, Chooser
 from amp.prepare.editing import edit
-from amp.prepare.fusions import activations, attention, batch_norms, masks, norms, other_norms, rotary
+from amp.prepare.fusions import activations, attention, batch_norms, masks, norms, rotary
 from amp.prepare.match import Finder, Kind
 from amp.prepare.prepared import Fused, PassOptions, Prepared
 from amp.prepare.record import Rewrite
@@ -25,7 +25,6 @@ _FINDERS: tuple[Finder, ...] = (
     norms.find,
     activations.find,
     batch_norms.find,
-    other_norms.find,
 )
 
 
@@ -41,21 +40,21 @@ def fuse(prepared: Prepared, options: PassOptions) -> Prepared:
 
 
 def rewritten(prepared: Prepared, options: PassOptions, choices: Sequence[Choice]) -> Prepared:
-    """The draft with each match in its chosen form."""
+    """The model with each match in its chosen lowering."""
     if options.most_rewrites is not None:
         choices = choices[: options.most_rewrites - len(prepared.rewrites)]
     if not choices:
         return prepared
-    for match, form in choices:
-        _log.debug("%s %r becomes %s", match.kind, match.result, form.id)
+    for match, lowering in choices:
+        _log.debug("%s %r becomes %s", match.kind, match.result, lowering.id)
     view = prepared.view
-    forms = {view.producer[match.result]: form for match, form in choices}
-    model = edit(view, options.policy.fmt, [(node, forms[node].build) for node in view.nodes if node in forms])
+    lowerings = {view.producer[match.result]: lowering for match, lowering in choices}
+    model = edit(view, options.policy.fmt, [(node, lowerings[node].build) for node in view.nodes if node in lowerings])
 
-    counts = Counter((match.kind, str(form.id)) for match, form in choices if match.kind is not Kind.SHORTCUT)
-    assumes = prepared.record.assumes.union(assumptions(view), *(form.assumes for _, form in choices))
+    counts = Counter((match.kind, str(lowering.id)) for match, lowering in choices if match.kind is not Kind.SHORTCUT)
+    assumes = prepared.record.assumes.union(assumptions(view), *(lowering.assumes for _, lowering in choices))
     return replace(
         prepared.after(model, replace(prepared.record, assumes=assumes)),
         fused=(*prepared.fused, *(Fused(kind.value, name, count) for (kind, name), count in counts.items())),
-        rewrites=(*prepared.rewrites, *(Rewrite(form.id, match.result) for match, form in choices)),
+        rewrites=(*prepared.rewrites, *(Rewrite(lowering.id, match.result) for match, lowering in choices)),
     )

@@ -1,4 +1,4 @@
-"""The interface of a fusion: it finds matches in a view, and offers for each the forms that it could take."""
+"""The interface of a fusion: it finds matches in a view, and offers for each the lowerings that it could take."""
 
 from __future__ import annotations
 
@@ -38,10 +38,10 @@ class Lowering:
     """Nodes that it takes in beside those of the match."""
     suits: Callable[[Fusion], bool] = lambda target: True
     cost: Callable[[Fusion, str], tuple[int, ...]] = lambda target, dtype: ()
-    """The lowest is taken. Among equals, the target's order of ops decides, and then the order of the forms."""
+    """The lowest is taken. Among equals, the target's order of ops decides, and then the order of the lowerings."""
     last_resort: bool = False
     assumes: tuple[Assumption, ...] = ()
-    """If a sample contradicts one, the next form is taken. Otherwise the result states them."""
+    """If a sample contradicts one, the next lowering is taken. Otherwise the result states them."""
     padding: Padding = Padding.ANY
     """What the user must have said of the masks, at the least."""
 
@@ -53,10 +53,10 @@ class Match:
     """The value that is made anew, by which a plan names the match."""
     nodes: Sequence[Node]
     """The first gives the match its name in reports."""
-    forms: Sequence[Lowering] = ()
+    lowerings: Sequence[Lowering] = ()
     """Of those with one main op, the best comes first."""
     obstacle: str = ""
-    """Why there is no form."""
+    """Why there is no lowering."""
 
 
 Finder = Callable[[View], Iterable[Match]]

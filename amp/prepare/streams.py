@@ -46,7 +46,7 @@ def scale_streams(prepared: Prepared, options: PassOptions) -> Prepared:
 class _Scaler:
     def __init__(self, stream: Stream, shift: int) -> None:
         self._stream, self._shift = stream, shift
-        self._renamed: dict[str, str] = {}  # for each value that leaves the stream, its scaled form
+        self._renamed: dict[str, str] = {}  # for each value that leaves the stream, its scaled copy
 
     def remake(self, node: Node, out: Emitter) -> None:
         stream = self._stream

@@ -50,13 +50,13 @@ def test_the_report_names_the_kernel_on_each_card(mask, shape, options, line):
     assert converted(attention(mask, **shape), target="cuda", verify=False, **options).report.kernels == (line,)
 
 
-def test_a_replay_says_so_if_an_op_that_now_stays_fp32_has_no_kernel(tmp_path):
+def test_a_replay_does_without_an_op_that_now_stays_fp32_and_has_no_such_kernel(tmp_path):
     graph = attention("causal and padding", kv_heads=2, past=True)
     sample = feeds(graph, 1, 4)
     converted(graph, target="cuda", padding="none", data=[sample], steps=0, save_plan=tmp_path / "plan.json")
     sample["past_v"] *= 3e4
     [line] = converted(graph, plan=tmp_path / "plan.json", data=[sample], steps=0).report.kernels
-    assert line.startswith("1 com.microsoft.GroupQueryAttention in fp32, which cuda leaves to the CPU")
+    assert line.startswith("1 com.microsoft.MultiHeadAttention in fp32")
 
 
 @pytest.mark.parametrize("past", [True, False])

@@ -130,7 +130,7 @@ def test_self_attention_repeats_nothing():
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        (SPLIT + PRODUCT + "s = Mul(p, by_heads) " + REST, "the Mul between its first product and its Softmax"),
+        (SPLIT + PRODUCT + "s = Mul(p, by_heads) " + REST, "the Mul between its first matmul and its Softmax"),
         (
             PLAIN + WEIGHTS + "g = Mul(a, by_heads) o = MatMul(g, v) " + JOIN,
             "the Mul between its Softmax and its second",

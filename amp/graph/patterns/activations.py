@@ -1,4 +1,4 @@
-"""Finding activations that are spelled out, such as GELU and SiLU, which runtimes fuse into one kernel."""
+"""Finding activations that are decomposed, such as GELU and SiLU, which runtimes fuse into one kernel."""
 
 from __future__ import annotations
 

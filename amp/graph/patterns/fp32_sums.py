@@ -1,4 +1,4 @@
-"""A product of 16-bit operands with fp32 sums, as TensorRT wants it written:
+"""A matmul of 16-bit operands with fp32 sums, as TensorRT wants it written:
 
 y = Cast<fp16>(MatMul(Cast<fp32>(a), Cast<fp32>(b)))
 
@@ -13,7 +13,7 @@ from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.model.formats import FLOAT, LOW_TYPES
 
-_PRODUCTS = SCALABLE | {"Einsum"}
+_MATMULS = SCALABLE | {"Einsum"}
 SURELY_WIDENED = frozenset({"MatMul", "Gemm", "Einsum"})
 """TensorRT documents the pattern for these, and its engines record their fp32 sums.
 
@@ -26,15 +26,15 @@ def can_have_fp32_sums(view: View, node: Node) -> bool:
     """A bias must be able to leave the node, and be added afterwards."""
     if node.op == "Einsum":
         return len(node.inputs) == 2
-    if node.op not in _PRODUCTS or not any(node.inputs[2:]):
-        return node.op in _PRODUCTS
+    if node.op not in _MATMULS or not any(node.inputs[2:]):
+        return node.op in _MATMULS
     if node.op == "Gemm":
         return view.model.opset >= 11 and attribute(node.proto, "beta", 1.0) == 1
     return node.inputs[1] in view.shapes
 
 
 def has_fp32_sums(view: View, node: Node) -> bool:
-    if node.op not in _PRODUCTS or len(list(filter(None, node.inputs))) != 2 or view.elem(node.outputs[0]) != FLOAT:
+    if node.op not in _MATMULS or len(list(filter(None, node.inputs))) != 2 or view.elem(node.outputs[0]) != FLOAT:
         return False
     makers = [view.producer.get(name) for name in node.inputs[:2]]
     readers = view.readers.get(node.outputs[0], [])

@@ -23,8 +23,6 @@ MULTI_HEAD, GROUPED = "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQu
 BIAS_PORTS = {STANDARD: 3, JOINED: 5, MULTI_HEAD: 5}
 """For each op that `read_attention` reads, the position of the input that it adds to the scores."""
 
-_FILTER_VALUE = -10000.0  # onnxruntime's default
-
 
 class Trait(Word):
     """What may rule a kernel out. Targets store these spellings."""
@@ -212,7 +210,7 @@ def _onnxruntimes(view: View, node: NodeProto) -> FusedAttention | None:
         present=tuple(present),
         mask=mask,
         padding=padding,
-        filter_value=attribute(node, "mask_filter_value", _FILTER_VALUE),
+        filter_value=attribute(node, "mask_filter_value", -10000.0),  # onnxruntime's default
         weight=weight,
         bias=bias,
         widths=tuple(attribute(node, "qkv_hidden_sizes", ())),

@@ -1,10 +1,11 @@
-"""Finding layer and RMS norms that are spelled out in elementary ops."""
+"""Finding layer and RMS norms that are decomposed in elementary ops."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from amp.graph.nodes import Node
+from amp.graph.ops import VIEWS
 from amp.graph.patterns.notation import Pattern, op, value
 from amp.graph.patterns.steps import only_reader, scalar
 from amp.graph.types import FP32
@@ -54,7 +55,6 @@ def _formula() -> Pattern:
 
 
 _NORM = _formula()
-_AFTER_THE_VARIANCE, _LONGEST = ("Add", "Sqrt", "Pow", "Reciprocal", "Div", "Mul", "Cast", "Identity"), 8
 
 
 def find_norms(view: View) -> list[Norm]:
@@ -66,11 +66,17 @@ def _search(view: View) -> list[Norm]:
     return [norm for norm in found if norm]
 
 
-def _match(view: View, variance: Node) -> Norm | None:
-    """The longest norm along the nodes that follow a mean of squares, each as the only reader of the one before."""
-    chain = [variance]
-    while len(chain) < _LONGEST and (reader := only_reader(view, chain[-1], *_AFTER_THE_VARIANCE)):
+def after_statistic(view: View, reduction: Node) -> list[Node]:
+    """The reduction and the arithmetic that follows it, each node as the only reader of the one before."""
+    chain, ops = [reduction], ("Add", "Sub", "Max", "Clip", "Sqrt", "Pow", "Reciprocal", "Div", "Mul", "Cast", *VIEWS)
+    while len(chain) < 8 and (reader := only_reader(view, chain[-1], *ops)):
         chain.append(reader)
+    return chain
+
+
+def _match(view: View, variance: Node) -> Norm | None:
+    """The longest norm along the nodes that follow a mean of squares."""
+    chain = after_statistic(view, variance)
     for last in reversed(chain[1:]):
         for values, nodes in _NORM.bindings(view, last.outputs[0]):
             centred = "uncentred" in values

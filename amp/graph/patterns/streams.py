@@ -45,7 +45,7 @@ def find_streams(view: View) -> list[Stream]:
 
 
 def _search(view: View) -> list[Stream]:
-    spelled_out = [norm for norm in find_norms(view) if _is_closed(view, norm)]
+    decomposed = [norm for norm in find_norms(view) if _is_closed(view, norm)]
     in_norms = {node for norm in find_norms(view) for node in norm.nodes}
     carriers = {node: _carried_ports(view, node) for node in view.nodes if node not in in_norms}
     carriers = {node: ports for node, ports in carriers.items() if ports}
@@ -54,17 +54,17 @@ def _search(view: View) -> list[Stream]:
         reads = [node.inputs[port] for port in ports if node.inputs[port] not in view.constants]
         joined.add_edges_from((node, name) for name in (*reads, *_carried_results(node)))
 
-    read_by_norms = {norm.source for norm in spelled_out}
+    read_by_norms = {norm.source for norm in decomposed}
     read_by_norms.update(node.inputs[0] for node in view.nodes if node.op in (*LAYER_NORMS, *SKIP_NORMS))
     streams = []
     for members in nx.connected_components(joined):
         if not members.isdisjoint(read_by_norms):
             own = {node: carriers[node] for node in view.nodes if node in members}
-            streams.append(_stream(view, own, spelled_out))
+            streams.append(_stream(view, own, decomposed))
     return streams
 
 
-def _stream(view: View, ports: dict[Node, Ports], spelled_out: list[Norm]) -> Stream:
+def _stream(view: View, ports: dict[Node, Ports], decomposed: list[Norm]) -> Stream:
     made = [name for node in ports for name in _carried_results(node)]
     read = [node.inputs[port] for node in ports for port in ports[node]]
     values = tuple(name for name in dict.fromkeys((*made, *read)) if name not in view.constants)
@@ -75,7 +75,7 @@ def _stream(view: View, ports: dict[Node, Ports], spelled_out: list[Norm]) -> St
         for reader in view.readers.get(name, []):
             if reader.op in LAYER_NORMS and reader.inputs[0] == name and not any(reader.outputs[1:]):
                 ports[reader], norms[reader] = (0,), None
-    for norm in spelled_out:
+    for norm in decomposed:
         place = _epsilon_place(view, norm)
         if place and norm.source in values:
             norms[place[0]] = place[1]

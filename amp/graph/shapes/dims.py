@@ -9,7 +9,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import TypeAlias
 
@@ -28,6 +28,8 @@ class Symbol:
     operands: Dims = field(default=(), compare=False)
     """What the recipe made it from. Once more is known of these, it may give something simpler."""
     may_be_negative: bool = field(default=False, compare=False)
+    depth: int = field(default=0, compare=False)
+    """How many recipes lie behind it, one inside the other."""
 
 
 _Monomial = tuple[Symbol, ...]
@@ -127,9 +129,9 @@ def divided(dividend: Dim, divisor: Dim) -> Dim:
         quotient, rest = quotient + step, rest - step * divisor
     if rest == 0:
         return quotient
-    name, operands = _short(f"({dividend})/({divisor})"), (dividend, divisor)
-    signed = not all(map(is_never_negative, operands))
-    return alone(Symbol(name, origins(dividend), recipe=divided, operands=operands, may_be_negative=signed))
+    signed = not (is_never_negative(dividend) and is_never_negative(divisor))
+    opaque = Symbol(f"({dividend})/({divisor})", origins(dividend), may_be_negative=signed)
+    return _made(opaque, divided, dividend, divisor)
 
 
 def sliced(size: Dim, start: Dim, end: Dim) -> Dim:
@@ -141,16 +143,14 @@ def sliced(size: Dim, start: Dim, end: Dim) -> Dim:
             return max(length, 0)
         if is_never_negative(length):
             return length
-    name, operands = _short(f"({size})[{start}:{end}]"), (size, start, end)
-    return alone(Symbol(name, origins(*operands), at_most=length, recipe=sliced, operands=operands))
+    return _made(Symbol(f"({size})[{start}:{end}]", origins(size, start, end), length), sliced, size, start, end)
 
 
 def last(size: Dim, count: Dim) -> Dim:
     """The length of `[-count:]`."""
     if size == count or (isinstance(count, int) and is_never_negative(size - count)):
         return count
-    name, operands = _short(f"({size})[-({count}):]"), (size, count)
-    return alone(Symbol(name, origins(*operands), at_most=count, recipe=last, operands=operands))
+    return _made(Symbol(f"({size})[-({count}):]", origins(size, count), at_most=count), last, size, count)
 
 
 def windows(span: Dim, stride: Dim) -> Dim:
@@ -158,8 +158,7 @@ def windows(span: Dim, stride: Dim) -> Dim:
     count = divided(span, stride) + 1
     if stride == 1 or isinstance(count, int):
         return count
-    name, operands = _short(f"windows({span},{stride})"), (span, stride)
-    return alone(Symbol(name, origins(span), recipe=windows, operands=operands))
+    return _made(Symbol(f"windows({span},{stride})", origins(span)), windows, span, stride)
 
 
 def broadcast(first: Dim, second: Dim) -> Dim:
@@ -175,8 +174,7 @@ def broadcast(first: Dim, second: Dim) -> Dim:
     if len(members) == 1:
         return next(iter(members))
     name = f"either({','.join(sorted(map(str, members)))})"
-    operands = tuple(sorted(members, key=str))
-    return alone(Symbol(_short(name), origins(*members), either=members, recipe=_broadcast_all, operands=operands))
+    return _made(Symbol(name, origins(*members), either=members), _broadcast_all, *sorted(members, key=str))
 
 
 def _broadcast_all(*dims: Dim) -> Dim:
@@ -231,9 +229,16 @@ def _collected(terms: Iterable[tuple[_Monomial, int]]) -> Dim:
     return Polynomial(tuple(kept))
 
 
-def _short(name: str) -> str:
-    """A name is made of other names, and would double in length with each layer."""
-    return name if len(name) < 100 else hashlib.sha256(name.encode(errors="replace")).hexdigest()
+def _made(member: Symbol, recipe: Callable[..., Dim], *operands: Dim) -> Dim:
+    """A name is made of other names, and would double in length with each layer, so a long one is hashed.
+
+    Recipes are followed by recursion, so a size at the end of a very long chain forgets how it was made.
+    """
+    name = member.name if len(member.name) < 100 else hashlib.sha256(member.name.encode(errors="replace")).hexdigest()
+    depth = 1 + max((s.depth for dim in operands for symbols, _ in terms_of(dim) for s in symbols), default=0)
+    if depth > 40:
+        return alone(Symbol(name, member.origins, may_be_negative=member.may_be_negative))
+    return alone(replace(member, name=name, recipe=recipe, operands=operands, depth=depth))
 
 
 def alone(member: Symbol) -> Dim:

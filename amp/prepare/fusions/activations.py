@@ -1,4 +1,4 @@
-"""GELU in both forms, with the bias before it, and SiLU.
+"""GELU in both variants, with the bias before it, and SiLU.
 
 They are recognised by what they compute, so any spelling serves: a group of elementwise nodes is a function of
 one number, and is held against each known curve over the whole range of that number.
@@ -25,7 +25,7 @@ from amp.prepare.match import Kind, Lowering, Match
 from amp.prepare.record import LoweringId
 
 _GRID = np.concatenate([np.linspace(-6, 6, 49), [-1e4, -100, -20, 1e-3, 20, 100, 1e4]])
-_CLOSE = 1e-5  # exporters round the constants; the two forms of GELU are 5e-4 apart
+_CLOSE = 1e-5  # exporters round the constants; the two variants of GELU are 5e-4 apart
 
 
 _erf, _sigmoid = FORMULAS["Erf"], FORMULAS["Sigmoid"]
@@ -46,22 +46,22 @@ def find(view: View) -> Iterator[Match]:
 def _with_its_bias(view: View, node: Node) -> Match:
     """A GELU that is one op already may still take in the bias before it."""
     curve = _TANH_GELU if attribute(node.proto, "approximate") == b"tanh" else _GELU
-    forms = _forms(view, node.inputs[0], node.outputs[0], curve, [node])
-    return Match(Kind.ACTIVATION, node.outputs[0], [node], [form for form in forms if form.absorbs])
+    lowerings = _lowerings(view, node.inputs[0], node.outputs[0], curve, [node])
+    return Match(Kind.ACTIVATION, node.outputs[0], [node], [lowering for lowering in lowerings if lowering.absorbs])
 
 
 def _readings(view: View, activation: Activation) -> Iterator[Match]:
     """A group may begin or end with a factor that is no part of the curve, so each cut of it is tried."""
-    if view.types.get(activation.source) != FP32:
+    if view.types.get(activation.source) != FP32 or len(activation.nodes) > 30:  # no known curve is spelled that long
         return
     members = {node.outputs[0]: node for node in activation.nodes}
     for last in dict.fromkeys([activation.nodes[-1], activation.nodes[0]]):
         for source in (activation.source, *members):
             used: list[Node] = []
             curve = _curve(view, members, source, last.outputs[0], used)
-            forms = [] if curve is None else _forms(view, source, last.outputs[0], curve, used)
-            if forms:
-                yield Match(Kind.ACTIVATION, last.outputs[0], used, forms)
+            lowerings = [] if curve is None else _lowerings(view, source, last.outputs[0], curve, used)
+            if lowerings:
+                yield Match(Kind.ACTIVATION, last.outputs[0], used, lowerings)
 
 
 def _curve(view: View, members: dict[str, Node], source: str, name: str, used: list[Node]) -> Any:
@@ -78,7 +78,7 @@ def _curve(view: View, members: dict[str, Node], source: str, name: str, used: l
         return FORMULAS[members[name].op](*operands)
 
 
-def _forms(view: View, source: str, result: str, curve: Array, used: list[Node]) -> list[Lowering]:
+def _lowerings(view: View, source: str, result: str, curve: Array, used: list[Node]) -> list[Lowering]:
     def is_like(known: Array) -> bool:
         return bool(np.allclose(curve, known, rtol=_CLOSE, atol=_CLOSE))
 
@@ -90,8 +90,8 @@ def _forms(view: View, source: str, result: str, curve: Array, used: list[Node])
         if biased is None:
             return []
         inputs = [biased.value, biased.bias]
-        form_id = LoweringId(op, () if "Bias" in op else ("bias",))
-        return [Lowering(form_id, lambda out: out.define(op, inputs, [result]), (op,), [biased.node])]
+        lowering_id = LoweringId(op, () if "Bias" in op else ("bias",))
+        return [Lowering(lowering_id, lambda out: out.define(op, inputs, [result]), (op,), [biased.node])]
 
     if is_like(_GELU):
         return [*with_bias("com.microsoft.BiasGelu"), plain("Gelu"), plain("com.microsoft.Gelu")]

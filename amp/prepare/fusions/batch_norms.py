@@ -33,7 +33,7 @@ class Affine(NamedTuple):
 def find(view: View) -> Iterator[Match]:
     for conv in view.nodes:
         if conv.op in ("Conv", "ConvTranspose") and _has_own_weights(view, conv):
-            # Every length of the run is offered, the longest first, so that a plan finds the one that it names.
+            # The longest run comes first. A shorter one serves if the user has named one of its nodes.
             yield from reversed(list(_runs(view, conv)))
 
 
@@ -57,7 +57,7 @@ def _runs(view: View, conv: Node) -> Iterator[Match]:
         if step is None or not np.isfinite(step).all():
             return
         nodes, total = [*nodes, node], Affine(total.scale * step.scale, total.shift * step.scale + step.shift)
-        yield Match(Kind.BATCH_NORM, node.outputs[0], nodes, [_form(nodes, total)])
+        yield Match(Kind.BATCH_NORM, node.outputs[0], nodes, [_lowering(nodes, total)])
 
 
 def _as_affine(view: View, node: Node, source: str, by_channel: tuple[int, ...]) -> Affine | None:
@@ -89,7 +89,7 @@ def _stored(view: View, name: str) -> Array | None:
     return view.model.array(tensor).astype(np.float64) if tensor is not None and is_vector else None
 
 
-def _form(nodes: list[Node], total: Affine) -> Lowering:
+def _lowering(nodes: list[Node], total: Affine) -> Lowering:
     conv, result = nodes[0], nodes[-1].outputs[0]
 
     def build(out: Emitter) -> None:

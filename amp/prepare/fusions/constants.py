@@ -19,7 +19,7 @@ from amp.model.model import INLINE_BYTES
 from amp.prepare.match import Kind, Lowering, Match
 from amp.prepare.record import LoweringId
 
-FORM = LoweringId("folded constant")
+ID = LoweringId("folded constant")
 _FOLDED_TYPES = INTEGERS | {FLOAT, TensorProto.DOUBLE, TensorProto.BOOL}
 _LARGEST = 1 << 24  # elements; each step of a fold is held in memory
 _SMALL = 16  # elements by which a fold may grow the file
@@ -43,10 +43,11 @@ class _Folder:
         for node in view.nodes:
             if self._is_foldable(node) and node.outputs[0] not in kept:
                 self._foldable[node.outputs[0]] = node
+        self._order = {name: place for place, name in enumerate(self._foldable)}
 
     def matches(self) -> Iterator[Match]:
         """Nodes that share a tensor of weights are folded together, or not at all."""
-        view, order = self._view, {name: place for place, name in enumerate(self._foldable)}
+        view, order = self._view, self._order
         groups: nx.Graph[str] = nx.Graph()
         for name in self._foldable:
             groups.add_node(name)
@@ -58,13 +59,12 @@ class _Folder:
             grows = sum(map(self._size, needed)) > sum(map(self._size, sources)) + _SMALL
             if grows or any(map(self._is_read_outside, sources)):
                 continue
-            arrays: dict[str, Array] = {}
             try:
-                forms = [self._form(name, self._array(name, arrays)) for name in needed]
-            except (*CANNOT_EVALUATE, RecursionError):
+                arrays = self._arrays(needed)
+            except CANNOT_EVALUATE:
                 continue
-            for name, form in zip(needed, forms, strict=True):
-                yield Match(Kind.CONSTANT, name, [view.producer[name]], [form])
+            for name in needed:
+                yield Match(Kind.CONSTANT, name, [view.producer[name]], [self._lowering(name, arrays[name])])
 
     def _is_foldable(self, node: Node) -> bool:
         view, name = self._view, next(iter(node.outputs), "")
@@ -103,24 +103,24 @@ class _Folder:
                 return True
         return name in self._foldable and name in self._standing_in
 
-    def _array(self, name: str, arrays: dict[str, Array]) -> Array:
-        view = self._view
-        if name not in arrays:
-            numbers = self._known.numbers(name)
-            if name in view.constants:
-                arrays[name] = view.model.array(view.constants[name])
-            elif numbers is not None:
-                arrays[name] = numbers
-            else:
-                operands = [self._array(read, arrays) if read else None for read in self._reads(name)]
-                arrays[name] = evaluate(self._foldable[name], operands)
-        return arrays[name]
+    def _arrays(self, names: list[str]) -> dict[str, Array]:
+        """These values, and all that they are made from."""
+        view, wanted, waiting = self._view, set(names), list(names)
+        while waiting:
+            reads = set(filter(None, self._reads(name))) if (name := waiting.pop()) in self._foldable else set()
+            waiting += reads - wanted
+            wanted |= reads
+        arrays = {name: view.model.array(view.constants[name]) for name in wanted if name in view.constants}
+        for name in sorted(wanted - arrays.keys(), key=self._order.__getitem__):
+            numbers, operands = self._known.numbers(name), [arrays.get(read) for read in self._reads(name)]
+            arrays[name] = evaluate(self._foldable[name], operands) if numbers is None else numbers
+        return arrays
 
-    def _form(self, name: str, array: Array) -> Lowering:
+    def _lowering(self, name: str, array: Array) -> Lowering:
         elem, dims = self._view.types[name].elem, array.shape
         content = array.astype(helper.tensor_dtype_to_np_dtype(elem), copy=False).tobytes()
         kept = self._scratch().keep(content) if len(content) >= INLINE_BYTES else _in_memory(content)
-        return Lowering(FORM, lambda out: out.weight(name, dims, kept, elem))
+        return Lowering(ID, lambda out: out.weight(name, dims, kept, elem))
 
 
 def _in_memory(content: bytes) -> Computed:

@@ -23,7 +23,7 @@ from amp.prepare.record import LoweringId
 _OP = "com.microsoft.EmbedLayerNormalization"
 
 
-def embedding_forms(view: View, norm: Norm) -> Iterator[Lowering]:
+def embedding_lowerings(view: View, norm: Norm) -> Iterator[Lowering]:
     nodes = _sum_of_lookups(view, norm.source, list(norm.nodes))
     lookups = sorted((node for node in nodes if node.op == "Gather"), key=lambda node: -_rows(view, node))
     if len(lookups) not in (2, 3) or not (norm.gamma and norm.beta):

@@ -1,4 +1,4 @@
-"""All that is done to the scores before a Softmax, as one tensor to add: what it holds, and forms of it that fit."""
+"""All that is done to the scores before a Softmax, as one tensor to add: what it holds, and versions of it that fit."""
 
 from __future__ import annotations
 
@@ -174,7 +174,7 @@ class Mask:
         return max(len(shapes[name]) + self._has_joined_heads(name) for name in self.terms)
 
     def shared(self, out: Emitter, what: Hashable, make: Callable[[], str]) -> str:
-        """Layers with the same mask share each form of it."""
+        """Layers with the same mask share each version of it."""
         return out.shared((what, self._identity), make)
 
     @cached_property

@@ -1,7 +1,7 @@
-"""The mask of a Softmax that stays spelled out, in a form that fits 16 bits.
+"""The mask of a Softmax that stays decomposed, rewritten so that it fits 16 bits.
 
 Scores are the largest tensors of a transformer, and a mask of the lowest float would keep them in fp32. The
-mask is still made in fp32, once. Each form gives the original's weights, even in a row that is masked whole.
+mask is still made in fp32, once. Each lowering gives the original's weights, even in a row that is masked whole.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def find(view: View) -> Iterator[Match]:
         if not mask.steps or None in mask.term_shapes() or not mask.rank or _fits_as_it_is(mask, scores):
             continue
         nodes = (scores.softmax, *(step.node for step in mask.steps))
-        yield Match(Kind.MASK, mask.steps[-1].node.outputs[0], nodes, [_form(view, mask, scores)])
+        yield Match(Kind.MASK, mask.steps[-1].node.outputs[0], nodes, [_lowering(view, mask, scores)])
 
 
 def _last_run(view: View, scores: Scores) -> list[ScoreStep]:
@@ -57,7 +57,7 @@ def _fits_as_it_is(mask: Mask, scores: Scores) -> bool:
     return len(mask.steps) == 1 and first.op == "Where" and first.outputs[0] == scores.softmax.inputs[0]
 
 
-def _form(view: View, mask: Mask, scores: Scores) -> Lowering:
+def _lowering(view: View, mask: Mask, scores: Scores) -> Lowering:
     source, result = mask.steps[0].scores, mask.steps[-1].node.outputs[0]
     factor = math.prod(step.factor for step in mask.steps)
     levels = mask.masking_levels
@@ -89,9 +89,9 @@ def _form(view: View, mask: Mask, scores: Scores) -> Lowering:
 def _swallowed(out: Emitter, mask: Mask, scores: str) -> str:
     """The scores, with 0 in each row that the mask swallows whole. The queries are the cheaper place for that."""
     alive = mask.rows_above(out, SWALLOWING)
-    product = made_by(out.view, scores, "MatMul")
-    if product and is_read_only_by(out.view, scores, [mask.steps[0].node]):
-        ranks = [len(symbolic(out.view).shapes.get(name, ())) for name in product.inputs]
+    matmul = made_by(out.view, scores, "MatMul")
+    if matmul and is_read_only_by(out.view, scores, [mask.steps[0].node]):
+        ranks = [len(symbolic(out.view).shapes.get(name, ())) for name in matmul.inputs]
         if min(ranks) > 1:
-            return out.op("MatMul", out.op("Mul", product.inputs[0], alive), product.inputs[1])
+            return out.op("MatMul", out.op("Mul", matmul.inputs[0], alive), matmul.inputs[1])
     return out.op("Mul", scores, alive)

@@ -12,8 +12,8 @@ from onnx import numpy_helper
 
 from amp.graph.nodes import Node
 from amp.graph.ops import LAYER_NORMS
-from amp.graph.patterns.norms import Norm, find_norms, mean_axes
-from amp.graph.patterns.steps import made_by, readers_of
+from amp.graph.patterns.norms import Norm, after_statistic, find_norms, mean_axes
+from amp.graph.patterns.steps import made_by, readers_of, scalar
 from amp.graph.shapes.dims import Dims
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.types import FP32
@@ -22,7 +22,7 @@ from amp.model.builder import attribute
 from amp.model.formats import FLOAT
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.biases import split_bias
-from amp.prepare.fusions.embeddings import embedding_forms
+from amp.prepare.fusions.embeddings import embedding_lowerings
 from amp.prepare.match import Kind, Lowering, Match, Obstacle
 from amp.prepare.record import LoweringId
 
@@ -32,9 +32,29 @@ def find(view: View) -> Iterator[Match]:
     for norm in (*find_norms(view), *filter(None, whole)):
         nodes = norm.nodes[::-1]
         try:
-            yield Match(Kind.NORM, norm.result, nodes, _forms(view, norm))
+            yield Match(Kind.NORM, norm.result, nodes, _lowerings(view, norm))
         except Obstacle as obstacle:
             yield Match(Kind.NORM, norm.result, nodes, obstacle=str(obstacle))
+    yield from _near_misses(view)
+
+
+def _near_misses(view: View) -> Iterator[Match]:
+    """Where the formula does not fit, though a tensor is divided by the root of a statistic."""
+    known = {node for norm in find_norms(view) for node in norm.nodes}
+    for node in view.nodes:
+        if node.op == "InstanceNormalization" and (reshape := made_by(view, node.inputs[0], "Reshape")):
+            why = "it is a group norm, and onnxruntime has no op for one that runs on both a GPU and a CPU"
+            yield Match(Kind.NORM, node.outputs[0], [node, reshape], obstacle=why)
+        elif node.op in ("ReduceMean", "ReduceSum", "ReduceSumSquare") and node not in known:
+            chain = after_statistic(view, node)
+            exponents = [
+                0.5 if each.op == "Sqrt" else scalar(view, each.inputs[-1])
+                for each in chain
+                if each.op in ("Sqrt", "Pow")
+            ]
+            if -0.5 in exponents or (0.5 in exponents and any(each.op in ("Div", "Reciprocal") for each in chain)):
+                why = "it is not spelled as x / sqrt(mean(x²) + epsilon), with or without its mean taken off"
+                yield Match(Kind.NORM, node.outputs[0], chain, obstacle=why)
 
 
 def _as_norm(view: View, node: Node) -> Norm | None:
@@ -49,12 +69,12 @@ def _as_norm(view: View, node: Node) -> Norm | None:
     return Norm(source, (node,), node.op == "LayerNormalization", epsilon, last_axis_only, gamma, beta or None)
 
 
-def _forms(view: View, norm: Norm) -> list[Lowering]:
+def _lowerings(view: View, norm: Norm) -> list[Lowering]:
     width = _checked_width(view, norm)
-    forms = [*embedding_forms(view, norm), *_with_sum(view, norm, width)]
+    lowerings = [*embedding_lowerings(view, norm), *_with_sum(view, norm, width)]
     if len(norm.nodes) > 1:
-        forms += [_alone(norm, width), _added_to_itself(view, norm, width)]
-    return forms
+        lowerings += [_alone(norm, width), _added_to_itself(view, norm, width)]
+    return lowerings
 
 
 def _checked_width(view: View, norm: Norm) -> int:
@@ -122,7 +142,7 @@ def _with_sum(view: View, norm: Norm, width: int) -> Iterator[Lowering]:
     is_read = not all(reader in norm.nodes for reader in readers_of(view, norm.source)) or norm.source in view.outputs
     outputs = [norm.result, "", "", norm.source if is_read else ""]
 
-    def form(terms: list[str], bias: str, absorbs: list[Node]) -> Lowering:
+    def lowering(terms: list[str], bias: str, absorbs: list[Node]) -> Lowering:
         def build(out: Emitter) -> None:
             out.define(op, [*terms, *_weights(out, norm, width), bias], outputs, epsilon=norm.epsilon)
 
@@ -133,9 +153,9 @@ def _with_sum(view: View, norm: Norm, width: int) -> Iterator[Lowering]:
         if biased:
             terms = list(orders[0])
             terms[position] = biased.value
-            yield form(terms, biased.bias, [add, biased.node])
+            yield lowering(terms, biased.bias, [add, biased.node])
             break
-    yield form(list(orders[0]), "", [add])
+    yield lowering(list(orders[0]), "", [add])
 
 
 def _can_skip(first: Dims | None, second: Dims | None, *, width: int) -> bool:

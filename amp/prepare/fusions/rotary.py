@@ -21,13 +21,12 @@ from amp.prepare.match import Kind, Lowering, Match
 from amp.prepare.record import LoweringId
 
 STANDARD, CONTRIB = "RotaryEmbedding", "com.microsoft.RotaryEmbedding"
-_STEPS_TO_THE_ANGLES = 12
 
 
 def _formula() -> Pattern:
     x = value("x")
     first, second = value("first", op("Slice Split", x)), value("second", op("Slice Split", x))
-    return x * value("cos") + value("turned", op("Concat", -second, first)) * value("sin")
+    return x * value("cos") + value("rotated", op("Concat", -second, first)) * value("sin")
 
 
 _ROTARY = _formula()
@@ -73,10 +72,10 @@ class Rotary:
 
 def find(view: View) -> Iterator[Match]:
     for name, rotary in view.once(rotaries).items():
-        yield Match(Kind.ROTARY, name, rotary.nodes, [_form(name, rotary, op) for op in (STANDARD, CONTRIB)])
+        yield Match(Kind.ROTARY, name, rotary.nodes, [_lowering(name, rotary, op) for op in (STANDARD, CONTRIB)])
 
 
-def _form(result: str, rotary: Rotary, op: str) -> Lowering:
+def _lowering(result: str, rotary: Rotary, op: str) -> Lowering:
     return Lowering(LoweringId(op), lambda out: out.define(op, rotary.inputs(out, op, rotary.source), [result]), (op,))
 
 
@@ -105,7 +104,7 @@ def _match(view: View, add: Node) -> Rotary | None:
 
 def _swaps_halves(view: View, binding: Binding, shape: Dims) -> bool:
     """Whether the two parts are the halves of the last axis, and are joined along it."""
-    concat, halves = view.producer[binding.values["turned"]], (binding.values["first"], binding.values["second"])
+    concat, halves = view.producer[binding.values["rotated"]], (binding.values["first"], binding.values["second"])
     if len(concat.inputs) != 2 or attribute(concat.proto, "axis") not in (-1, 3):
         return False
     if len(shape) != 4 or not isinstance(shape[3], int) or shape[3] % 2:
@@ -129,7 +128,7 @@ def _is_table(view: View, name: str, data: Dims) -> bool:
     padded = (1, 1, *shape)[-4:]
     if not 2 <= len(shape) <= 4 or padded[1] != 1 or padded[3] != data[3]:
         return False
-    return _has_equal_halves(view, name, _STEPS_TO_THE_ANGLES)
+    return _has_equal_halves(view, name, steps=12)
 
 
 def _has_equal_halves(view: View, name: str, steps: int) -> bool:

@@ -1,4 +1,4 @@
-"""The way from a product of queries and keys to its Softmax: the scalings, masks and biases in between."""
+"""The way from a matmul of queries and keys to its Softmax: the scalings, masks and biases in between."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from amp.graph.masks.elements import Elements
-from amp.graph.masks.reach import MASKING as MASKING
+from amp.graph.masks.reach import MASKING
 from amp.graph.nodes import Node
 from amp.graph.ops.record import Call
 from amp.graph.patterns.notation import op, value
@@ -17,7 +17,7 @@ from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.model.builder import attribute
 
-PRODUCTS = ("MatMul", "Einsum")
+MATMULS = ("MatMul", "Einsum")
 _MOST_STEPS = 8
 _SHIFTED = value("scores") - op("ReduceMax", value("scores"))
 
@@ -94,7 +94,7 @@ def _steps_to(view: View, name: str, most: int) -> list[ScoreStep]:
     if node is None or not most:
         return []
     ways = [[*_steps_to(view, step.scores, most - 1), step] for step in _possible_steps(view, node)]
-    for maker in (*PRODUCTS, "Tanh"):  # a relative position bias is often an Einsum too
+    for maker in (*MATMULS, "Tanh"):  # a relative position bias is often an Einsum too
         for way in ways:
             if len(ways) == 1 or made_by(view, way[0].scores, maker):
                 return way

@@ -7,23 +7,23 @@ which only the size is read. Models without a Softmax or a norm are left as they
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
 from amp.graph.nodes import Node
 from amp.graph.ops import NORMS, RANDOM
 from amp.graph.ops.moves import slices
-from amp.graph.patterns.steps import made_by, scalar
+from amp.graph.patterns.steps import made_by, only_reader, scalar
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
+from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
 from amp.prepare.match import Kind, Lowering, Match
 from amp.prepare.record import LoweringId
 
-FORM = LoweringId("bypass")
-_LANDMARKS = NORMS | {"Softmax", "ReduceMean"}
+ID = LoweringId("bypass")
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
-_LARGEST_COMPARED = 64  # bytes; larger constants are told apart by name
 
 
 def find(view: View, same: Mapping[str, str]) -> Iterator[Match]:
@@ -33,10 +33,29 @@ def find(view: View, same: Mapping[str, str]) -> Iterator[Match]:
             yield Match(Kind.SHORTCUT, name, [view.producer[name]], [_bypass(name, other)])
 
 
+def flattened_softmaxes(view: View) -> Iterator[Match]:
+    """A Softmax over the last axis between a Flatten and a Reshape, as raising the opset past 12 leaves it."""
+    for flatten in view.nodes if view.model.opset >= 13 else ():
+        softmax = only_reader(view, flatten, "Softmax") if flatten.op == "Flatten" else None
+        reshape = only_reader(view, softmax, "Reshape") if softmax else None
+        shape = symbolic(view).shapes.get(flatten.inputs[0]) if reshape else None
+        if not (softmax and reshape and shape) or symbolic(view).shapes.get(reshape.outputs[0]) != shape:
+            continue
+        axes = attribute(flatten.proto, "axis", 1), attribute(softmax.proto, "axis", -1)
+        if axes[0] in (-1, len(shape) - 1) and axes[1] in (-1, 1):
+            build = partial(_softmax_alone, softmax, flatten.inputs[0], reshape.outputs[0])
+            yield Match(Kind.SHORTCUT, reshape.outputs[0], [softmax, flatten, reshape], [Lowering(ID, build)])
+
+
+def _softmax_alone(softmax: Node, source: str, result: str, out: Emitter) -> None:
+    out.op("Softmax", source, axis=-1)
+    out.name_last(result, after=softmax)
+
+
 def equals(view: View, kept: Collection[str]) -> dict[str, str]:
     """For each value that equals an earlier one on every input, and that need not be kept, that one."""
     same: dict[str, str] = {}
-    if not any(node.op in _LANDMARKS for node in view.nodes):
+    if not any(node.op in NORMS or node.op in ("Softmax", "ReduceMean") for node in view.nodes):
         return same
     first: dict[Hashable, str] = {}
     for node in view.nodes:
@@ -53,7 +72,7 @@ def _bypass(name: str, other: str) -> Lowering:
     def build(out: Emitter) -> None:
         out.aliases[name] = other
 
-    return Lowering(FORM, build)
+    return Lowering(ID, build)
 
 
 def _passed_on(view: View, node: Node) -> str | None:
@@ -97,6 +116,6 @@ def _identity(view: View, node: Node, same: dict[str, str]) -> Hashable:
 
 def _operand(view: View, name: str) -> Hashable:
     tensor = view.constants.get(name)
-    if tensor is None or not 0 < len(tensor.raw_data) <= _LARGEST_COMPARED:
+    if tensor is None or not 0 < len(tensor.raw_data) <= 64:  # larger constants are told apart by name
         return name
     return tensor.data_type, tuple(tensor.dims), tensor.raw_data

@@ -1,9 +1,9 @@
 """Attention as one op.
 
-`matching` finds it, and `heads` follows its operands. `forms` offers each of the `wirings` with each of the
+`matching` finds it, and `heads` follows its operands. `lowerings` offers each of the `wirings` with each of the
 `mask_inputs`, and `building` emits the one that is chosen.
 """
 
-from amp.prepare.fusions.attention.forms import find
+from amp.prepare.fusions.attention.lowerings import find
 
 __all__ = ["find"]

@@ -29,8 +29,8 @@ class Wave(NamedTuple):
     gain: float
 
 
-def angle_tables(out: Emitter, turn: Rotary, sizes: OpSizes, keys: Dim) -> list[str]:
-    half = int(turn.shape[3]) // 2  # type: ignore[arg-type]
+def angle_tables(out: Emitter, rotary: Rotary, sizes: OpSizes, keys: Dim) -> list[str]:
+    half = int(rotary.shape[3]) // 2  # type: ignore[arg-type]
 
     def angles(frequencies: str) -> str:
         positions = out.cast(out.positions(out.reshape(sizes.key_count(), [])), FLOAT)
@@ -42,8 +42,8 @@ def angle_tables(out: Emitter, turn: Rotary, sizes: OpSizes, keys: Dim) -> list[
         return table if wave.gain == 1 else out.op("Mul", table, out.constant(wave.gain))
 
     def after_empty_rows(table: str) -> str:
-        """The first sequence's rows, behind one for each cached key. Those are turned already, so any value serves."""
-        if out.shape(table)[-2] != turn.shape[2]:
+        """The first sequence's rows, behind one for each cached key. Those are rotated already, so any value serves."""
+        if out.shape(table)[-2] != rotary.shape[2]:
             table = out.op("Expand", table, out.op("Concat", sizes.query_count(), out.ints([1]), axis=0))
         rows = out.slice(out.reshape(table, [-1, 2 * half]), 1, 0, half)
         new = out.op("Slice", rows, out.ints([0]), sizes.query_count())
@@ -56,7 +56,7 @@ def angle_tables(out: Emitter, turn: Rotary, sizes: OpSizes, keys: Dim) -> list[
             return out.shared((wave, keys), lambda: from_wave(wave))
         return out.shared(("whole table", table, keys), lambda: after_empty_rows(table))
 
-    return [whole(turn.cos), whole(turn.sin)]
+    return [whole(rotary.cos), whole(rotary.sin)]
 
 
 def _wave(view: View, table: str, count: int) -> Wave | None:
@@ -66,12 +66,12 @@ def _wave(view: View, table: str, count: int) -> Wave | None:
     if scaling and (factor := scalar(view, scaling.inputs[1])) is not None:
         name, gain = _before_arranging(view, scaling.inputs[0]), factor
     function = made_by(view, name, "Cos", "Sin")
-    product = made_by(view, _before_arranging(view, function.inputs[0]), "MatMul", "Mul") if function else None
-    if function is None or product is None:
+    matmul = made_by(view, _before_arranging(view, function.inputs[0]), "MatMul", "Mul") if function else None
+    if function is None or matmul is None:
         return None
-    for factor_name in product.inputs:
+    for factor_name in matmul.inputs:
         frequencies = _before_arranging(view, factor_name)
-        positions = _before_arranging(view, other_input(product, factor_name))
+        positions = _before_arranging(view, other_input(matmul, factor_name))
         is_given = any(value.name == positions for value in view.root.graph.input)
         if is_given and frequencies in view.constants and np.prod(view.constants[frequencies].dims) == count:
             return Wave(function.op, frequencies, gain)

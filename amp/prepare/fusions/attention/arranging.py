@@ -28,10 +28,10 @@ def rearranged(out: Emitter, name: str, source: Layout, target: Layout) -> str:
         if sorted(source.axes) != sorted(target.axes):
             apart = Layout(tuple("".join(source.axes)), source.sizes)
             name, source = _reshaped(out, name, source, apart), apart
-        turned = (
+        permuted = (
             target if sorted(source.axes) == sorted(target.axes) else Layout(tuple("".join(target.axes)), source.sizes)
         )
-        name, source = out.op("Transpose", name, perm=source.permutation_to(turned)), turned
+        name, source = out.op("Transpose", name, perm=source.permutation_to(permuted)), permuted
     return _reshaped(out, name, source, target)
 
 

@@ -22,18 +22,17 @@ from amp.prepare.fusions.attention.wirings import Wiring
 from amp.prepare.fusions.masking import SWALLOWING
 
 _QUERIES, _KEYS, _VALUES = range(3)
-_LEAST_FILTER_VALUE = -1e30  # it must stay finite when a kernel adds it twice
 
 
 def build(out: Emitter, attention: Attention, wiring: Wiring, masking: MaskInputs) -> None:
-    mask, spelt = attention.mask, wiring.operands[0].spelt
+    mask, axes = attention.mask, wiring.operands[0].axes
     data = _data(out, wiring, masking.empty_sequences)
     sizes = _sizes(out, wiring, data)
     make_integers = masking.lengths or masking.integers
     integers = make_integers(out, sizes) if make_integers else ""
     bias = masking.bias(out, sizes) if masking.bias else ""
     if masking.zeroes_rows and mask.may_swallow:
-        data[0] = empty_rows.with_zero_rows(out, data[0], spelt, mask, SWALLOWING)
+        data[0] = empty_rows.with_zero_rows(out, data[0], axes, mask, SWALLOWING)
 
     past = [node.inputs[0] for node in wiring.caches]
     if wiring.op == GROUPED:
@@ -54,9 +53,9 @@ def build(out: Emitter, attention: Attention, wiring: Wiring, masking: MaskInput
     out.graph.node[-1].output.extend(presents)
 
     if masking.zeroes_rows and attention.zeroes_infinite_rows and mask.may_be_infinite:
-        result = empty_rows.with_zero_rows(out, result, spelt, mask, -math.inf)
+        result = empty_rows.with_zero_rows(out, result, axes, mask, -math.inf)
     target = attention.result
-    attention.arrange_result(out, result, spelt)
+    attention.arrange_result(out, result, axes)
     out.name_last(target.name, after=out.view.producer[target.name])
     out.annotate(target.name, *presents)
 
@@ -71,25 +70,25 @@ def can_be_built(view: View, wiring: Wiring, masking: MaskInputs) -> bool:
         return not wiring.parts
     if not masking.empty_sequences or wiring.op == JOINED or wiring.memory:
         return True
-    is_remade = wiring.caches or wiring.split_products
-    return not is_remade and projections.sole_product(view, wiring.operands[1]) is not None
+    is_remade = wiring.caches or wiring.split_matmuls
+    return not is_remade and projections.sole_matmul(view, wiring.operands[1]) is not None
 
 
 def _data(out: Emitter, wiring: Wiring, empty: PaddingFlags | None) -> list[str]:
     """The op's first inputs."""
     if wiring.op == JOINED:
-        source = wiring.products[0].inputs[0]
-        source = empty_rows.averaged_in_one_product(out, source, empty) if empty else source
-        return [source, projections.joined_weight(out, wiring.products)]
+        source = wiring.matmuls[0].inputs[0]
+        source = empty_rows.averaged_in_one_matmul(out, source, empty) if empty else source
+        return [source, projections.joined_weight(out, wiring.matmuls)]
     if wiring.packed:
         return [wiring.packed, "", ""]
-    if wiring.products:
-        packed = projections.packed_product(out, wiring.products, wiring.products[0].inputs[0])
+    if wiring.matmuls:
+        packed = projections.packed_matmul(out, wiring.matmuls, wiring.matmuls[0].inputs[0])
         if any(part.bias for part in wiring.parts):
             packed = out.op("Add", packed, projections.joined_bias(out, wiring.parts))
         return [packed, "", ""]
-    if wiring.split_products:
-        projections.remake_packed(out, wiring.split_products, with_biases=not wiring.parts)
+    if wiring.split_matmuls:
+        projections.remake_packed(out, wiring.split_matmuls, with_biases=not wiring.parts)
     return [_projected_anew(out, wiring, place, empty) or _as_it_is_made(out, wiring, place) for place in range(3)]
 
 
@@ -97,41 +96,41 @@ def _as_it_is_made(out: Emitter, wiring: Wiring, place: int) -> str:
     operand = wiring.operands[place]
     if wiring.parts:
         return operand.stretched(out, wiring.parts[place].unbiased)
-    return (replace(operand, turn=None) if wiring.turns_inside else operand).emit(out, wiring.rotary_op)
+    return (replace(operand, rotary=None) if wiring.rotates_inside else operand).emit(out, wiring.rotary_op)
 
 
 def _projected_anew(out: Emitter, wiring: Wiring, place: int, empty: PaddingFlags | None) -> str:
-    """The operand, if its product is packed or its source changes. All layers share a change to their source."""
+    """The operand, if its matmul is packed or its source changes. All layers share a change to their source."""
     operand = wiring.operands[place]
-    product, part = projections.sole_product(out.view, operand), projections.projection(out.view, operand)
-    if product is None or part is None or wiring.split_products:
+    matmul, part = projections.sole_matmul(out.view, operand), projections.projection(out.view, operand)
+    if matmul is None or part is None or wiring.split_matmuls:
         return ""
-    source = given = product.inputs[0]
+    source = given = matmul.inputs[0]
     if empty and wiring.memory:
-        values = projections.sole_product(out.view, wiring.operands[_VALUES])
+        values = projections.sole_matmul(out.view, wiring.operands[_VALUES])
         if values and place != _QUERIES and given == values.inputs[0]:
             source = empty_rows.averaged_where_empty(out, source, empty)
     elif empty and place == _KEYS:
         source = empty_rows.zeroed_where_empty(out, source, empty)
     source = operand.stretched(out, source)
-    if product in wiring.memory.get(given, ()):
-        return projections.one_of_packed(out, product, wiring.memory[given], source, with_biases=not wiring.parts)
+    if matmul in wiring.memory.get(given, ()):
+        return projections.one_of_packed(out, matmul, wiring.memory[given], source, with_biases=not wiring.parts)
     if source == given:
         return ""
-    result = projections.made_from(out, product, source)
+    result = projections.made_from(out, matmul, source)
     return out.op("Add", result, part.bias) if part.bias and not wiring.parts else result
 
 
 def _sizes(out: Emitter, wiring: Wiring, data: list[str]) -> OpSizes:
-    queries_axis, keys_axis = (2 if operand.spelt == SPLIT else 1 for operand in wiring.operands[:2])
+    queries_axis, keys_axis = (2 if operand.axes == SPLIT else 1 for operand in wiring.operands[:2])
     past = wiring.caches[0].inputs[0] if wiring.caches else ""
-    keys = data[0] if wiring.products or wiring.packed else data[1]
+    keys = data[0] if wiring.matmuls or wiring.packed else data[1]
     return OpSizes(out, data[0], keys, (queries_axis, keys_axis), past)
 
 
 def _grouped_inputs(out: Emitter, attention: Attention, wiring: Wiring, sizes: OpSizes) -> list[str]:
     """The place of each sequence's last key, the number of keys, and the tables of a rotary embedding."""
-    batch, keys, turn = attention.queries.sizes["B"], attention.keys.sizes["S"], wiring.operands[0].turn
+    batch, keys, rotary = attention.queries.sizes["B"], attention.keys.sizes["S"], wiring.operands[0].rotary
 
     def last_keys() -> str:
         last = out.cast(out.op("Sub", sizes.key_count(), out.ints([1])), TensorProto.INT32)
@@ -141,7 +140,7 @@ def _grouped_inputs(out: Emitter, attention: Attention, wiring: Wiring, sizes: O
         return out.cast(out.reshape(sizes.key_count(), []), TensorProto.INT32)
 
     counts = [out.shared(("last keys", batch, keys), last_keys), out.shared(("key count", keys), count)]
-    return [*counts, *angle_tables(out, turn, sizes, keys)] if turn and wiring.turns_inside else counts
+    return [*counts, *angle_tables(out, rotary, sizes, keys)] if rotary and wiring.rotates_inside else counts
 
 
 def _attributes(attention: Attention, wiring: Wiring, masking: MaskInputs) -> dict[str, Any]:
@@ -149,10 +148,10 @@ def _attributes(attention: Attention, wiring: Wiring, masking: MaskInputs) -> di
     heads, key_heads = attention.queries.sizes["H"], keys.stop.layout.sizes["H"] * keys.repeats
     attributes: dict[str, Any] = {"scale": total_scale(attention, wiring)}
     if wiring.op == GROUPED:
-        attributes.update(num_heads=heads, kv_num_heads=key_heads, do_rotary=int(wiring.turns_inside))
+        attributes.update(num_heads=heads, kv_num_heads=key_heads, do_rotary=int(wiring.rotates_inside))
     elif wiring.op != STANDARD:
         attributes["num_heads"] = heads
-    elif queries.spelt != SPLIT:
+    elif queries.axes != SPLIT:
         attributes.update(q_num_heads=heads, kv_num_heads=key_heads)
     if masking.causal and wiring.op != GROUPED:
         attributes["is_causal" if wiring.op == STANDARD else "unidirectional"] = 1
@@ -161,5 +160,5 @@ def _attributes(attention: Attention, wiring: Wiring, masking: MaskInputs) -> di
     if attention.softcap:
         attributes["softcap"] = attention.softcap
     if masking.integers or masking.lengths:
-        attributes["mask_filter_value"] = max((_LEAST_FILTER_VALUE, *attention.mask.masking_levels))
+        attributes["mask_filter_value"] = max((-1e30, *attention.mask.masking_levels))  # finite, even if added twice
     return attributes

@@ -14,10 +14,10 @@ from amp.prepare.fusions.attention.mask_parts import PaddingFlags
 from amp.prepare.fusions.masking import BATCH, Mask
 
 
-def with_zero_rows(out: Emitter, name: str, spelt: str, mask: Mask, level: float) -> str:
+def with_zero_rows(out: Emitter, name: str, axes: str, mask: Mask, level: float) -> str:
     """A tensor with a row for each query, with zeros where the query's mask has no value above the level."""
     rows = mask.rows_above(out, level)
-    if spelt != SPLIT and mask.rank >= 3:
+    if axes != SPLIT and mask.rank >= 3:
         by_head = rows
         rows = mask.shared(out, ("by token", level), lambda: out.reduce("ReduceMax", by_head, [mask.rank - 3]))
     return out.op("Mul", name, rows)
@@ -41,7 +41,7 @@ def averaged_where_empty(out: Emitter, source: str, flags: PaddingFlags) -> str:
     return out.shared(("averaged", source, flags), make)
 
 
-def averaged_in_one_product(out: Emitter, source: str, flags: PaddingFlags) -> str:
+def averaged_in_one_matmul(out: Emitter, source: str, flags: PaddingFlags) -> str:
     """The same for each layer of self-attention, with a matrix that they share. It is no larger than their bias."""
 
     def mixture() -> str:

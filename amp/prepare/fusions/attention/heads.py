@@ -1,4 +1,4 @@
-"""Following the queries, keys or values back from their product, to where a fused op can best take them."""
+"""Following the queries, keys or values back from their matmul, to where a fused op can best take them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.editing import Emitter
-from amp.prepare.fusions import rotary
+from amp.prepare.fusions import rotary as rope
 from amp.prepare.fusions.attention.arranging import FLAT, SPLIT, can_be_rearranged, needs_transpose, rearranged
 from amp.prepare.fusions.attention.stretching import Pooling, Stretch, expanded
 from amp.prepare.fusions.scores import scale_factor
@@ -28,7 +28,7 @@ class Stop:
     name: str
     layout: Layout
     scale: float = 1.0
-    """What it is still multiplied by before the product."""
+    """What it is still multiplied by before the matmul."""
     is_private: bool = True
     """Whether only the attention reads it, and all that follows it."""
     may_have_one_head: bool = False
@@ -38,12 +38,12 @@ class Stop:
 @dataclass(frozen=True)
 class Heads:
     stops: tuple[Stop, ...]
-    """From the product backwards. The last may be made in one of the three ways below."""
+    """From the matmul backwards. The last may be made in one of the three ways below."""
     grouped: Heads | None = None
     """The fewer heads of which each is repeated."""
     cache: Node | None = None
     """The Concat that appends `inner` to the past."""
-    turn: rotary.Rotary | None = None
+    rotary: rope.Rotary | None = None
     """The rotary embedding of `inner`."""
     inner: Heads | None = None
     stretches: tuple[Stretch, ...] = ()
@@ -56,14 +56,14 @@ class Heads:
         stretched = {each.letter: each.size for each in self.stretches}
         return {**self.stops[0].layout.sizes, **stretched, **(self.pooling.sizes if self.pooling else {})}
 
-    def best_stop(self, spelt: str) -> Stop:
-        wanted = Layout.of(spelt, self.stops[0].layout.sizes)
+    def best_stop(self, axes: str) -> Stop:
+        wanted = Layout.of(axes, self.stops[0].layout.sizes)
         return min(
-            reversed(self.stops), key=lambda stop: (needs_transpose(stop.layout, wanted), not stop.layout.is_as(spelt))
+            reversed(self.stops), key=lambda stop: (needs_transpose(stop.layout, wanted), not stop.layout.is_as(axes))
         )
 
     def with_heads(self, count: int) -> Heads:
-        """For an operand whose heads a Reshape works out at run time, and which the product broadcasts to `count`."""
+        """For an operand whose heads a Reshape works out at run time, and which the matmul broadcasts to `count`."""
         stops = [
             replace(stop, layout=Layout(stop.layout.axes, {**stop.layout.sizes, "H": count}), may_have_one_head=True)
             for stop in self.stops
@@ -84,8 +84,8 @@ class Operand:
     """A way to give an operand to a fused op."""
 
     stop: Stop
-    spelt: str
-    turn: rotary.Rotary | None = None
+    axes: str
+    rotary: rope.Rotary | None = None
     repeats: int = 1
     stretches: tuple[Stretch, ...] = ()
     pooling: Pooling | None = None
@@ -97,28 +97,24 @@ class Operand:
 
     @property
     def transposes(self) -> bool:
-        return needs_transpose(self.stop.layout, Layout.of(self.spelt, self.stop.layout.sizes))
-
-    @property
-    def is_as_it_stands(self) -> bool:
-        return self.stop.layout.is_as(self.spelt) and self.turn is None and self.repeats == 1 and not self.is_stretched
+        return needs_transpose(self.stop.layout, Layout.of(self.axes, self.stop.layout.sizes))
 
     def stretched(self, out: Emitter, name: str) -> str:
         """A tensor whose leading axes are the operand's, at the sizes that the op sees."""
-        name = expanded(out, name, self.spelt.split(), self.stretches)
+        name = expanded(out, name, self.axes.split(), self.stretches)
         return self.pooling.pooled(out, name) if self.pooling else name
 
     def emit(self, out: Emitter, rotary_op: str) -> str:
         name, layout, sizes = self.stop.name, self.stop.layout, self.stop.layout.sizes
-        if self.pooling and self.spelt != FLAT:
-            name, sizes = replace(self, spelt=FLAT).emit(out, rotary_op), {**sizes, **self.pooling.sizes}
-            return rearranged(out, name, Layout.of(FLAT, sizes), Layout.of(self.spelt, sizes))
+        if self.pooling and self.axes != FLAT:
+            name, sizes = replace(self, axes=FLAT).emit(out, rotary_op), {**sizes, **self.pooling.sizes}
+            return rearranged(out, name, Layout.of(FLAT, sizes), Layout.of(self.axes, sizes))
         if self.stop.may_have_one_head:
             name = expanded(out, name, layout.axes, [Stretch("H", sizes["H"])])
-        name = rearranged(out, name, layout, Layout.of(self.spelt, sizes))
-        if self.turn:
-            heads: dict[str, Any] = {"num_heads": sizes["H"]} if rotary_op == rotary.STANDARD else {}
-            name = out.op(rotary_op, *self.turn.inputs(out, rotary_op, name), **heads)
+        name = rearranged(out, name, layout, Layout.of(self.axes, sizes))
+        if self.rotary:
+            heads: dict[str, Any] = {"num_heads": sizes["H"]} if rotary_op == rope.STANDARD else {}
+            name = out.op(rotary_op, *self.rotary.inputs(out, rotary_op, name), **heads)
         if self.repeats > 1:
             assert isinstance(sizes["D"], int)
             tiled = out.op("Tile", out.reshape(name, [0, 0, -1, sizes["D"]]), out.ints([1, 1, 1, self.repeats]))
@@ -126,13 +122,13 @@ class Operand:
         return self.stretched(out, name)
 
 
-def flat(heads: Heads, *, turning: bool) -> Operand:
-    """With the heads side by side, as the projection made them. `turning` takes a rotary embedding along."""
+def flat(heads: Heads, *, rotating: bool) -> Operand:
+    """With the heads side by side, as the projection made them. `rotating` takes a rotary embedding along."""
     if heads.grouped:
         repeats = int(heads.sizes["H"]) // int(heads.grouped.sizes["H"])  # type: ignore[arg-type]
-        return replace(flat(heads.grouped, turning=turning), repeats=repeats)
-    if turning and heads.turn and heads.inner and heads.stops[-1].is_private:
-        return Operand(heads.inner.best_stop(FLAT), FLAT, heads.turn)
+        return replace(flat(heads.grouped, rotating=rotating), repeats=repeats)
+    if rotating and heads.rotary and heads.inner and heads.stops[-1].is_private:
+        return Operand(heads.inner.best_stop(FLAT), FLAT, heads.rotary)
     return Operand(heads.best_stop(FLAT), FLAT, stretches=heads.stretches, pooling=heads.pooling)
 
 
@@ -177,9 +173,9 @@ def _made_in_a_known_way(view: View, heads: Heads, node: Node, *, may_scale: boo
         layout = Layout.of(SPLIT, {**heads.sizes, "H": shapes[name][1], "S": shapes[name][2]})
         return follow(view, replace(stop, name=name, layout=layout), readers, may_scale=may_scale)
 
-    turn = view.once(rotary.rotaries).get(stop.name)
-    if turn and turn.shape == shapes[stop.name]:
-        return replace(heads, turn=turn, inner=inner(turn.source, turn.nodes, may_scale=may_scale))
+    rotary = view.once(rope.rotaries).get(stop.name)
+    if rotary and rotary.shape == shapes[stop.name]:
+        return replace(heads, rotary=rotary, inner=inner(rotary.source, rotary.nodes, may_scale=may_scale))
     if node.op == "Concat" and len(node.inputs) == 2 and attribute(node.proto, "axis") in (2, -2):
         # An op that takes the cache over makes it too, so others may read the cache.
         stop = replace(stop, is_private=True)

@@ -17,8 +17,6 @@ from amp.prepare.fusions.attention.mask_parts import MaskParts, PaddingFlags, gi
 from amp.prepare.fusions.attention.matching import Attention
 from amp.prepare.fusions.masking import BATCH, KEY, largest_bias
 
-_BIAS_ALIGNMENT = 8
-
 
 @dataclass(frozen=True)
 class OpSizes:
@@ -132,9 +130,9 @@ def _is_of_a_sequence(view: View, flags: PaddingFlags) -> bool:
 def _is_aligned(attention: Attention) -> bool:
     """Whether the keys are a multiple of 8 whenever the queries are."""
     queries, keys = attention.queries.sizes["S"], attention.keys.sizes["S"]
-    if isinstance(queries, int) and queries % _BIAS_ALIGNMENT:
+    if isinstance(queries, int) and queries % 8:
         return True
-    return queries == keys or (isinstance(keys, int) and keys % _BIAS_ALIGNMENT == 0)
+    return queries == keys or (isinstance(keys, int) and keys % 8 == 0)
 
 
 def _bias(attention: Attention, *, levelled: bool) -> Make:
@@ -180,33 +178,24 @@ def _all_keys(out: Emitter, sizes: OpSizes, attention: Attention) -> str:
 
 
 def _lengths(out: Emitter, sizes: OpSizes, attention: Attention, flags: PaddingFlags) -> str:
-    def make() -> str:
-        kept = key_flags(out, sizes, attention, flags)
-        if out.opset < 13:
-            return out.op("ReduceSum", kept, axes=[1], keepdims=0)
-        return out.op("ReduceSum", kept, out.ints([1]), keepdims=0)
-
-    return out.shared(("lengths", flags, attention.queries.sizes["B"], attention.keys.sizes["S"]), make)
-
-
-def key_flags(out: Emitter, sizes: OpSizes, attention: Attention, flags: PaddingFlags) -> str:
-    """As 32-bit integers of shape [batch, keys], with 1 for a key that is kept."""
+    """How many keys each row of the batch keeps, as 32-bit integers."""
     fact, wanted = flags.element, (attention.queries.sizes["B"], attention.keys.sizes["S"])
 
     def make() -> str:
         kept, shape = fact.tensor, out.shape(fact.tensor)
         assert fact.index is not None
         if fact.levels != (0, 1) or not flags.keeps_higher:
-            middle = out.constant(flags.middle)
-            kept = out.op("Greater" if flags.keeps_higher else "Less", out.cast(kept, FLOAT), middle)
+            kept = out.op(
+                "Greater" if flags.keeps_higher else "Less", out.cast(kept, FLOAT), out.constant(flags.middle)
+            )
         if kept != fact.tensor or out.view.elem(kept) != TensorProto.INT32:
             kept = out.cast(kept, TensorProto.INT32)
-        if len(shape) != 2 or fact.index[1] != KEY:
-            spare = [axis for axis, place in enumerate(fact.index) if place == 0]
-            kept = out.on_axes("Squeeze", kept, spare) if spare else kept
-            shape = tuple(size for size, place in zip(shape, fact.index, strict=True) if place != 0)
-        if shape == wanted:
-            return kept
-        return out.op("Expand", kept, out.op("Concat", sizes.batch(), sizes.key_count(), axis=0))
+        if fact.index[1:] != (KEY,) and (spare := [axis for axis, place in enumerate(fact.index) if place == 0]):
+            kept, shape = out.on_axes("Squeeze", kept, spare), tuple(s for a, s in enumerate(shape) if a not in spare)
+        if shape != wanted:
+            kept = out.op("Expand", kept, out.op("Concat", sizes.batch(), sizes.key_count(), axis=0))
+        if out.opset < 13:
+            return out.op("ReduceSum", kept, axes=[1], keepdims=0)
+        return out.op("ReduceSum", kept, out.ints([1]), keepdims=0)
 
-    return out.shared((flags, wanted), make)
+    return out.shared(("lengths", flags, wanted), make)

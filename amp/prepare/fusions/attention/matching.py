@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from amp.graph.nodes import Node
-from amp.graph.ops import SHAPE_READERS
+from amp.graph.ops import NORMS, SHAPE_READERS
 from amp.graph.patterns.steps import is_read_only_by, made_by, readers_of
 from amp.graph.shapes.dims import Dim, Dims, divided
 from amp.graph.shapes.layouts import REARRANGING, Layout
 from amp.graph.shapes.symbolic import symbolic
-from amp.graph.view import View
+from amp.graph.view import Step, View
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.attention.arranging import FLAT, can_be_rearranged, needs_transpose, rearranged
 from amp.prepare.fusions.attention.heads import Heads, Stop, follow
-from amp.prepare.fusions.attention.products import Spelt, queries_and_keys, values_and_result
+from amp.prepare.fusions.attention.matmuls import Labelled, queries_and_keys, values_and_result
 from amp.prepare.fusions.attention.stretching import Pooling, stretch
 from amp.prepare.fusions.masking import Mask
-from amp.prepare.fusions.scores import PRODUCTS, Scores, scale_factor
+from amp.prepare.fusions.scores import MATMULS, Scores, scale_factor
 from amp.prepare.match import Obstacle
 
 
@@ -37,58 +37,86 @@ class Attention:
     softcap: float = 0.0
     """If not 0, each scaled score s becomes softcap * tanh(s / softcap), before the mask is added."""
 
-    def arrange_result(self, out: Emitter, name: str, spelt: str) -> None:
+    def arrange_result(self, out: Emitter, name: str, axes: str) -> None:
         """Take what a fused op gives, with these axes, to the layout of `result`."""
         sizes, pooling = self.result.layout.sizes, self.queries.pooling
         if pooling:
             seen = {**sizes, **pooling.sizes}
-            name = pooling.parted(out, rearranged(out, name, Layout.of(spelt, seen), Layout.of(FLAT, seen)))
-        rearranged(out, name, Layout.of(FLAT if pooling else spelt, sizes), self.result.layout)
+            name = pooling.parted(out, rearranged(out, name, Layout.of(axes, seen), Layout.of(FLAT, seen)))
+        rearranged(out, name, Layout.of(FLAT if pooling else axes, sizes), self.result.layout)
+
+
+def lies_between_matmuls(view: View, softmax: Node) -> bool:
+    """Whether it is meant as attention. Between two layers of weights, as in a router or a codebook, it is not."""
+
+    def within_layer(step: Step) -> bool:
+        return step.node.op not in (*MATMULS, *NORMS)
+
+    weights = view.downstream(softmax.outputs, within_layer)
+    after = [node for name in weights for node in readers_of(view, name) if node.op in MATMULS]
+    scores = view.upstream(softmax.inputs, within_layer) if after else ()
+    before = [node for name in scores if (node := made_by(view, name, *MATMULS))]
+    return bool(before) and any(takes_no_weight(view, node) for node in (*before, *after))
 
 
 def core_nodes(view: View, scores: Scores) -> list[Node]:
-    """From the first product to the second, in order; nothing if other things than attention's lie between."""
-    product = made_by(view, scores.source, *PRODUCTS)
-    if product is None or not takes_no_weight(view, product):
-        return []
+    """From the first matmul to the second, in order."""
+    matmul = view.producer.get(scores.source)
+    if matmul is None or matmul.op not in MATMULS:
+        raise Obstacle(
+            f"no fused op does the {_beyond_biases(view, scores.source)} between its first matmul and its Softmax"
+        )
     steps = [step.node for step in (*scores.capping, *scores.steps)]
-    nodes = [product, *steps, *scores.shift, scores.softmax, *scores.guard]
+    nodes = [matmul, *steps, *scores.shift, scores.softmax, *scores.guard]
     shapes, weights = symbolic(view).shapes, scores.weights
     for reader in readers_of(view, weights):
         if reader.op == "Reshape" and shapes.get(reader.outputs[0], ())[-2:] == shapes.get(weights, (None,))[-2:]:
             nodes.append(reader)
             weights = reader.outputs[0]
             break
-    for reader in readers_of(view, weights):
-        is_weighing = reader.op == "Einsum" or (reader.op == "MatMul" and reader.inputs[0] == weights)
-        if is_weighing and takes_no_weight(view, reader):
-            return [*nodes, reader]
-    return []
+    readers = readers_of(view, weights)
+    weighings = [node for node in readers if node.op == "Einsum" or (node.op == "MatMul" and node.inputs[0] == weights)]
+    if not weighings:
+        ops = " and the ".join(dict.fromkeys(node.op for node in readers if node.op not in SHAPE_READERS))
+        raise Obstacle(f"no fused op does the {ops} between its Softmax and its second matmul")
+    weighing = next((node for node in weighings if takes_no_weight(view, node)), None)
+    if weighing is None or not takes_no_weight(view, matmul):
+        raise Obstacle("one of its matmuls is with a matrix of weights, or has more than two operands")
+    return [*nodes, weighing]
 
 
-def takes_no_weight(view: View, product: Node) -> bool:
+def _beyond_biases(view: View, name: str) -> str:
+    """The op at which the way back from the scores ends. A bias is no obstacle, but what lies beyond it."""
+    matmuls = (node.outputs[0] for node in view.nodes if node.op in MATMULS and takes_no_weight(view, node))
+    scores = view.downstream(matmuls, lambda step: step.node.op not in MATMULS) if made_by(view, name, "Add") else ()
+    while (add := made_by(view, name, "Add")) and len(terms := [term for term in add.inputs if term in scores]) == 1:
+        name = terms[0]
+    return view.producer[name].op if name in view.producer else "input"
+
+
+def takes_no_weight(view: View, matmul: Node) -> bool:
     """Whether it has two operands, and neither is a layer's matrix. Learned queries are stored with their heads."""
-    stored = [view.constants[name] for name in product.inputs if name in view.constants]
-    return len(product.inputs) == 2 and all(len(tensor.dims) > 2 for tensor in stored)
+    stored = [view.constants[name] for name in matmul.inputs if name in view.constants]
+    return len(matmul.inputs) == 2 and all(len(tensor.dims) > 2 for tensor in stored)
 
 
 def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
-    product, weighing, shapes = nodes[0], nodes[-1], symbolic(view).shapes
+    matmul, weighing, shapes = nodes[0], nodes[-1], symbolic(view).shapes
     _check_the_inside(view, nodes)
-    spelt_queries, spelt_keys = queries_and_keys(view, product)
-    spelt_values, spelt_result = values_and_result(view, weighing, nodes[-2].outputs[0])
+    given_queries, given_keys = queries_and_keys(view, matmul)
+    given_values, given_result = values_and_result(view, weighing, nodes[-2].outputs[0])
     inner = [shapes[node.outputs[0]] for node in nodes[:-1] if node not in scores.shift]
-    heads = _heads(view, inner, spelt_queries, spelt_result)
+    heads = _heads(view, inner, given_queries, given_result)
 
-    def operand(spelt: Spelt, reader: Node) -> Heads:
-        layout = Layout.of(spelt.axes, _sizes(spelt, heads))
-        found = follow(view, Stop(spelt.name, layout), (reader,), may_scale=reader is product)
+    def operand(given: Labelled, reader: Node) -> Heads:
+        layout = Layout.of(given.axes, _sizes(given, heads))
+        found = follow(view, Stop(given.name, layout), (reader,), may_scale=reader is matmul)
         return found if isinstance(found.sizes["H"], int) else found.with_heads(heads)
 
     queries, keys, values = (
-        operand(spelt_queries, product),
-        operand(spelt_keys, product),
-        operand(spelt_values, weighing),
+        operand(given_queries, matmul),
+        operand(given_keys, matmul),
+        operand(given_values, weighing),
     )
     if queries.sizes["H"] != heads or queries.sizes["D"] != keys.sizes["D"]:
         raise Obstacle("its queries have fewer heads than its scores, or heads of another size than its keys")
@@ -100,9 +128,9 @@ def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
 
     # An axis that holds several heads is never 1, so nothing is broadcast along it.
     is_joined = heads > 1 and all(len(shape) == 3 for shape in inner)
-    batch = queries.sizes["B"] if is_joined else _batch(spelt_result, inner, heads)
+    batch = queries.sizes["B"] if is_joined else _batch(given_result, inner, heads)
     queries = _at_sizes(view, queries, weighing, B=batch, S=inner[-1][-2])
-    made = Layout.of(spelt_result.axes, {**queries.sizes, "D": values.sizes["D"]})
+    made = Layout.of(given_result.axes, {**queries.sizes, "D": values.sizes["D"]})
     if not is_joined and _can_pool(queries, keys, values, mask.unexpanded()):
         mask = mask if _can_pool(queries, keys, values, mask) else mask.unexpanded()
         batch = keys.sizes["B"]
@@ -119,7 +147,7 @@ def match(view: View, scores: Scores, nodes: list[Node]) -> Attention:
         scale=math.prod(step.factor for step in scores.capping) * after_cap,
         mask=mask,
         zeroes_infinite_rows=bool(scores.guard),
-        result=_best_result(view, Stop(spelt_result.name, made)),
+        result=_best_result(view, Stop(given_result.name, made)),
         node=scores.softmax,
         softcap=after_cap if scores.capping else 0.0,
     )
@@ -147,14 +175,14 @@ def _pooled(view: View, queries: Heads, rows: Dim, reader: Node) -> Heads:
 
 
 def _check_the_inside(view: View, nodes: list[Node]) -> None:
-    shapes, product, weighing = symbolic(view).shapes, nodes[0], nodes[-1]
+    shapes, matmul, weighing = symbolic(view).shapes, nodes[0], nodes[-1]
     if any(node.scope is not weighing.scope for node in nodes):
         raise Obstacle("it lies in more than one graph")
     for node in nodes[:-1]:
         if not is_read_only_by(view, node.outputs[0], nodes):
             raise Obstacle(f"its inner tensor {node.outputs[0]!r} is read elsewhere")
     ranks = [len(shapes.get(node.outputs[0], ())) for node in nodes]
-    operands = [shapes.get(name, ()) for name in (*product.inputs, *weighing.inputs)]
+    operands = [shapes.get(name, ()) for name in (*matmul.inputs, *weighing.inputs)]
     if not set(ranks) <= {3, 4} or any(len(shape) < 2 for shape in operands):
         raise Obstacle("its tensors are not known to have three or four axes")
     for (before, after), node in zip(pairwise(ranks), nodes[1:], strict=True):
@@ -162,7 +190,7 @@ def _check_the_inside(view: View, nodes: list[Node]) -> None:
             raise Obstacle("its mask or its values have more axes than its scores")
 
 
-def _heads(view: View, inner: list[Dims], queries: Spelt, result: Spelt) -> int:
+def _heads(view: View, inner: list[Dims], queries: Labelled, result: Labelled) -> int:
     counts = {shape[1] for shape in inner if len(shape) == 4}
     counts.update(size for axis, size in result.sizes.items() if axis == "H")
     if len(counts) > 1:
@@ -173,7 +201,7 @@ def _heads(view: View, inner: list[Dims], queries: Spelt, result: Spelt) -> int:
     return heads
 
 
-def _joined_heads(view: View, queries: Spelt) -> int:
+def _joined_heads(view: View, queries: Labelled) -> int:
     """One axis holds the batch and the heads. Any split is right, and the one that made the queries is cheapest."""
     shapes, source = symbolic(view).shapes, queries.name
     while source in view.producer:
@@ -191,15 +219,15 @@ def _joined_heads(view: View, queries: Spelt) -> int:
     return 1
 
 
-def _batch(result: Spelt, inner: list[Dims], heads: int) -> Dim:
+def _batch(result: Labelled, inner: list[Dims], heads: int) -> Dim:
     """What the batches of the queries, the keys, the mask and the values broadcast to."""
     if "B" in result.sizes or heads == 1:
         return result.sizes["B" if "B" in result.sizes else "BH"]
     return next(shape[0] for shape in reversed(inner) if len(shape) == 4)
 
 
-def _sizes(spelt: Spelt, heads: int) -> dict[str, Dim]:
-    sizes: dict[str, Dim] = {"B": 1, "H": 1, **spelt.sizes}
+def _sizes(given: Labelled, heads: int) -> dict[str, Dim]:
+    sizes: dict[str, Dim] = {"B": 1, "H": 1, **given.sizes}
     both = sizes.pop("BH", 1)
     if both != 1:
         sizes.update(B=divided(both, heads), H=heads)

@@ -1,4 +1,4 @@
-"""The products and biases that make the queries, keys and values, where a fused op can take them in."""
+"""The matmuls and biases that make the queries, keys and values, where a fused op can take them in."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Projection(NamedTuple):
 
 def projection(view: View, operand: Operand) -> Projection | None:
     """The operand, before any rotary embedding, apart from its bias. None unless it was made in the op's layout."""
-    if not operand.stop.layout.is_as(operand.spelt) or operand.repeats > 1 or not operand.stop.is_private:
+    if not operand.stop.layout.is_as(operand.axes) or operand.repeats > 1 or not operand.stop.is_private:
         return None
     name, sizes = operand.stop.name, operand.stop.layout.sizes
     width, biased = sizes["H"] * sizes["D"], split_bias(view, name, readers_of(view, name))
@@ -44,18 +44,18 @@ def projection(view: View, operand: Operand) -> Projection | None:
     return Projection(biased.value, biased.bias, width, (biased.node,)) if biased else Projection(name, "", width, ())
 
 
-def product_of(view: View, part: Projection) -> Node | None:
-    """The product with stored weights that makes this projection and nothing else."""
-    product = made_by(view, part.unbiased, "MatMul", QUANTISED)
-    if product is None or not _has_stored_weights(view, product):
+def matmul_of(view: View, part: Projection) -> Node | None:
+    """The matmul with stored weights that makes this projection and nothing else."""
+    matmul = made_by(view, part.unbiased, "MatMul", QUANTISED)
+    if matmul is None or not _has_stored_weights(view, matmul):
         return None
-    return product if not part.nodes or is_read_only_by(view, part.unbiased, part.nodes) else None
+    return matmul if not part.nodes or is_read_only_by(view, part.unbiased, part.nodes) else None
 
 
-def sole_product(view: View, operand: Operand) -> Node | None:
-    """The product that makes the operand, with at most a bias after it, if it goes once the operand is made anew."""
-    part = projection(view, operand) if operand.spelt == FLAT and not operand.turn else None
-    return product_of(view, part) if part and part.unbiased not in view.once(_measured) else None
+def sole_matmul(view: View, operand: Operand) -> Node | None:
+    """The matmul that makes the operand, with at most a bias after it, if it goes once the operand is made anew."""
+    part = projection(view, operand) if operand.axes == FLAT and not operand.rotary else None
+    return matmul_of(view, part) if part and part.unbiased not in view.once(_measured) else None
 
 
 def _measured(view: View) -> set[str]:
@@ -64,16 +64,16 @@ def _measured(view: View) -> set[str]:
     return view.upstream(sized, lambda edge: edge.node.op in REARRANGING or edge.node.op == "Add")
 
 
-def nearest_product(view: View, name: str) -> Node | None:
-    """The one product that the value is made from, by way of biases, norms and reshapes."""
+def nearest_matmul(view: View, name: str) -> Node | None:
+    """The one matmul that the value is made from, by way of biases, norms and reshapes."""
 
-    def is_after_a_product(edge: Step) -> bool:
+    def is_after_a_matmul(edge: Step) -> bool:
         is_sum_of_tensors = edge.node.op == "Add" and not any(read in view.constants for read in edge.node.inputs)
         return edge.node.op not in DOT_PRODUCTS and not is_sum_of_tensors
 
-    makers = {view.producer.get(value) for value in view.upstream([name], is_after_a_product)}
-    products = [node for node in makers if node and node.op in DOT_PRODUCTS]
-    return products[0] if len(products) == 1 else None
+    makers = {view.producer.get(value) for value in view.upstream([name], is_after_a_matmul)}
+    matmuls = [node for node in makers if node and node.op in DOT_PRODUCTS]
+    return matmuls[0] if len(matmuls) == 1 else None
 
 
 def cut_from(view: View, parts: Sequence[Projection]) -> str:
@@ -97,9 +97,9 @@ def cut_from(view: View, parts: Sequence[Projection]) -> str:
 
 
 def packable(view: View, candidates: Sequence[Node | None]) -> tuple[Node, ...]:
-    """The products, if they can be one: they read the same tensor, and weights that differ only in their width."""
-    products = tuple(node for node in dict.fromkeys(candidates) if node and _has_stored_weights(view, node))
-    if len(products) < len(candidates):
+    """The matmuls, if they can be one: they read the same tensor, and weights that differ only in their width."""
+    matmuls = tuple(node for node in dict.fromkeys(candidates) if node and _has_stored_weights(view, node))
+    if len(matmuls) < len(candidates):
         return ()
 
     def kind(node: Node) -> tuple[object, ...]:
@@ -108,54 +108,54 @@ def packable(view: View, candidates: Sequence[Node | None]) -> tuple[Node, ...]:
         layouts = [(tensor.data_type, len(tensor.dims)) for tensor in stored]
         return node.op, node.inputs[0], node.scope, *map(bool, node.inputs), *settings, *layouts
 
-    return products if len(set(map(kind, products))) == 1 else ()
+    return matmuls if len(set(map(kind, matmuls))) == 1 else ()
 
 
-def width_of(view: View, product: Node) -> int:
-    return int(attribute(product.proto, "N") or view.constants[product.inputs[1]].dims[1])
+def width_of(view: View, matmul: Node) -> int:
+    return int(attribute(matmul.proto, "N") or view.constants[matmul.inputs[1]].dims[1])
 
 
 def joined_bias(out: Emitter, parts: Sequence[Projection]) -> str:
     return side_by_side(out, [part.bias for part in parts], [part.width for part in parts], ())
 
 
-def joined_weight(out: Emitter, products: Sequence[Node]) -> str:
-    names = [product.inputs[1] for product in products]
+def joined_weight(out: Emitter, matmuls: Sequence[Node]) -> str:
+    names = [matmul.inputs[1] for matmul in matmuls]
     rows = out.view.constants[names[0]].dims[0]
-    return side_by_side(out, names, [width_of(out.view, product) for product in products], (rows,))
+    return side_by_side(out, names, [width_of(out.view, matmul) for matmul in matmuls], (rows,))
 
 
-def packed_product(out: Emitter, products: Sequence[Node], source: str) -> str:
-    """Their results side by side, from one product."""
-    first = products[0]
+def packed_matmul(out: Emitter, matmuls: Sequence[Node], source: str) -> str:
+    """Their results side by side, from one matmul."""
+    first = matmuls[0]
     if first.op != QUANTISED:
-        return out.op("MatMul", source, joined_weight(out, products))
-    ports = zip(*(product.inputs[1:] for product in products), strict=True)
+        return out.op("MatMul", source, joined_weight(out, matmuls))
+    ports = zip(*(matmul.inputs[1:] for matmul in matmuls), strict=True)
     weights = [stacked(out, names) if names[0] else "" for names in ports]
     settings = {given.name: helper.get_attribute_value(given) for given in first.proto.attribute}
-    settings["N"] = sum(width_of(out.view, product) for product in products)
+    settings["N"] = sum(width_of(out.view, matmul) for matmul in matmuls)
     return out.op(QUANTISED, source, *weights, **settings)
 
 
-def remake_packed(out: Emitter, products: Sequence[Node], *, with_biases: bool) -> None:
-    """Make their results anew, with one product and a Split. `with_biases` takes along the Adds after them."""
-    parts = [_with_its_bias(out.view, product) for product in products]
+def remake_packed(out: Emitter, matmuls: Sequence[Node], *, with_biases: bool) -> None:
+    """Make their results anew, with one matmul and a Split. `with_biases` takes along the Adds after them."""
+    parts = [_with_its_bias(out.view, matmul) for matmul in matmuls]
     results = [part.nodes[0].outputs[0] if with_biases and part.bias else part.unbiased for part in parts]
-    _split(out, products, products[0].inputs[0], results, with_biases=with_biases)
+    _split(out, matmuls, matmuls[0].inputs[0], results, with_biases=with_biases)
     out.annotate(*results)
 
 
-def one_of_packed(out: Emitter, product: Node, products: Sequence[Node], source: str, *, with_biases: bool) -> str:
-    """What one of the products makes of another tensor. They are all made together, the first time."""
+def one_of_packed(out: Emitter, matmul: Node, matmuls: Sequence[Node], source: str, *, with_biases: bool) -> str:
+    """What one of the matmuls makes of another tensor. They are all made together, the first time."""
 
-    key = ("packed", source, with_biases, *products)
-    results = [out.shared((key, node), lambda: out.names.fresh("amp_projection")) for node in products]
-    out.shared(key, lambda: _split(out, products, source, results, with_biases=with_biases))
-    return results[products.index(product)]
+    key = ("packed", source, with_biases, *matmuls)
+    results = [out.shared((key, node), lambda: out.names.fresh("amp_projection")) for node in matmuls]
+    out.shared(key, lambda: _split(out, matmuls, source, results, with_biases=with_biases))
+    return results[matmuls.index(matmul)]
 
 
-def _split(out: Emitter, products: Sequence[Node], source: str, results: list[str], *, with_biases: bool) -> str:
-    packed, parts = packed_product(out, products, source), [_with_its_bias(out.view, node) for node in products]
+def _split(out: Emitter, matmuls: Sequence[Node], source: str, results: list[str], *, with_biases: bool) -> str:
+    packed, parts = packed_matmul(out, matmuls, source), [_with_its_bias(out.view, node) for node in matmuls]
     if with_biases and any(part.bias for part in parts):
         packed = out.op("Add", packed, joined_bias(out, parts))
     widths = [part.width for part in parts]
@@ -166,26 +166,26 @@ def _split(out: Emitter, products: Sequence[Node], source: str, results: list[st
     return results[0]
 
 
-def made_from(out: Emitter, product: Node, source: str) -> str:
-    """The same product, of another tensor."""
-    settings = {given.name: helper.get_attribute_value(given) for given in product.proto.attribute}
-    return out.op(product.op, source, *product.inputs[1:], **settings)
+def made_from(out: Emitter, matmul: Node, source: str) -> str:
+    """The same matmul, of another tensor."""
+    settings = {given.name: helper.get_attribute_value(given) for given in matmul.proto.attribute}
+    return out.op(matmul.op, source, *matmul.inputs[1:], **settings)
 
 
-def _with_its_bias(view: View, product: Node) -> Projection:
-    name, width = product.outputs[0], width_of(view, product)
+def _with_its_bias(view: View, matmul: Node) -> Projection:
+    name, width = matmul.outputs[0], width_of(view, matmul)
     for add in readers_of(view, name):
         result = add.outputs[0]
         biased = split_bias(view, result, readers_of(view, result))
-        if biased and add.scope is product.scope and is_read_only_by(view, name, [add]):
+        if biased and add.scope is matmul.scope and is_read_only_by(view, name, [add]):
             return Projection(name, biased.bias, width, (add,))
     return Projection(name, "", width, ())
 
 
-def _has_stored_weights(view: View, product: Node) -> bool:
-    if not all(name in view.constants for name in product.inputs[1:] if name):
+def _has_stored_weights(view: View, matmul: Node) -> bool:
+    if not all(name in view.constants for name in matmul.inputs[1:] if name):
         return False
-    if product.op == QUANTISED:
-        is_reordered = any(product.inputs[_GROUP_INDEX : _GROUP_INDEX + 1])
-        return not is_reordered and not attribute(product.proto, "weight_prepacked")
-    return product.op == "MatMul" and len(view.constants[product.inputs[1]].dims) == 2
+    if matmul.op == QUANTISED:
+        is_reordered = any(matmul.inputs[_GROUP_INDEX : _GROUP_INDEX + 1])
+        return not is_reordered and not attribute(matmul.proto, "weight_prepacked")
+    return matmul.op == "MatMul" and len(view.constants[matmul.inputs[1]].dims) == 2

@@ -6,7 +6,7 @@ Expand copies even when it repeats nothing. So where the mask allows it, the que
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -87,17 +87,13 @@ def _size(out: Emitter, wanted: Stretch) -> str:
 
 def _first_axis(view: View, size: Dim, reader: Node) -> TensorAxis:
     """A later tensor of that size might be one that a fusion removes, and reading its shape would keep it."""
-    visible = set(_enclosing(reader.scope))
+    visible = [reader.scope]
+    while owner := visible[-1].owner:
+        visible.append(owner.scope)
     for scope, place in view.once(_axes_by_size).get(size, ()):
         if scope in visible:
             return place
     raise Obstacle("its queries, keys, values and mask only broadcast, to a size that no tensor before it has")
-
-
-def _enclosing(scope: Scope) -> Iterator[Scope]:
-    yield scope
-    if scope.owner:
-        yield from _enclosing(scope.owner.scope)
 
 
 def _axes_by_size(view: View) -> dict[Dim, list[tuple[Scope, TensorAxis]]]:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from amp.graph.nodes import Node
 from amp.graph.patterns.fused_attention import GROUPED, JOINED, MULTI_HEAD, STANDARD
 from amp.graph.view import View
-from amp.prepare.fusions import rotary
+from amp.prepare.fusions import rotary as rope
 from amp.prepare.fusions.attention import projections
 from amp.prepare.fusions.attention.heads import Heads, Operand, flat, split
 from amp.prepare.fusions.attention.matching import Attention
 from amp.prepare.fusions.attention.projections import Projection
 
 Memory = Mapping[str, tuple[Node, ...]]
-"""For a tensor such as an encoder's states, the products that make the keys and values of cross-attention from it."""
+"""For a tensor such as an encoder's states, the matmuls that make the keys and values of cross-attention from it."""
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,15 @@ class Wiring:
     """The Concats of the keys and of the values, whose work the op takes over."""
     parts: tuple[Projection, ...] = ()
     """If the biases are added as one, by the op or just before it."""
-    products: tuple[Node, ...] = ()
-    """If the op makes its operands itself, or takes them side by side from one product."""
+    matmuls: tuple[Node, ...] = ()
+    """If the op makes its operands itself, or takes them side by side from one matmul."""
     packed: str = ""
     """The tensor that holds the operands side by side, if the model has one and the op takes it."""
-    split_products: tuple[Node, ...] = ()
-    """If one product and a Split stand in for three products."""
+    split_matmuls: tuple[Node, ...] = ()
+    """If one matmul and a Split stand in for three matmuls."""
     memory: Memory = field(default_factory=dict)
-    """If the keys and values of several layers come from one product."""
-    turns_inside: bool = False
+    """If the keys and values of several layers come from one matmul."""
+    rotates_inside: bool = False
     """Whether the op applies the rotary embedding itself."""
     plain: bool = False
     """Whether it is for the targets that want four axes, no cache and no groups."""
@@ -43,25 +43,25 @@ class Wiring:
     def features(self) -> tuple[str, ...]:
         features = {
             "four_axes": self.plain,
-            "packed": self.split_products or self.packed or (self.op == GROUPED and self.products),
+            "packed": self.split_matmuls or self.packed or (self.op == GROUPED and self.matmuls),
             "packed_memory": self.memory,
             "biases": self.op == MULTI_HEAD and self.parts,
-            "rotary": self.rotary_op or self.turns_inside,
+            "rotary": self.rotary_op or self.rotates_inside,
             "cache": self.caches,
         }
         return tuple(name for name, is_taken in features.items() if is_taken)
 
     @property
     def rotary_op(self) -> str:
-        if self.turns_inside or not any(operand.turn for operand in self.operands):
+        if self.rotates_inside or not any(operand.rotary for operand in self.operands):
             return ""
-        return rotary.STANDARD if self.op == STANDARD else rotary.CONTRIB
+        return rope.STANDARD if self.op == STANDARD else rope.CONTRIB
 
     @property
     def absorbs(self) -> list[Node]:
-        nodes = [*self.caches, *self.products, *self.split_products]
+        nodes = [*self.caches, *self.matmuls, *self.split_matmuls]
         for operand in self.operands:
-            nodes += operand.turn.nodes if operand.turn else ()
+            nodes += operand.rotary.nodes if operand.rotary else ()
         for part in self.parts:
             nodes += part.nodes
         return nodes
@@ -77,10 +77,10 @@ def shared_memory(view: View, cross_attentions: Iterable[Attention]) -> Memory:
     by_source: dict[str, list[Node]] = {}
     for attention in cross_attentions:
         for heads in (attention.keys, attention.values):
-            product = projections.sole_product(view, flat(heads, turning=False))
-            if product and product.scope is attention.node.scope:
-                by_source.setdefault(product.inputs[0], []).append(product)
-    # One product and a Split are no fewer launches than two products.
+            matmul = projections.sole_matmul(view, flat(heads, rotating=False))
+            if matmul and matmul.scope is attention.node.scope:
+                by_source.setdefault(matmul.inputs[0], []).append(matmul)
+    # One matmul and a Split are no fewer launches than two matmuls.
     return {name: group for name, nodes in by_source.items() if len(group := projections.packable(view, nodes)) > 2}
 
 
@@ -96,15 +96,15 @@ def wirings(view: View, attention: Attention, memory: Memory) -> Iterator[Wiring
         for caches, new in _with_and_without_cache(view, attention, *pair):
             if op == MULTI_HEAD and caches and keys.sizes["D"] != values.sizes["D"]:
                 continue  # its two caches have one size of head
-            products = _products_to_split(view, attention, queries, *new, has_cache=bool(caches))
-            for turning in (True, False):
+            matmuls = _matmuls_to_split(view, attention, queries, *new, has_cache=bool(caches))
+            for rotating in (True, False):
                 must_be_flat = op == GROUPED or (op == MULTI_HEAD and bool(caches))
-                wiring = Wiring(op, _operands(op, queries, new, turning=turning, must_be_flat=must_be_flat), caches)
+                wiring = Wiring(op, _operands(op, queries, new, rotating=rotating, must_be_flat=must_be_flat), caches)
                 for way in _with_projections(view, attention, wiring):
-                    if products and not way.products:
-                        yield replace(way, split_products=products)
-                    product = projections.sole_product(view, way.operands[2])
-                    if product and product in memory.get(product.inputs[0], ()) and not way.products:
+                    if matmuls and not way.matmuls:
+                        yield replace(way, split_matmuls=matmuls)
+                    matmul = projections.sole_matmul(view, way.operands[2])
+                    if matmul and matmul in memory.get(matmul.inputs[0], ()) and not way.matmuls:
                         yield replace(way, memory=memory)
                     yield way
 
@@ -112,23 +112,23 @@ def wirings(view: View, attention: Attention, memory: Memory) -> Iterator[Wiring
 def _with_projections(view: View, attention: Attention, wiring: Wiring) -> Iterator[Wiring]:
     found = [projections.projection(view, operand) for operand in wiring.operands]
     parts = tuple(filter(None, found)) if all(found) else ()
-    products = projections.packable(view, [projections.product_of(view, part) for part in parts])
+    matmuls = projections.packable(view, [projections.matmul_of(view, part) for part in parts])
     is_stretched = any(operand.is_stretched for operand in wiring.operands)
-    if products and (is_stretched or products[0].scope is not attention.node.scope):
-        products = ()
-    is_turned = any(operand.turn for operand in wiring.operands)
+    if matmuls and (is_stretched or matmuls[0].scope is not attention.node.scope):
+        matmuls = ()
+    is_rotated = any(operand.rotary for operand in wiring.operands)
     if wiring.op == GROUPED:
         if not _fits_grouped(view, wiring):
             return
-        wiring = replace(wiring, turns_inside=_can_turn_inside(wiring))
+        wiring = replace(wiring, rotates_inside=_can_rotate_inside(wiring))
         if not (is_stretched or wiring.rotary_op) and (packed := projections.cut_from(view, parts)):
             yield replace(wiring, packed=packed)
-        if products and not wiring.rotary_op:
-            yield replace(wiring, parts=parts, products=products)
-    elif wiring.op == MULTI_HEAD and not is_turned:
-        is_plain = products and products[0].op == "MatMul" and len({part.width for part in parts}) == 1
+        if matmuls and not wiring.rotary_op:
+            yield replace(wiring, parts=parts, matmuls=matmuls)
+    elif wiring.op == MULTI_HEAD and not is_rotated:
+        is_plain = matmuls and matmuls[0].op == "MatMul" and len({part.width for part in parts}) == 1
         if is_plain and not wiring.caches:
-            yield replace(wiring, op=JOINED, parts=parts, products=products)
+            yield replace(wiring, op=JOINED, parts=parts, matmuls=matmuls)
         if any(part.bias for part in parts):
             yield replace(wiring, parts=parts)
     yield wiring
@@ -141,25 +141,25 @@ def _fits_grouped(view: View, wiring: Wiring) -> bool:
     return is_regular and keys["S"] == queries["S"] and view.model.opset >= 11
 
 
-def _can_turn_inside(wiring: Wiring) -> bool:
-    """The op turns queries and keys by the same angles, and only heads that are a multiple of 16."""
-    first, second = (operand.turn for operand in wiring.operands[:2])
+def _can_rotate_inside(wiring: Wiring) -> bool:
+    """The op rotates queries and keys by the same angles, and only heads that are a multiple of 16."""
+    first, second = (operand.rotary for operand in wiring.operands[:2])
     if first is None or second is None or (first.cos, first.sin) != (second.cos, second.sin):
         return False
     return isinstance(first.shape[3], int) and first.shape[3] % 16 == 0
 
 
-def _products_to_split(view: View, attention: Attention, *operands: Heads, has_cache: bool) -> tuple[Node, ...]:
+def _matmuls_to_split(view: View, attention: Attention, *operands: Heads, has_cache: bool) -> tuple[Node, ...]:
     """Where launches and weights take the time: with a cache, or with few bits.
 
     The branch of a merged decoder that has no cache packs too, so that both read the one packed weight.
     """
-    sources = [flat(heads, turning=True).stop.name for heads in operands]
-    products = projections.packable(view, [projections.nearest_product(view, name) for name in sources])
-    if not products or products[0].scope is not attention.node.scope:
+    sources = [flat(heads, rotating=True).stop.name for heads in operands]
+    matmuls = projections.packable(view, [projections.nearest_matmul(view, name) for name in sources])
+    if not matmuls or matmuls[0].scope is not attention.node.scope:
         return ()
-    is_shared = any(reader.scope is not products[0].scope for reader in view.readers[products[0].inputs[1]])
-    return products if has_cache or is_shared or products[0].op == projections.QUANTISED else ()
+    is_shared = any(reader.scope is not matmuls[0].scope for reader in view.readers[matmuls[0].inputs[1]])
+    return matmuls if has_cache or is_shared or matmuls[0].op == projections.QUANTISED else ()
 
 
 def _with_and_without_cache(
@@ -192,11 +192,11 @@ def _order(view: View) -> dict[Node, int]:
 
 
 def _operands(
-    op: str, queries: Heads, pair: tuple[Heads, Heads], *, turning: bool, must_be_flat: bool
+    op: str, queries: Heads, pair: tuple[Heads, Heads], *, rotating: bool, must_be_flat: bool
 ) -> tuple[Operand, Operand, Operand]:
     """With three axes or with four, whichever needs fewer Transposes."""
     keys, values = pair
-    as_flat = flat(queries, turning=turning), flat(keys, turning=turning), flat(values, turning=False)
+    as_flat = flat(queries, rotating=rotating), flat(keys, rotating=rotating), flat(values, rotating=False)
     as_split = split(queries) if op == STANDARD else as_flat[0], split(keys), split(values)
     if must_be_flat:
         return as_flat

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from amp.graph.assumptions import Assumed, Assumption
+from amp.graph.nodes import Node
 from amp.graph.patterns.fused_attention import GROUPED, STANDARD, AttentionCall, Trait
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
@@ -17,8 +18,7 @@ from amp.prepare.fusions.attention.building import build, can_be_built, total_sc
 from amp.prepare.fusions.attention.heads import Heads, flat
 from amp.prepare.fusions.attention.mask_inputs import MaskInputs, ways_to_mask
 from amp.prepare.fusions.attention.mask_parts import mask_parts
-from amp.prepare.fusions.attention.matching import Attention, core_nodes, match
-from amp.prepare.fusions.attention.strays import strays
+from amp.prepare.fusions.attention.matching import Attention, core_nodes, lies_between_matmuls, match
 from amp.prepare.fusions.attention.wirings import Memory, Wiring, shared_memory, wirings
 from amp.prepare.fusions.scores import all_scores
 from amp.prepare.match import Kind, Lowering, Match, Obstacle
@@ -31,17 +31,19 @@ def find(view: View) -> list[Match]:
 
 def _matches(view: View) -> list[Match]:
     matches, found, crossing_values = [], [], []
-    for scores in view.once(all_scores):
-        nodes = core_nodes(view, scores)
-        if not nodes:
-            continue
-        named = (scores.softmax, *(node for node in nodes if node is not scores.softmax))
+    by_softmax = {scores.softmax: scores for scores in view.once(all_scores)}
+    for softmax in (node for node in view.nodes if node.op == "Softmax"):
+        nodes: list[Node] = []
         try:
-            found.append((match(view, scores, nodes), named))
+            if softmax not in by_softmax:
+                raise Obstacle("its Softmax is not known to run in fp32 along the last axis")
+            nodes = core_nodes(view, by_softmax[softmax])
+            found.append((match(view, by_softmax[softmax], nodes), tuple(dict.fromkeys((softmax, *nodes)))))
         except Obstacle as obstacle:
-            matches.append(Match(Kind.ATTENTION, nodes[-1].outputs[0], named, obstacle=str(obstacle)))
-            shape = symbolic(view).shapes.get(scores.weights, ())
-            if len(shape) < 2 or shape[-1] != shape[-2]:
+            if nodes or lies_between_matmuls(view, softmax):
+                matches.append(Match(Kind.ATTENTION, softmax.outputs[0], (softmax, *nodes), obstacle=str(obstacle)))
+            shape = symbolic(view).shapes.get(softmax.outputs[0], ())
+            if nodes and (len(shape) < 2 or shape[-1] != shape[-2]):
                 crossing_values += [name for name in nodes[-1].inputs if view.producer.get(name) not in nodes]
     crossing = [attention for attention, _ in found if not _is_self_attention(view, attention)]
     memory = shared_memory(view, crossing)
@@ -49,25 +51,25 @@ def _matches(view: View) -> list[Match]:
     handed_on = view.upstream([*crossing_values, *(attention.values.stops[0].name for attention in crossing)])
     handed_on |= {attention.result.name for attention in crossing}
     for attention, named in found:
-        forms = _forms(view, attention, memory, needs_exact_rows=attention.result.name in handed_on)
-        matches.append(Match(Kind.ATTENTION, attention.result.name, named, forms))
-    return [*matches, *strays(view)]
+        lowerings = _lowerings(view, attention, memory, needs_exact_rows=attention.result.name in handed_on)
+        matches.append(Match(Kind.ATTENTION, attention.result.name, named, lowerings))
+    return matches
 
 
-def _forms(view: View, attention: Attention, memory: Memory, *, needs_exact_rows: bool) -> list[Lowering]:
+def _lowerings(view: View, attention: Attention, memory: Memory, *, needs_exact_rows: bool) -> list[Lowering]:
     parts = mask_parts(attention)
 
     @cache
     def maskings(op: str, *, with_past: bool) -> list[MaskInputs]:
         return list(ways_to_mask(view, attention, parts, op, with_past=with_past))
 
-    forms: dict[LoweringId, Lowering] = {}
+    lowerings: dict[LoweringId, Lowering] = {}
     for wiring in wirings(view, attention, memory):
         for masking in maskings(wiring.op, with_past=bool(wiring.caches)):
             if can_be_built(view, wiring, masking):
-                form = _form(attention, wiring, masking, needs_exact_rows=needs_exact_rows)
-                forms.setdefault(form.id, form)
-    return list(forms.values())
+                lowering = _lowering(attention, wiring, masking, needs_exact_rows=needs_exact_rows)
+                lowerings.setdefault(lowering.id, lowering)
+    return list(lowerings.values())
 
 
 def _is_self_attention(view: View, attention: Attention) -> bool:
@@ -79,13 +81,13 @@ def _is_self_attention(view: View, attention: Attention) -> bool:
         return new_keys.sizes["S"] == tokens
 
     def source(heads: Heads) -> str | None:
-        product = projections.nearest_product(view, flat(heads, turning=True).stop.name)
-        return product.inputs[0] if product else None
+        matmul = projections.nearest_matmul(view, flat(heads, rotating=True).stop.name)
+        return matmul.inputs[0] if matmul else None
 
     return source(new_keys) is not None and source(new_keys) == source(attention.queries)  # fixed sizes may just agree
 
 
-def _form(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_exact_rows: bool) -> Lowering:
+def _lowering(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_exact_rows: bool) -> Lowering:
     keys = attention.keys
 
     def suits(target: Fusion) -> bool:
@@ -93,7 +95,7 @@ def _form(attention: Attention, wiring: Wiring, masking: MaskInputs, *, needs_ex
             return False
         if wiring.op == STANDARD and wiring.plain != target.split_heads:
             return False
-        if (wiring.split_products or wiring.memory) and not target.packs_projections:
+        if (wiring.split_matmuls or wiring.memory) and not target.packs_projections:
             return False
         if wiring.op == GROUPED and not (wiring.features or masking.window or attention.softcap or keys.grouped):
             return False  # it would only write keys that nobody reads
@@ -134,7 +136,7 @@ def _call(attention: Attention, wiring: Wiring, masking: MaskInputs) -> Attentio
         Trait.SOFTCAP: attention.softcap,
         Trait.CACHE: wiring.caches,
         Trait.CROSS: queries["S"] != keys["S"],
-        Trait.SPLIT_KEYS: wiring.operands[1].spelt == SPLIT,
+        Trait.SPLIT_KEYS: wiring.operands[1].axes == SPLIT,
         Trait.UNEVEN_HEADS: values["D"] != keys["D"],
     }
     return AttentionCall.of(wiring.op, traits, queries["D"], total_scale(attention, wiring))

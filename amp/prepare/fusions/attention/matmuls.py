@@ -1,11 +1,12 @@
-"""Which axis of each operand of attention's two products holds what, for a MatMul or an Einsum alike.
+"""Which axis of each operand of attention's two matmuls holds what, for a MatMul or an Einsum alike.
 
-The answers are spelt as layouts are: B is the batch, H the heads, S the tokens and D a head's size.
+The answers use the letters of layouts: B is the batch, H the heads, S the tokens and D a head's size.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from string import digits
 from typing import NamedTuple
 
 from amp.graph.nodes import Node
@@ -15,11 +16,10 @@ from amp.graph.view import View
 from amp.model.builder import attribute
 from amp.prepare.match import Obstacle
 
-_UNNAMED = "0123456789"  # letters for the axes that an equation leaves to "..."
-_NOT_ATTENTION = "its products do not pair the axes as attention does, with scores of [batch, heads, queries, keys]"
+_NOT_ATTENTION = "its matmuls do not pair the axes as attention does, with scores of [batch, heads, queries, keys]"
 
 
-class Spelt(NamedTuple):
+class Labelled(NamedTuple):
     name: str
     sizes: Mapping[str, Dim]
     """Of its axes, in their order. One on which the tensor is broadcast may be missing."""
@@ -30,40 +30,40 @@ class Spelt(NamedTuple):
         return " ".join(self.sizes)
 
 
-def queries_and_keys(view: View, product: Node) -> tuple[Spelt, Spelt]:
-    operands, scores = _equation(view, product)
+def queries_and_keys(view: View, matmul: Node) -> tuple[Labelled, Labelled]:
+    operands, scores = _equation(view, matmul)
     row, column = scores[-2], scores[-1]
     (queries, query_letters), (keys, key_letters) = operands if row in operands[0][1] else operands[::-1]
     shared = {**_leading(scores), _only_other(query_letters, scores): "D"}
-    first = _spelt(view, queries, query_letters, {**shared, row: "S"})
-    second = _spelt(view, keys, key_letters, {**shared, column: "S"})
-    if product.op == "MatMul" and isinstance(second.sizes["D"], int):  # a cache states the size that they must share
-        first = Spelt(queries, {**first.sizes, "D": second.sizes["D"]})
+    first = _labelled(view, queries, query_letters, {**shared, row: "S"})
+    second = _labelled(view, keys, key_letters, {**shared, column: "S"})
+    if matmul.op == "MatMul" and isinstance(second.sizes["D"], int):  # a cache states the size that they must share
+        first = Labelled(queries, {**first.sizes, "D": second.sizes["D"]})
     return first, second
 
 
-def values_and_result(view: View, product: Node, weights: str) -> tuple[Spelt, Spelt]:
-    operands, result = _equation(view, product)
+def values_and_result(view: View, matmul: Node, weights: str) -> tuple[Labelled, Labelled]:
+    operands, result = _equation(view, matmul)
     (_, scores), (values, letters) = operands if operands[0][0] == weights else operands[::-1]
     row, column = scores[-2], scores[-1]
     shared = {**_leading(scores), _only_other(letters, scores): "D"}
     if len(result) != len(scores) or len(set(scores)) != len(scores):
         raise Obstacle(_NOT_ATTENTION)
-    return _spelt(view, values, letters, {**shared, column: "S"}), _spelt(
-        view, product.outputs[0], result, {**shared, row: "S"}
+    return _labelled(view, values, letters, {**shared, column: "S"}), _labelled(
+        view, matmul.outputs[0], result, {**shared, row: "S"}
     )
 
 
-def _equation(view: View, product: Node) -> tuple[list[tuple[str, str]], str]:
+def _equation(view: View, matmul: Node) -> tuple[list[tuple[str, str]], str]:
     """Each operand with a letter for each of its axes, and the letters of the result."""
-    text = attribute(product.proto, "equation", b"...ij,...jk->...ik").decode().replace(" ", "")
+    text = attribute(matmul.proto, "equation", b"...ij,...jk->...ik").decode().replace(" ", "")
     left, arrow, result = text.partition("->")
     if not arrow:
         result = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
     operands, most_unnamed = [], ""
-    for name, letters in zip(product.inputs, left.split(","), strict=True):
+    for name, letters in zip(matmul.inputs, left.split(","), strict=True):
         count = len(symbolic(view).shapes[name]) - len(letters.replace("...", ""))
-        unnamed = _UNNAMED[:count][::-1]  # they line up at the right, as in broadcasting
+        unnamed = digits[:count][::-1]  # the axes that "..." stands for line up at the right, as in broadcasting
         operands.append((name, letters.replace("...", unnamed)))
         most_unnamed = max(most_unnamed, unnamed, key=len)
     return operands, result.replace("...", most_unnamed)
@@ -81,8 +81,8 @@ def _only_other(letters: str, known: str) -> str:
     return others.pop()
 
 
-def _spelt(view: View, name: str, letters: str, meanings: Mapping[str, str]) -> Spelt:
+def _labelled(view: View, name: str, letters: str, meanings: Mapping[str, str]) -> Labelled:
     axes = [meanings[letter] for letter in letters if letter in meanings]
     if len(set(axes)) != len(letters) or not {"S", "D"} <= set(axes):
         raise Obstacle(_NOT_ATTENTION)
-    return Spelt(name, dict(zip(axes, symbolic(view).shapes[name], strict=True)))
+    return Labelled(name, dict(zip(axes, symbolic(view).shapes[name], strict=True)))
