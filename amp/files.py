@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import os
 import re
 import stat
-import sys
 import tempfile
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -159,39 +159,19 @@ def replace_together(moves: Sequence[tuple[Path, Path]]) -> None:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Wait until no other run is replacing files in `folder`. The system frees the lock of a run that is killed."""
-    path = folder / ".amp-lock.tmp"
-    while True:
-        with path.open("ab") as file:
-            _lock(file)
-            if not _is_still_at(file, path):  # the run that held the lock has removed this file
-                continue
-            try:
-                yield
-            finally:
-                if sys.platform == "win32":  # an open file cannot be removed there
-                    file.close()
-                with suppress(OSError):
-                    path.unlink()
-            return
+    from filelock import FileLock  # which is slow to import
+
+    with FileLock(folder / ".amp-lock.tmp") as lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, filelock removes it
+                Path(lock.lock_file).unlink()
 
 
-def _lock(file: BinaryIO) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
-    else:
-        import fcntl
-
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
-
-
-def _is_still_at(file: BinaryIO, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except FileNotFoundError:
-        return False
+def digest(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def absolute(path: Path) -> Path:

@@ -1,23 +1,26 @@
-"""Running a user's program in a Python process of its own, exactly as `python` would."""
+"""Running a user's program in a Python process of its own, as `python` would."""
 
 from __future__ import annotations
 
+import ctypes
 import os
-import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from amp.cli.exits import INTERRUPTED
-from amp.cli.relay import relaying_signals
 from amp.errors import InputError
 
 _STARTUP = Path(__file__).with_name("startup")
-_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0))
+_FROM_KEYS = ("SIGINT", "SIGQUIT", "SIGBREAK")
+_INTERRUPTS = ("SIGINT", "SIGTERM", "SIGHUP")
+_FOR_THE_SCRIPT_ALONE = ("SIGUSR1", "SIGUSR2")
+_PR_SET_PDEATHSIG = 1
 
 
 class Program(NamedTuple):
@@ -32,50 +35,54 @@ class Program(NamedTuple):
 
 
 @contextmanager
-def run_program(program: Program, task: str, option: str, receive: Callable[[Any], None]) -> Iterator[int]:
-    """Run the program to its end, with `amp.cli.inside` doing `task` in it and sending its messages to `receive`.
+def run_program(program: Program, task: str, option: str = "") -> Iterator[tuple[int, Path]]:
+    """Run the program to its end, with `amp.cli.inside` doing `task` in each of its Python processes.
 
-    Yields the exit code. Until the block is left, no signal interrupts amp, so that it can save what it has.
+    Yields the exit code, and the folder in which those have left what they found. Until the block is left, no signal
+    interrupts amp, so that it can save what it has.
     """
-    reading, writing = os.pipe()
-    with os.fdopen(reading, "rb") as pipe, ExitStack() as stack:
-        try:
-            order = f"{_inheritable(writing)} {task} {option}"
-            process, received = stack.enter_context(relaying_signals(lambda: _start(program, order)))
-        finally:
-            os.close(writing)
-        stack.enter_context(process)
-        stack.callback(process.kill)  # it has ended by then, unless amp has failed
-        for message in _messages(pipe):
-            receive(message)
-        pipe.close()  # so that the script never waits to send more
-        code = process.wait()
-        if -code in received and -code in _INTERRUPTS:
-            yield INTERRUPTED
-        else:
-            yield code if code >= 0 else 128 - code  # a signal, as shells report it
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="amp-", ignore_cleanup_errors=True))
+        # `startup/sitecustomize.py` reads these two.
+        path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": path, "AMP_SCRIPT": f"{task}\n{folder}\n{option}"}
+        # A terminal's keys reach the script by themselves. Anywhere else it has a process group of its own, so
+        # that it gets each signal once, from amp.
+        at_terminal = _has_the_terminal()
+        script = subprocess.Popen(
+            [sys.executable, "-m" if program.is_module else "--", program.name, *program.arguments],
+            env=environment,
+            close_fds=False,  # a shell may have opened files for it
+            process_group=None if at_terminal else 0,
+            preexec_fn=_die_with_amp if sys.platform == "linux" else None,
+        )
+        received = set()
+
+        def pass_on(number: int, frame: object) -> None:
+            name = signal.Signals(number).name
+            received.add(number if name in _INTERRUPTS else None)
+            if not at_terminal and name not in _FOR_THE_SCRIPT_ALONE:
+                with suppress(OSError):  # it has ended
+                    os.killpg(script.pid, number)
+            elif name not in _FROM_KEYS:
+                script.send_signal(number)
+
+        for name in {*_FROM_KEYS, *_INTERRUPTS, *_FOR_THE_SCRIPT_ALONE} & signal.Signals.__members__.keys():
+            number = signal.Signals[name]
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
+                with suppress(ValueError):  # only the main thread may set a handler
+                    stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        code = script.wait()
+        yield INTERRUPTED if -code in received else code if code >= 0 else 128 - code, Path(folder)
 
 
-def _start(program: Program, order: str) -> subprocess.Popen[bytes]:
-    """`startup/sitecustomize.py` reads the order, and takes both variables out of the environment again."""
-    path = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
-    command = [sys.executable, "-m" if program.is_module else "--", program.name, *program.arguments]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "AMP_SCRIPT": order}
-    return subprocess.Popen(command, env=environment, close_fds=False)  # a shell may have opened files for it
+def _has_the_terminal() -> bool:
+    if sys.platform == "win32":  # a console's Ctrl-C reaches all its processes
+        return True
+    with suppress(OSError), Path("/dev/tty").open("rb") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
 
 
-def _inheritable(descriptor: int) -> int:
-    os.set_inheritable(descriptor, True)
-    if sys.platform == "win32":
-        import msvcrt
-
-        return msvcrt.get_osfhandle(descriptor)
-    return descriptor
-
-
-def _messages(pipe: BinaryIO) -> Iterator[Any]:
-    while True:
-        try:
-            yield pickle.load(pipe)
-        except (EOFError, pickle.UnpicklingError):  # the second if the script was killed in the middle of one
-            return
+def _die_with_amp() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -13,43 +13,43 @@ from amp.report.emulated import closing_lines
 
 def record_script(folder: str, program: Program) -> int:
     """Returns the script's own exit code, or 2 if it ended well and yet left no recording."""
-    from amp.samples.recorder import Heard, Recorder
-    from amp.samples.recordings import Source
+    from amp.samples.journal import read_journal
+    from amp.samples.recorder import Recorder
 
     program.check()
-    recorder, problem = Recorder(folder), ""
-
-    def receive(message: tuple[str, str, Heard]) -> None:
-        path, sha256, heard = message
-        recorder.offer(Source(path, sha256), heard)
-
-    with run_program(program, "record", "", receive) as code:
+    recorder = Recorder(folder)
+    with run_program(program, "record") as (code, journal):
+        calls, lines = read_journal(journal, recorder), _told(journal)
         try:
             recorder.save()
         except InputError as error:
-            problem = str(error)
-    for warning in recorder.problems.values():
-        say(f"warning: {warning}")
-    for saved in recorder.saved:
-        say(f"{Path(folder, saved.folder.name)}: kept {saved.samples} of {saved.calls} calls")
+            lines.append(f"error: {error}")
+    if not calls and code == DONE:
+        lines.append(f"error: nothing was recorded; {program.name} has to run an onnxruntime session from Python")
+    for source, (saved, samples) in recorder.saved.items():
+        lines.append(f"{Path(folder, saved.name)}: kept {samples} of {calls[source]} calls")
     if recorder.saved:
-        say("the samples hold the data that the script was given; keep them as you would keep that data")
-    elif code == DONE and not problem:
-        problem = f"nothing was recorded; {program.name} has to run an onnxruntime session in its own process"
-    if problem:
-        say(f"error: {problem}")
-    return BAD_INPUT if problem and code == DONE else code
+        lines.append("the samples hold the data that the script was given; keep them as you would keep that data")
+    return _concluded(code, lines)
 
 
 def emulate_script(target: str | None, program: Program) -> int:
-    """Returns the script's own exit code."""
+    """Returns the script's own exit code, or 2 if it ended well though a model could not be emulated."""
     program.check()
-    option = "" if target is None else _checked_target(target)
-    told: list[str] = []
-    with run_program(program, "emulate", option, told.append) as code:
-        for line in closing_lines(told):
-            say(line)
-    return code
+    with run_program(program, "emulate", "" if target is None else _checked_target(target)) as (code, journal):
+        return _concluded(code, closing_lines(_told(journal)))
+
+
+def _told(journal: Path) -> list[str]:
+    """What `tell` in `startup/sitecustomize.py` has written, each line once."""
+    lines = (line for path in journal.glob("*.told") for line in path.read_bytes().splitlines())
+    return list(dict.fromkeys(line.decode("unicode_escape") for line in lines))
+
+
+def _concluded(code: int, lines: list[str]) -> int:
+    for line in lines:
+        say(line)
+    return BAD_INPUT if code == DONE and any(line.startswith("error:") for line in lines) else code
 
 
 def _checked_target(target: str) -> str:

@@ -68,7 +68,7 @@ def needed_by_others(paths: Collection[Path], replaced: Iterable[Path]) -> dict[
     needed = {}
     for model in _models_near({path.parent for path in paths}):
         # A link to a model that is replaced will lead to the new one.
-        if _place_of(model) in leaving or Path(os.path.realpath(model)) in leaving or not _contains(model, b"location"):
+        if _place_of(model) in leaving or Path(os.path.realpath(model)) in leaving or not contains(model, b"location"):
             continue
         data_files = [model.parent / name for name in data_names_in(model) if "\0" not in name]
         places = set(map(_place_of, data_files))
@@ -77,7 +77,7 @@ def needed_by_others(paths: Collection[Path], replaced: Iterable[Path]) -> dict[
 
 
 def is_converted_model(path: Path) -> bool:
-    return bool(_START_OF_A_MODEL.match(_head(path))) and _contains(path, b"amp.plan")
+    return bool(_START_OF_A_MODEL.match(_head(path))) and contains(path, b"amp.plan")
 
 
 def is_report(path: Path) -> bool:
@@ -118,7 +118,7 @@ def _head(path: Path) -> bytes:
     return b""
 
 
-def _contains(path: Path, text: bytes) -> bool:
+def contains(path: Path, text: bytes) -> bool:
     """Far cheaper than parsing a model that holds its weights."""
     with suppress(OSError):
         if path.is_file():

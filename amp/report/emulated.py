@@ -7,5 +7,5 @@ from collections.abc import Iterable
 
 def closing_lines(told: Iterable[str]) -> list[str]:
     """Each line once, however many sessions a model had."""
-    nothing = "warning: nothing was emulated in the application's own process, as it loaded no 16-bit model"
+    nothing = "warning: nothing was emulated, as the application loaded no 16-bit model"
     return list(dict.fromkeys(told)) or [nothing]

@@ -15,7 +15,6 @@ import numpy as np
 import onnxruntime
 
 from amp import files
-from amp.errors import one_line
 from amp.model.formats import Array
 from amp.samples.archives import member_name
 from amp.samples.hooks import Feeds, hearing_feeds
@@ -33,7 +32,8 @@ def record(folder: files.PathLike) -> Iterator[None]:
     """
     recorder, process = Recorder(folder), os.getpid()
     try:
-        with listening(recorder.offer):
+        # A forked child would never write, and may have inherited a held lock.
+        with listening(lambda source, heard: recorder.offer(source, heard) if os.getpid() == process else None):
             yield
     finally:
         if os.getpid() == process:
@@ -44,18 +44,15 @@ def record(folder: files.PathLike) -> Iterator[None]:
 
 @contextmanager
 def listening(offer: Callable[[Source, Heard], object]) -> Iterator[None]:
-    process = os.getpid()
     sources: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
 
     def hear(session: Any, feeds: Feeds | Exception) -> None:
-        if os.getpid() != process:  # a forked child would never write, and may have inherited a held lock
-            return
         if session not in sources:
             sources[session] = _source_of(session)
         try:
             heard: Heard = _as_arrays(session, feeds)
         except Exception as error:  # the application goes on, whatever happens here
-            heard = one_line(error)
+            heard = error
         offer(sources[session], heard)
 
     def create(call: Callable[[], Any], given: Arguments) -> None:

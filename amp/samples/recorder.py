@@ -7,7 +7,6 @@ import os
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from amp import files, options
 from amp.errors import InputError, one_line
@@ -16,19 +15,14 @@ from amp.samples.archives import write_npz
 from amp.samples.recordings import Source, holds_models
 from amp.samples.selection import Selection
 
-Heard = dict[str, Array] | str
+Heard = dict[str, Array] | Exception
 """One call's inputs, or why they could not be copied."""
-
-
-class Saved(NamedTuple):
-    folder: Path
-    samples: int
-    calls: int
 
 
 class Recorder:
     def __init__(self, folder: files.PathLike) -> None:
-        self.saved: list[Saved] = []
+        self.saved: dict[Source, tuple[Path, int]] = {}
+        """The folder of each model, and how many samples it got."""
         self.problems: dict[Source, str] = {}
         try:
             named = options.path(folder)
@@ -41,12 +35,12 @@ class Recorder:
 
     def offer(self, source: Source, heard: Heard) -> None:
         try:
-            if isinstance(heard, str):
-                raise ValueError(heard)
+            if isinstance(heard, Exception):
+                raise heard
             with self._lock:
                 self._selections.setdefault(source, Selection()).offer(heard)
         except Exception as error:  # the application goes on, whatever happens here
-            self.problems[source] = f"some calls to {_stem_of(source)} were not recorded: {one_line(error)}"
+            self.problems[source] = not_recorded(source, error)
 
     def save(self) -> None:
         """Raises if any model's samples cannot be written, once all the others have been."""
@@ -54,13 +48,13 @@ class Recorder:
         with self._lock:
             for source, selection in self._selections.items():
                 try:
-                    self.saved.append(self._save(source, selection))
+                    self.saved[source] = self._save(source, selection), len(selection.samples)
                 except InputError as error:
                     errors.append(error)
         if errors:
             raise errors[0]
 
-    def _save(self, source: Source, selection: Selection) -> Saved:
+    def _save(self, source: Source, selection: Selection) -> Path:
         """Samples of an earlier recording stay, and the new ones are numbered after them."""
         with files.writing(self._folder), files.locked(self._folder):
             folder = self._folder_for(source)
@@ -68,7 +62,7 @@ class Recorder:
             taken = [int(path.stem) for path in folder.iterdir() if path.stem.isdecimal()]
             for number, arrays in enumerate(selection.samples, max(taken, default=-1) + 1):
                 write_npz(folder / f"{number}.npz", arrays)
-        return Saved(folder, len(selection.samples), selection.calls)
+        return folder
 
     def _folder_for(self, source: Source) -> Path:
         """NAME, or NAME-2 and so on if that is anything but a recording of this model."""
@@ -77,13 +71,17 @@ class Recorder:
         return next(self._folder / name for name in names if _is_free_for(source, self._folder / name))
 
 
+def not_recorded(source: Source, error: Exception) -> str:
+    return f"some calls to {_stem_of(source)} were not recorded: {one_line(error)}"
+
+
 def _is_free_for(source: Source, folder: Path) -> bool:
     if not folder.is_dir():
         return not os.path.lexists(folder)
     if holds_models(folder):  # a model's folder may be published
         return False
     with suppress(InputError):  # a recording that is damaged, or from a later amp
-        return not any(folder.iterdir()) or Source.read(folder) == source
+        return not any(folder.iterdir()) or source.is_same(Source.read(folder))
     return False
 
 

@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
-import filecmp
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from amp import files
 from amp.errors import InputError
-from amp.model.outline import Outline, outline
+from amp.model.outline import outline
 from amp.samples.files import SOURCE_FILE, samples_in
 
 _FORMAT, _VERSION = "amp-recording", 1
 _NOTICE = "These samples hold the data that the application was given. Share them only as you would share that data."
-_CERTAIN = 1000
 
 
 @dataclass(frozen=True)
 class Source:
-    """The model that samples were recorded from: its file, or for a session made from bytes, their hash."""
+    """The model that samples were recorded from: its file, unless the session was made from bytes, and its hash."""
 
     path: str = ""
     sha256: str = ""
 
     def write(self, folder: Path) -> None:
-        record = {"format": _FORMAT, "version": _VERSION, **asdict(self), "notice": _NOTICE}
+        sha256 = self.sha256
+        with suppress(InputError):  # the application may have removed the file
+            sha256 = sha256 or files.digest(Path(self.path))
+        record = {"format": _FORMAT, "version": _VERSION, "path": self.path, "sha256": sha256, "notice": _NOTICE}
         files.write(folder / SOURCE_FILE, f"{json.dumps(record, indent=2)}\n".encode())
+
+    def is_same(self, other: Source | None) -> bool:
+        """New weights under the same path are the same model."""
+        return other is not None and self.path == other.path and bool(self.path or self.sha256 == other.sha256)
 
     @classmethod
     def read(cls, folder: Path) -> Source | None:
@@ -60,98 +63,50 @@ def recordings_in(root: object) -> list[Path]:
     return []
 
 
-def samples_for(source: Any, models: Sequence[Path], index: int) -> list[Any]:
-    """Of a recording, the model at `index` gets its own part. Any other samples are for every model."""
+def samples_for(source: Any, model: Path) -> list[Any]:
+    """Of a recording, a model gets its own part. Any other samples are for every model."""
     recordings = recordings_in(source)
-    if not recordings:
-        return [source]
-    return [*samples_in(source), *assign(recordings, models)[index]]
+    return [*samples_in(source), *recordings_of(model, recordings)] if recordings else [source]
 
 
-def assign(recordings: Sequence[Path], models: Sequence[Path]) -> list[list[Path]]:
-    """The recordings of each model.
+def recordings_of(model: Path, recordings: Sequence[Path]) -> list[Path]:
+    """Those that were recorded from this model, and those that were filled by hand and are named after it."""
+    sources = {recording: Source.read(recording) for recording in recordings}
+    by_hand = [each for each, source in sources.items() if source is None and each.name == model.stem]
+    recorded = {each: source for each, source in sources.items() if source and _is_from(source, model)}
+    # Several models may share a name, as `unet/model.onnx` and `vae/model.onnx` do.
+    closest = [each for each, source in recorded.items() if _has_same_folder(source, model)] or [*recorded]
+    return [*(each for each in by_hand if not (closest and holds_models(each))), *closest]
 
-    Files may have moved since they were recorded, and may share a name, as `unet/model.onnx` and
-    `vae/model.onnx` do. So a model and a recording belong together if neither has a closer match, and the
-    recorded model is not to be found elsewhere.
-    """
-    candidates = [_Candidate(model) for model in models]
-    closeness = {}
-    for recording in recordings:
+
+def caveats_on_recordings(data: Path, model: Path) -> Iterator[str]:
+    """What to tell the user of the recordings that `model` gets from `data`, where they may be another model's."""
+    for recording in filter(files.is_folder, samples_for(data, model)):
         source = Source.read(recording)
-        closeness[recording] = [candidate.closeness(recording, source) for candidate in candidates]
-    assigned = []
-    for index in range(len(models)):
-        own = {recording: row[index] for recording, row in closeness.items() if 0 < row[index] == max(row)}
-        assigned.append([each for each in own if own[each] == max(own.values()) or _is_filled_by_hand(each)])
-    return assigned
-
-
-def doubts_on_recordings(source: Path, model: Path) -> Iterator[str]:
-    """What to tell the user of the recordings that `model` gets from `source`, where they may be another model's."""
-    for recording in filter(files.is_folder, samples_for(source, [model], 0)):
-        origin = Source.read(recording)
-        if origin is None or not origin.path:
-            continue
-        recorded, candidate = Path(origin.path), _Candidate(model)
-        if rival := candidate.rival(origin):  # the user has named this very recording
-            yield f"the samples in {recording} were recorded from another model, {rival}"
-        elif not candidate.original_of(origin) and recorded.parent.name != files.absolute(model).parent.name:
-            yield f"the samples in {recording} were recorded from {recorded}, which is gone; is this that model?"
+        if source and source.path and not _is_from(source, model):  # the user has named this very recording
+            yield f"the samples in {recording} were recorded from another model, {source.path}"
+        elif source and not (source.sha256 or os.path.lexists(source.path) or _has_same_folder(source, model)):
+            yield f"the samples in {recording} were recorded from {source.path}, which is gone; is this that model?"
 
 
 def holds_models(folder: Path) -> bool:
     return any(path.suffix.lower() == ".onnx" for path in folder.iterdir())
 
 
-def _is_filled_by_hand(recording: Path) -> bool:
-    return Source.read(recording) is None and not holds_models(recording)
+def _is_from(source: Source, model: Path) -> bool:
+    recorded = Path(source.path)
+    if files.is_among(model, [recorded]):
+        return True
+    if source.path and recorded.name != model.name:
+        return False
+    if source.sha256 and os.path.isfile(model) and source.sha256 == files.digest(model):  # noqa: PTH113
+        return True
+    if not source.path:
+        return False
+    # In another checkout, new weights have neither the path nor the hash. A conversion never has.
+    is_elsewhere = not os.path.lexists(recorded) and (_has_same_folder(source, model) or not source.sha256)
+    return is_elsewhere or outline(model).is_16_bit
 
 
-@dataclass
-class _Candidate:
-    path: Path
-
-    def closeness(self, recording: Path, source: Source | None) -> int:
-        by_name = int(recording.name == self.path.stem)
-        if source is None:
-            return by_name
-        if source.sha256:
-            return _CERTAIN if source.sha256 == self._sha256 else by_name
-        if files.is_among(self.path, [Path(source.path)]):
-            return _CERTAIN
-        recorded, own = PurePosixPath(source.path).parts, files.absolute(self.path).parts
-        shared = 0  # how many parts the two paths end with alike
-        while shared < min(len(recorded), len(own)) and recorded[-1 - shared] == own[-1 - shared]:
-            shared += 1
-        if not shared:
-            return by_name  # the user has renamed the recording for this model
-        return 0 if self.rival(source) else shared
-
-    def original_of(self, source: Source) -> Path | None:
-        """The recorded model, where it was, or where it has moved along with this one from another folder."""
-        recorded, own = PurePosixPath(source.path).parts, files.absolute(self.path).parts
-        depths = range(min(len(recorded), len(own)) - 1, 1, -1)
-        places = [Path(source.path), *(Path(*own[:-depth], *recorded[-depth:]) for depth in depths)]
-        return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113, which never raises
-
-    def rival(self, source: Source) -> Path | None:
-        """The recorded model, unless this one is that file, a copy of it, or may be its conversion."""
-        found = self.original_of(source)
-        if found is None or files.is_among(self.path, [found]):
-            return None
-        this = outline(self.path)
-        return None if this.problem or this.is_16_bit or _are_copies(this, outline(found)) else found
-
-    @cached_property
-    def _sha256(self) -> str | None:
-        with suppress(OSError), self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-        return None
-
-
-def _are_copies(one: Outline, other: Outline) -> bool:
-    with suppress(OSError):
-        pairs = zip(one.files, other.files, strict=False)
-        return all(filecmp.cmp(first, second, shallow=False) for first, second in pairs)
-    return False
+def _has_same_folder(source: Source, model: Path) -> bool:
+    return Path(source.path).parent.name == files.absolute(model).parent.name

@@ -98,7 +98,7 @@ def describe(value: ValueInfoProto) -> str:
 def _with_own_recordings(model: Model, sources: Iterable[Data]) -> Iterator[Data]:
     """A folder that `amp.record` wrote stands for the samples of this model in it."""
     for source in sources:
-        own = samples_for(source, [Path(model.label)], 0)
+        own = samples_for(source, Path(model.label))
         if not own:
             names = ", ".join(map(_described, recordings_in(source)[:8]))
             raise InputError(f"{source}: no samples here for {model.label}, only for {names}; name one such folder")

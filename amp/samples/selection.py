@@ -32,7 +32,6 @@ class _Call:
 
 class Selection:
     def __init__(self) -> None:
-        self.calls = 0
         self._kept: list[_Call] = []
         self._random = random.Random(0)  # the application's own random numbers must not shift
 
@@ -41,14 +40,15 @@ class Selection:
         """In the order of the calls."""
         return [call.arrays for call in self._kept]
 
-    def offer(self, arrays: Mapping[str, Array]) -> None:
-        self.calls += 1
+    def offer(self, arrays: Mapping[str, Array]) -> list[Mapping[str, Array]]:
+        """Returns the calls that are dropped, which may include this one."""
         if any(_are_equal(arrays, call.arrays) for call in self._kept):
-            return
-        size = sum(array.nbytes for array in arrays.values())
+            return [arrays]
+        size, dropped = sum(array.nbytes for array in arrays.values()), []
         self._kept.append(_Call(arrays, _kind_of(arrays), size, _peak_of(arrays), self._random.random()))
         while len(self._kept) > MAX_SAMPLES or (len(self._kept) > _FEWEST and self._bytes() > MAX_BYTES):
-            self._kept.remove(self._most_ordinary())
+            dropped.append(self._kept.pop(self._kept.index(self._most_ordinary())).arrays)
+        return dropped
 
     def _bytes(self) -> int:
         return sum(call.size for call in self._kept)

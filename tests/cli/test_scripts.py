@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy
 import pytest
 
 RUN = (
@@ -54,6 +55,24 @@ def test_the_script_cannot_tell(cli, monkeypatch, program):
 def test_a_script_that_ends_abruptly_keeps_its_exit_code_and_its_samples(cli, ending, code):
     Path("app.py").write_text(f"{RUN}import os\n{ending}")
     assert (cli("record", "app.py").code, Path("samples/model/0.npz").exists()) == (code, True)
+
+
+def test_the_calls_of_child_processes_are_recorded_and_counted(cli):
+    Path("app.py").write_text(
+        "import multiprocessing, numpy, onnxruntime\n"
+        "def work(first):\n"
+        "    session = onnxruntime.InferenceSession('model.onnx')\n"
+        "    for number in range(first, first + 50):\n"
+        "        session.run(None, {'x': numpy.full((2, 64), number, 'f')})\n"
+        "if __name__ == '__main__':\n"
+        "    work(0)\n"
+        "    for way, first in (('fork', 50), ('spawn', 100)):\n"
+        "        with multiprocessing.get_context(way).Pool(1) as pool:\n"
+        "            pool.map(work, [first])\n"
+    )
+    assert "samples/model: kept 16 of 150 calls" in cli("record", "app.py").err
+    kept = [numpy.load(path)["x"][0, 0] for path in Path("samples/model").glob("*.npz")]
+    assert (min(kept), max(kept)) == (0, 149)
 
 
 def test_a_recording_that_cannot_be_written_is_an_error(cli):
@@ -123,6 +142,21 @@ def test_a_server_that_is_stopped_keeps_its_samples(folder, send, number, code):
     with started("record", f"{RUN}print('up', flush=True)\ninput()") as process:
         send(process.pid, number)
         assert (process.wait(60), Path("samples/model/0.npz").exists()) == (code, True)
+
+
+def test_at_a_terminal_the_script_reads_the_keys_and_gets_ctrl_c_once(folder):
+    Path("app.py").write_text(
+        "import signal, time\ngot = []\nsignal.signal(signal.SIGINT, lambda *_: got.append(1))\n"
+        "print('up')\nword = input()\ntime.sleep(0.5)\nprint('got', len(got), word)"
+    )
+    keys, terminal = os.openpty()
+    arguments = [sys.executable, "-m", "amp", "emulate", "app.py"]
+    with subprocess.Popen(arguments, preexec_fn=lambda: os.login_tty(terminal)), os.fdopen(keys, "r+b", 0) as screen:
+        assert screen.readline() == b"up\r\n"
+        screen.write(b"\x03word\n")
+        assert next(line for line in screen if b"got" in line) == b"got 1 word\r\n"
+        assert b"nothing was emulated" in screen.readline()
+    os.close(terminal)
 
 
 def test_the_script_does_not_outlive_amp(folder):

@@ -315,11 +315,12 @@ def test_a_folder_of_the_users_keeps_its_files(export, cli, flag, mine, place):
 def test_a_second_run_follows_the_input_and_refuses_to_undo_an_edit(export):
     for text in ("first", "second"):
         Path("app/tokenizer.json").write_text(text)
+        for path in Path("out").glob("*.onnx"):
+            os.utime(path, (0, 0))  # as a copy or a checkout would
         amp.convert("app", verify=False, output="out", save_plan="app/plans")
         assert Path("out/tokenizer.json").read_text() == text
     assert not Path("out/plans").exists()
     Path("out/tokenizer.json").write_text("edited")
-    os.utime("out/tokenizer.json", (0, 0))  # whatever the clock's resolution
     with pytest.raises(amp.InputError, match=r"out/tokenizer\.json: cannot write: it is not as amp has written it"):
         amp.convert("app", verify=False, output="out")
 

@@ -1,5 +1,6 @@
 """Recording what an application feeds to its sessions."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -210,7 +211,17 @@ def test_another_models_recording_serves_if_it_is_named_and_the_report_says_so(u
     assert "recorded from another model" in report.notes[0]
 
 
-def test_a_recording_whose_model_is_gone_is_named_if_the_folders_differ(unet_is_recorded):
+def test_a_recording_whose_model_is_gone_serves_new_weights_in_another_checkout_and_no_other_model(unet_is_recorded):
+    Path("first").rename("second")
+    onnx.save(mlp(seed=9), "second/unet/model.onnx")
+    assert amp.convert("second/unet/model.onnx", data="samples").report.verdict == "passed"
+    with pytest.raises(amp.InputError, match="no samples here"):
+        amp.convert("second/vae/model.onnx", data="samples")
+
+
+def test_a_recording_without_a_hash_is_matched_by_name_and_the_report_says_so(unet_is_recorded):
+    source = Path("samples/model/source.json")
+    source.write_text(json.dumps(json.loads(source.read_text()) | {"sha256": ""}))
     shutil.rmtree("first/unet")
     assert "unet/model.onnx, which is gone" in amp.convert("first/vae/model.onnx", data="samples").report.notes[0]
 

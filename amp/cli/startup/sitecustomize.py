@@ -1,10 +1,10 @@
-"""Python runs this before a script that `amp record` or `amp emulate` starts.
+"""Python runs this at the start of each process of a script under `amp record` or `amp emulate`.
 
-The script must not be able to tell. So the environment and the path are put back at once, nothing of amp is
-imported until the script imports onnxruntime, and this file uses only modules that Python has loaded already.
+The script should not be able to tell. So its environment and its path are put back at once, nothing of amp is
+imported until it imports onnxruntime, and this file uses only modules that Python has loaded already.
 """
 
-# ruff: noqa: PTH113, PTH118, PTH120, PTH208
+# ruff: noqa: PTH113, PTH118, PTH120, PTH123, PTH208
 from __future__ import annotations
 
 import _thread
@@ -16,11 +16,15 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
 _FOLDER = os.path.dirname(__file__)
 _ABOVE_AMP = os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER)))
 _SHARED = {"numpy", "onnxruntime"}
 """Arrays and sessions pass between the script and amp, so both must have the same modules."""
+_DEAF_TO_PYTHONPATH = (
+    r"python[\d.]*(\.exe)?( -[bBOqsuv]+)* -[bBOqsuv]*[IES]|(\bPYTHONPATH=[^\s$]*|\benv -i) (?=.*python)"
+)
 
 
 class OwnImports:
@@ -64,14 +68,18 @@ def _modules_in(folders: Iterable[str]) -> set[str]:
     return names
 
 
-class _WaitForOnnxruntime:
-    """A finder that finds nothing itself, and calls `then` once onnxruntime has been imported."""
+class _AfterImport:
+    """A finder that finds nothing itself, and calls `then` once the module `name` has been imported."""
 
-    def __init__(self, then: Callable[[], None]) -> None:
-        self._then = then
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then = name, then
+        if name in sys.modules:
+            then()
+        else:
+            sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, *where: object) -> ModuleSpec | None:
-        if name != "onnxruntime":
+        if name != self._name:
             return None
         others = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, others), None)
@@ -89,47 +97,75 @@ class _WaitForOnnxruntime:
         return spec
 
 
-class Pipe:
-    """The pipe to amp. The script's child processes do not get it, since amp reads it to its end."""
+class _Order:
+    """What amp has asked of this process, and of each one that it starts."""
 
-    def __init__(self, handle: int) -> None:
-        self.descriptor = handle
-        if sys.platform == "win32":
-            import msvcrt
+    def __init__(self) -> None:
+        self._text = os.environ.pop("AMP_SCRIPT")
+        self._task, self._journal, self._option = self._text.split("\n", 2)
+        users_path = os.environ.pop("PYTHONPATH").split(os.pathsep)
+        if users_path := [folder for folder in users_path if folder != _FOLDER]:
+            os.environ["PYTHONPATH"] = os.pathsep.join(users_path)
+        self._own_imports = OwnImports([*sys.path, _ABOVE_AMP])  # the script's folder is not on the path yet
 
-            self.descriptor = msvcrt.open_osfhandle(handle, os.O_WRONLY)
-        else:
-            os.register_at_fork(after_in_child=lambda: os.close(handle) if self.is_open() else None)
-        os.set_inheritable(self.descriptor, False)
-        self._identity = os.fstat(self.descriptor)
+    def tell(self, line: str) -> None:
+        with open(os.path.join(self._journal, "lines.told"), "ab") as file:
+            file.write(line.encode("unicode_escape") + b"\n")
 
-    def is_open(self) -> bool:
-        """The script may have closed it, and opened a file of its own under the same number."""
+    def start(self) -> None:
         try:
-            return os.path.samestat(os.fstat(self.descriptor), self._identity)
-        except OSError:
-            return False
+            with self._own_imports:
+                from amp.cli.inside import start_task
+
+                start_task(self._task, self._journal, self._option, self.tell, self._own_imports)
+        except ImportError as error:
+            self._cannot(sys.executable, f"that Python lacks what amp needs ({error}); install amp there")
+
+    def pass_on_by_environment(self) -> None:
+        """`os.environ` is a copy. Children inherit the real one, which keeps the order whatever the script sets."""
+        put, unset = os.putenv, os.unsetenv
+
+        def put_with_order(name: Any, value: Any) -> None:
+            put(name, _with_our_folder(os.fsdecode(value)) if os.fsdecode(name) == "PYTHONPATH" else value)
+
+        os.putenv = put_with_order
+        os.unsetenv = lambda name: put(name, _FOLDER) if os.fsdecode(name) == "PYTHONPATH" else unset(name)
+        os.putenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+        os.putenv("AMP_SCRIPT", self._text)
+
+    def pass_on_by_subprocess(self) -> None:
+        """A child may be given an environment of its own. One that has an AMP_SCRIPT, even empty, is left alone."""
+        import functools
+        import re
+        import subprocess
+
+        start: Any = subprocess.Popen.__init__
+
+        @functools.wraps(start)
+        def start_with_order(process: Any, args: Any, *more: Any, env: Any = None, **keywords: Any) -> None:
+            command = " ".join(map(str, args)) if isinstance(args, list | tuple) else str(args)
+            if deaf := re.search(_DEAF_TO_PYTHONPATH, command):
+                self._cannot(f"`{deaf[0].strip()}`", "Python would not load amp's hooks there; start it without that")
+            env = {os.fsdecode(name): value for name, value in (os.environ if env is None else env).items()}
+            if "AMP_SCRIPT" not in env:
+                env |= {
+                    "AMP_SCRIPT": self._text,
+                    "PYTHONPATH": _with_our_folder(os.fsdecode(env.get("PYTHONPATH", ""))),
+                }
+            start(process, args, *more, env=env, **keywords)
+
+        subprocess.Popen.__init__ = start_with_order  # type: ignore[method-assign, assignment]
+
+    def _cannot(self, process: str, why: str) -> None:
+        """A recording that lacks some calls still serves. A model that runs in fp32 unseen would be a false result."""
+        problem = f"amp cannot {self._task} {process}: {why}"
+        self.tell(f"{'error' if self._task == 'emulate' else 'warning'}: {problem}")
+        if self._task == "emulate":
+            raise RuntimeError(problem)
 
 
-def _set_up() -> None:
-    handle, task, option = os.environ.pop("AMP_SCRIPT").split(" ", 2)
-    _, had_one, users_path = os.environ.pop("PYTHONPATH").partition(os.pathsep)
-    if had_one:
-        os.environ["PYTHONPATH"] = users_path
-    sys.path.remove(_FOLDER)
-    own_imports = OwnImports([*sys.path, _ABOVE_AMP])  # the script's folder is not on the path yet
-    pipe = Pipe(int(handle))
-
-    def start() -> None:
-        with own_imports:
-            from amp.cli.inside import start_task
-
-            start_task(task, option, pipe, own_imports)
-
-    if "onnxruntime" in sys.modules:
-        start()
-    else:
-        sys.meta_path.insert(0, _WaitForOnnxruntime(start))
+def _with_our_folder(path: str) -> str:
+    return os.pathsep.join(filter(None, [_FOLDER, path]))
 
 
 def _run_the_real_sitecustomize() -> None:
@@ -144,5 +180,10 @@ def _run_the_real_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    _set_up()
+    sys.path.remove(_FOLDER)
+    if os.environ.get("AMP_SCRIPT"):
+        _order = _Order()
+        _order.pass_on_by_environment()
+        _AfterImport("subprocess", _order.pass_on_by_subprocess)
+        _AfterImport("onnxruntime", _order.start)
     _run_the_real_sitecustomize()

@@ -19,7 +19,7 @@ from amp.pipeline.folders.contents import Contents, check_copyable, contents_of,
 from amp.pipeline.folders.jobs import JUDGED_ALONE, Job, OwnSettings, jobs_for
 from amp.pipeline.request import Request
 from amp.samples.files import samples_in
-from amp.samples.recordings import assign, recordings_in
+from amp.samples.recordings import recordings_in, recordings_of
 from amp.settings import Settings
 
 _NAMED_AT_MOST = 12
@@ -49,7 +49,7 @@ def of_folder(folder: Path, settings: Settings, own: OwnSettings = lambda model,
         raise InputError(f"{folder}: there is no fp32 .onnx model in this folder{only}")
     names = [model.path.relative_to(folder) for model in contents.models]
     own_settings = [own(folder / name, _with_own_plans(settings, name)) for name in names]
-    jobs = jobs_for(list(zip(contents.models, own_settings, strict=True)), [model.path for model in contents.variants])
+    jobs = jobs_for(list(zip(contents.models, own_settings, strict=True)))
     _set_samples_aside(contents, [*own_settings, *(job.settings for job in jobs)], folder)
     needed = _needed_variants(contents, settings)
     copied = [*contents.companions, *(file for variant in needed for file in variant.files)]
@@ -146,9 +146,8 @@ def _needed_variants(contents: Contents, settings: Settings) -> list[Outline]:
     """The variants that the application was recorded running, so that it would not work without them."""
     if settings.writing.layout is FileLayout.HUB:
         return []
-    paths = [model.path for model in (*contents.variants, *contents.models)]
     recordings = [recording for source in settings.running.data for recording in recordings_in(source)]
-    needed = [variant for variant, own in zip(contents.variants, assign(recordings, paths), strict=False) if own]
+    needed = [variant for variant in contents.variants if recordings_of(variant.path, recordings)]
     for variant in needed:
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in variant.data_names):
             raise InputError(f"{variant.path}: its external data lies outside the model's folder")

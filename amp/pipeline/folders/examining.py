@@ -41,8 +41,7 @@ def examinations(
         models = [*contents.models, *(model for model in readable if _is_converted_q4(model, folder, folders[1]))]
     if not models:
         raise InputError(f"{folder}: there is no {'fp32 ' * (len(folders) > 1)}.onnx model in this folder")
-    others = [variant.path for variant in contents.variants if variant not in models]
-    jobs = jobs_for([(model, own(model.path, settings)) for model in models], others)
+    jobs = jobs_for([(model, own(model.path, settings)) for model in models])
     if len(folders) > 1:
         jobs = [
             replace(job, converted=_conversion_of(job.model, folder, folders[1]), advice=JUDGED_ALONE) for job in jobs

@@ -23,7 +23,7 @@ from amp.report.report import Report
 from amp.report.wording import first_few
 from amp.report.writers import write_reports
 from amp.samples.axes import CannotMakeUp
-from amp.samples.recordings import doubts_on_recordings, samples_for
+from amp.samples.recordings import caveats_on_recordings, samples_for
 from amp.settings import ModelCommand, Progress, Settings
 
 OwnSettings = Callable[[Path, Settings], Settings]
@@ -54,22 +54,20 @@ class Job:
     def completed(self, report: Report) -> Report:
         """With what only the job knows."""
         sources = (*paths_in(self.settings.running.data), *paths_in(self.settings.converting.eval_data))
-        doubts = [doubt for source in sources for doubt in doubts_on_recordings(source, self.model)]
-        return replace(report, notes=(*self.notes, *doubts, *report.notes), advice=(*report.advice, *self.advice))
+        caveats = [caveat for source in sources for caveat in caveats_on_recordings(source, self.model)]
+        return replace(report, notes=(*self.notes, *caveats, *report.notes), advice=(*report.advice, *self.advice))
 
 
-def jobs_for(models: Sequence[tuple[Outline, Settings]], others: Sequence[Path] = ()) -> list[Job]:
-    """`others` are models that are not converted, but to which a recording may belong."""
-    paths = [*(model.path for model, _ in models), *others]
+def jobs_for(models: Sequence[tuple[Outline, Settings]]) -> list[Job]:
     jobs = []
     for model, settings in models:
         job = _with_shared_cache(Job(model.path, settings, is_one_of_several=True), model, models)
         job = job.with_settings(**_own_names(model, job.settings, models))
         for option in ("data", "eval_data"):
             given = settings.values.get(option, ())
-            own = _samples_of(model.path, given, paths)
+            own = _samples_of(model.path, given)
             if not own and is_q4(model):  # it is the same network, with the same inputs
-                own = _samples_of(model.path.with_stem(model.path.stem.removesuffix("_q4")), given, paths)
+                own = _samples_of(model.path.with_stem(model.path.stem.removesuffix("_q4")), given)
             if given:
                 job = job.with_settings(**{option: own})
             if given and not own:
@@ -111,9 +109,8 @@ def leaving_no_stale_report(command: ModelCommand, model: object, reports: Itera
         raise
 
 
-def _samples_of(model: Path, given: Iterable[Any], paths: list[Path]) -> tuple[Any, ...]:
-    paths = paths if model in paths else [*paths, model]
-    return tuple(found for source in given for found in samples_for(source, paths, paths.index(model)))
+def _samples_of(model: Path, given: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(found for source in given for found in samples_for(source, model))
 
 
 def _unverified(job: Job, progress: Progress) -> Report:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import filecmp
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -10,10 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from onnx import ModelProto
+
 from amp import files
 from amp.choices import FileLayout
 from amp.errors import InputError
-from amp.model.replacing import NotOurs, is_converted_model, replacing
+from amp.model.replacing import NotOurs, contains, is_converted_model, replacing
 from amp.model.save import is_data_of
 from amp.pipeline.destinations import inputs_of
 from amp.pipeline.folders import hub
@@ -83,17 +84,17 @@ def _check(bundle: Bundle, output: Path, protected: set[Path]) -> None:
 def _check_none_is_the_users(models: list[Path], others: Mapping[Path, Path]) -> None:
     """The user has named the folder, and not these files. `others` has the file that would replace each.
 
-    All the files of a result get one time stamp, so one that has another was put there, or edited, afterwards.
+    A model's metadata has the digests of the files that were copied with it, so an edit to one of those shows.
     """
     earlier = [model for model in models if model.exists()]
     for model in earlier:
         if not is_converted_model(model):
             raise NotOurs(model, "not a model that amp has written")
-    stamps = {model.stat().st_mtime_ns for model in earlier}
     for path, new in others.items():
-        if not path.exists() or path.stat().st_mtime_ns in stamps or filecmp.cmp(path, new, shallow=False):
+        if not path.exists() or any(is_data_of(model, path) for model in models):
             continue
-        if not any(is_data_of(model, path) for model in models):
+        digest = files.digest(path)
+        if digest != files.digest(new) and not any(contains(model, digest.encode()) for model in earlier):
             raise NotOurs(path, "not as amp has written it")
 
 
@@ -125,16 +126,17 @@ def _copy_companions(bundle: Bundle, stage: Path, models: list[Path]) -> None:
             shutil.copyfile(source, stage / name)
     if _config_to_update(bundle):
         files.write(stage / hub.CONFIG, hub.updated_config(bundle.copies[Path(hub.CONFIG)], models))
+    if digests := " ".join(files.digest(stage / name) for name in bundle.copies):
+        entry = ModelProto(metadata_props=[{"key": "amp.copies", "value": digests}]).SerializeToString()
+        for model in models:
+            with files.writing(model), model.open("ab") as file:
+                file.write(entry)  # protobuf merges messages that follow each other
 
 
 def _publish(stage: Path, output: Path, models: list[Path], protected: set[Path]) -> None:
     """A new folder appears in one step. In one that exists, only the files of an earlier result are replaced."""
     others = sorted(path for path in stage.rglob("*") if path.is_file() and path not in models)
     moves = [(draft, output / draft.relative_to(stage)) for draft in (*others, *models)]
-    now = models[-1].stat().st_mtime_ns
-    for draft, _ in moves:
-        with suppress(OSError):  # some file systems keep no times
-            os.utime(draft, ns=(now, now))
     with suppress(OSError):  # another run may have made it since
         if not output.exists():
             stage.rename(output)
