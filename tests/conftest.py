@@ -1,3 +1,4 @@
+import os
 from collections import namedtuple
 from pathlib import Path
 
@@ -9,6 +10,25 @@ from graphs import mlp, samples
 from amp.cli import main
 
 Ran = namedtuple("Ran", "code out err")
+
+
+def _forbid_skipping(report):
+    """In CI only missing hardware excuses a test, with a reason that begins "hardware:"."""
+    if os.environ.get("AMP_CI") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not reason.startswith("hardware:"):
+            report.outcome, report.longrepr = "failed", f"CI may not skip this: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbid_skipping((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skipping((yield))
 
 
 @pytest.fixture

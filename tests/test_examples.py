@@ -50,6 +50,7 @@ def test_minilm(folder, capsys):
     assert Path("minilm.fp16.onnx").stat().st_size < 47e6
 
 
+@pytest.mark.own_environment
 @pytest.mark.skipif(not os.environ.get("AMP_TEST_NETWORK"), reason="fetches 350 MB; set AMP_TEST_NETWORK=1")
 def test_the_language_model(folder):
     pytest.importorskip("optimum.onnxruntime")

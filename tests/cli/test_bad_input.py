@@ -73,9 +73,8 @@ def test_an_opset_that_onnx_knows_but_onnxruntime_does_not_run(cli):
     newest = onnx.defs.onnx_opset_version()
     onnx.save(model("y = MatMul(x, w)", opset=newest), "new.onnx")
     ran = cli("convert", "new.onnx")
-    if ran.code == 0:
-        pytest.skip("the installed onnxruntime runs onnx's newest opset")
-    refused(ran, "new.onnx", f"opset {newest}", "--no-verify")
+    if ran.code:  # for a while after each of its releases, onnxruntime runs onnx's newest opset
+        refused(ran, "new.onnx", f"opset {newest}", "--no-verify")
     assert cli("convert", "new.onnx", "--no-verify").code == 0
 
 
