@@ -37,7 +37,6 @@ class Rule(Word):
     NORM = "spelled-out norm"
     ANGLE = "angle"
     QUANTISED = "quantised"
-    LOOP_ENDING = "ends a loop"
 
 
 class Why(NamedTuple):

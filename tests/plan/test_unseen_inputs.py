@@ -209,7 +209,7 @@ def test_a_loop_that_runs_until_it_converges_stays_fp32(count):
     graph = model(NEWTON.replace("COUNT", count), **weights)
     result = converted(graph, data=[{"x": abs(sample["x"])} for sample in samples(graph)])
     assert low_ops(result.model) == ["MatMul", "MatMul"]
-    assert reasons(result)["u"].startswith("ends a loop")
+    assert reasons(result)["u"].startswith("feeds a decision: decides when Loop")
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])

@@ -1,4 +1,4 @@
-"""All that feeds a Floor, a Ceil or a Cast to integers.
+"""All that feeds a Floor, a Ceil, a Cast to integers or the condition of a Loop.
 
 Samples cannot clear these: one value near a step, in any input, flips the result.
 """
@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from amp.graph.loops import has_count, is_open_loop
 from amp.graph.nodes import Node
-from amp.graph.ops import KEEP_WHOLE, MOVES, ROUNDINGS
+from amp.graph.ops import DOT_PRODUCTS, KEEP_WHOLE, MOVES, ROUNDINGS
 from amp.graph.view import Step, View
+from amp.model import walk
 from amp.model.formats import FLOAT_TYPES, INTEGERS
 from amp.plan.hazard import Facts, Finding, Hazard
 from amp.plan.reasons import Rule
@@ -19,6 +21,29 @@ _FINE_STEPS = 100
 
 
 def find(facts: Facts) -> Iterator[Finding]:
+    yield from _roundings(facts)
+    for loop in facts.view.nodes:
+        if is_open_loop(loop.proto):
+            yield from _loop_ending(facts, loop)
+
+
+def _loop_ending(facts: Facts, loop: Node) -> Iterator[Finding]:
+    """In 16 bits, floats may never pass a test such as an error below 1e-4. An ArgMax hides its scores."""
+    view, sites, body = facts.view, facts.sites, loop.bodies[0].graph
+    own = walk.value_names(body)
+
+    def is_tested(step: Step) -> bool:
+        is_choice = step.node.op in ("ArgMax", "ArgMin", "Multinomial", "TopK")
+        return step.source in own and not (is_choice and view.elem(step.result) not in FLOAT_TYPES)
+
+    feeders = sorted(view.upstream([body.output[0].name], is_tested) & own)
+    pinned = [site for name in feeders if (site := sites.writer.get(name) or sites.all.get(name))]
+    # A loop with a count ends anyway. If its test reads a network, as a decoder's does, that work may be 16-bit.
+    if not (has_count(view, loop) and any(site.node.op in DOT_PRODUCTS for site in pinned)):
+        yield from (Finding(site.key, f"decides when Loop {loop.label!r} ends") for site in pinned)
+
+
+def _roundings(facts: Facts) -> Iterator[Finding]:
     view, sites = facts.view, facts.sites
     decisions = [(node, name) for node in view.nodes for name in _decided_on(view, node)]
     if not decisions:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from amp.graph.nodes import Node
 from amp.graph.ops import SCALABLE, SHAPE_READERS
+from amp.graph.patterns.steps import made_by
 from amp.graph.sites import Site
 from amp.graph.view import View
 from amp.plan.hazard import Facts, Finding, Hazard
@@ -14,6 +15,8 @@ from amp.plan.reasons import Rule
 
 def find(facts: Facts) -> Iterator[Finding]:
     view = facts.view
+    if not any(node.proto.op_type == "DequantizeLinear" for node in view.nodes):
+        return
     for key, site in facts.sites.all.items():
         if site.node.op in SHAPE_READERS or not any(_is_dequantised(view, name) for name in site.reads):
             continue
@@ -29,10 +32,9 @@ def find(facts: Facts) -> Iterator[Finding]:
 
 def _is_dequantised(view: View, name: str) -> bool:
     """Runtimes move a DequantizeLinear past a Transpose, towards its reader."""
-    maker = view.producer.get(name)
-    if maker and maker.op == "Transpose":
-        return _is_dequantised(view, maker.inputs[0])
-    return maker is not None and maker.proto.op_type == "DequantizeLinear"
+    while transpose := made_by(view, name, "Transpose"):
+        name = transpose.inputs[0]
+    return made_by(view, name, "DequantizeLinear", "com.microsoft.DequantizeLinear") is not None
 
 
 def _is_quantised_matmul(view: View, site: Site) -> bool:
