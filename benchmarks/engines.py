@@ -14,9 +14,9 @@ import numpy as np
 import onnx
 from measure import header, report, row, worst_error, zoo_models
 
-from amp.runtime import on_tensorrt
-from amp.runtime.engine import Profile
-from amp.runtime.on_openvino import PRECISION_HINT, import_openvino
+from amp.runtime.backends.base import Profile
+from amp.runtime.backends.openvino import PRECISION_HINT, import_openvino
+from amp.runtime.backends.tensorrt import build
 
 SECONDS_OF_RUNS = 6
 
@@ -37,7 +37,7 @@ def blanket_engine(folder):
     blanket.topological_sort()
     samples = [np.load(path) for path in sorted((folder / "calib").glob("*.npz"))]
     shapes = {name: [sample[name].shape for sample in samples] for name in samples[0]}
-    return on_tensorrt.build(blanket.model.SerializeToString(), None, Profile(shapes, {}))
+    return build(blanket.model.SerializeToString(), None, Profile(shapes, {}))
 
 
 def tensorrt(folders, output):

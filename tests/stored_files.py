@@ -1,13 +1,11 @@
 """The files in stored/, which earlier releases wrote or were given."""
 
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 STORED = Path(__file__).parent / "stored"
-_MAIN = ("Attention", "Norm", "Gelu", "Swish", "Rotary", "MatMul", "Softmax", "ReduceMean", "Erf", "Tanh", "Sigmoid")
 
 
 def stored_graph(name, seed=0):
@@ -21,15 +19,6 @@ def stored_graph(name, seed=0):
             made.graph.initializer.append(onnx.numpy_helper.from_array(weight.astype(np.float32), value.name))
             made.graph.input.remove(value)
     return made
-
-
-def main_ops(proto):
-    """How often each fused op, or op that could have been fused, gives each type."""
-    graph = onnx.shape_inference.infer_shapes(proto).graph
-    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
-    main = [node for node in graph.node if any(part in node.op_type for part in _MAIN)]
-    kinds = (f"{node.op_type} {onnx.TensorProto.DataType.Name(types.get(node.output[0], 0))}" for node in main)
-    return dict(sorted(Counter(kinds).items()))
 
 
 def keys_within(value):

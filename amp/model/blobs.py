@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -61,20 +62,24 @@ class Scratch:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()  # all threads share the file's one position
         weakref.finalize(self, self._file.close)
 
     def keep(self, content: bytes) -> Computed:
         try:
-            offset, length = self._file.seek(0, os.SEEK_END), len(content)
-            self._file.write(content)
-            self._file.flush()
+            with self._lock:
+                offset, length = self._file.seek(0, os.SEEK_END), len(content)
+                self._file.write(content)
+                self._file.flush()
         except OSError as error:
             raise no_temporary_space(error) from error
 
         def chunks() -> Iterator[bytes]:
             for start in range(0, length, _CHUNK_BYTES):
-                self._file.seek(offset + start)
-                yield self._file.read(min(_CHUNK_BYTES, length - start))
+                with self._lock:
+                    self._file.seek(offset + start)
+                    chunk = self._file.read(min(_CHUNK_BYTES, length - start))
+                yield chunk
 
         return Computed(length, chunks)
 
@@ -86,6 +91,11 @@ class Blob:
     source: bytes | FileSpan | Computed
     narrow_to: Format | None = None
     shift: int = 0
+    _narrowed: dict[tuple[Format, int], Blob] = field(default_factory=dict, repr=False)
+
+    def narrowed(self, fmt: Format, shift: int) -> Blob:
+        """Always the same blob, so that all the conversions of a model are known to share it."""
+        return self._narrowed.setdefault((fmt, shift), Blob(self.source, fmt, shift))
 
     def __len__(self) -> int:
         return len(self.source) // (2 if self.narrow_to else 1)

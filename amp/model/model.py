@@ -95,7 +95,7 @@ class Model:
             tensor.raw_data = narrow(numpy_helper.to_array(tensor), fmt, shift).tobytes()
             tensor.ClearField("float_data")
         else:
-            self.detach(tensor, Blob(blob.source, fmt, shift))
+            self.detach(tensor, blob.narrowed(fmt, shift))
         tensor.data_type = fmt.elem_type
 
     def size(self) -> int:

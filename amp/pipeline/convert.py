@@ -1,15 +1,14 @@
 """Converting one model.
 
-The model is prepared in fp32 and run on the samples, to learn the range of each tensor. Hazards, lists and
-a minimum cut then give a plan, which the tuner tightens until the rewritten model is within tolerance.
+The model is fused in fp32, and run on the samples to learn the range of each tensor. Hazards, lists and a minimum cut
+then give a plan, which the tuner tightens until the rewritten model is within tolerance. Four things can send the
+conversion back, and `converted` shows them all.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from amp.choices import Verdict
 from amp.graph.shapes.growth import check_max_shapes
@@ -23,126 +22,151 @@ from amp.pipeline.reporting.speed import speed_advice
 from amp.pipeline.request import Request
 from amp.pipeline.result import Result
 from amp.pipeline.stages.answers import with_answers
-from amp.pipeline.stages.conversion import Conversion, tuned, untuned, unverified
-from amp.pipeline.stages.preparing import prepare_and_calibrate
+from amp.pipeline.stages.conversion import Conversion, first_plan, rewritten, tuned
+from amp.pipeline.stages.fusion_check import FusionCheck
+from amp.pipeline.stages.repair import repaired
 from amp.pipeline.stages.replaying import check_fits, replayed
+from amp.pipeline.stages.retries import with_scaled_streams, without_bad_fused_ops, without_contradicted_assumptions
 from amp.pipeline.stages.sizes import sized_conversion
+from amp.pipeline.stages.troubles import would_mislead_tuner
 from amp.plan.hazard import Facts
+from amp.plan.planner import Planner
 from amp.prepare.inlining import open_model
-from amp.prepare.prepared import PassOptions, Prepared
+from amp.prepare.passes import prepare
+from amp.prepare.prepared import Prepared
+from amp.report.report import Report
 from amp.runtime.sessions import start_worker
-from amp.samples.padding import check_padding
-from amp.verification.reference import Reference
 from amp.verification.verifier import Outcome, Verifier
 
 _log = logging.getLogger(__name__)
 
 
 def convert(source: ModelSource, request: Request) -> Result:
-    settings, saved = request.settings, request.saved
+    settings = request.settings
+    with request.staging:  # the temporary files from which every run reads the weights
+        # Read the model and the samples, and refuse what cannot work before the long work starts.
+        original, references = _read(source, request)
 
-    # 1. Read the model and the samples, and refuse what cannot work before the long work starts.
-    options = request.pass_options(request.dtype)
-    if settings.converting.verify:
-        start_worker()
-    original = open_model(source)
-    check_destinations(settings, [original.model])
-    check_max_shapes(original, dict(settings.judging.max_shape))
-    references, harness = References(original, request), request.harness
-    if saved:
-        check_fits(saved, original)
-    else:
-        options.policy.check_patterns(original)
-    if settings.converting.eval_data and references.for_verdict:
-        check_padding(original, references.for_verdict.samples, options.preparing.padding)
+        # Fuse, calibrate, plan and rewrite, until the result is right on the samples or nothing more can be done.
+        prepared, conversion = converted(original, references, request)
 
-    # 2 to 4. Prepare, calibrate, plan and rewrite.
-    tried_on = references.for_tuning if settings.converting.tune else references.for_verdict
-    prepared, conversion = _with_sound_fusions(options, partial(_converted, original, references, tried_on, request))
-    for key, why in conversion.plan.fp32.items():
-        _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
+        # Judge the result on the held-out samples, run the file itself, and ask the target's builder.
+        outcome = _verified(conversion, references, request)
+        report = _report(original, prepared, conversion, outcome, references, request)
+    _log.debug("verdict: %s", report.verdict)
 
-    # 5. Verify.
-    outcome = _verified(conversion, tried_on, references, trace=request.wants_trace)
-    outcome = outcome and sized_conversion(outcome, conversion)
-    report = conversion_report(original, prepared, conversion, outcome, request)
-    report = with_answers(report, original, conversion.view, request.target, tried_on)
-    if report.verdict is not Verdict.FAILED and not saved:
-        advice = speed_advice(original, prepared, conversion, references.samples)
-        report = replace(report, advice=(*report.advice, *advice))
+    # Write the model and its plan, unless it has failed.
     result = Result(original, conversion, report, settings)
-    _log.debug("verdict: %s", result.report.verdict)
-
-    # 6. Save.
-    if result.report.verdict is not Verdict.FAILED or settings.writing.keep_failed:
+    if report.verdict is not Verdict.FAILED or settings.writing.keep_failed:
         if settings.writing.output:
-            harness.progress("writing", 0, None)
+            request.progress("writing", 0, None)
             result.save(settings.writing.output)
         if settings.writing.save_plan:
             result.save_plan(settings.writing.save_plan)
     return result
 
 
-def _with_sound_fusions(
-    options: PassOptions, attempt: Callable[[PassOptions], tuple[Prepared, Conversion]]
-) -> tuple[Prepared, Conversion]:
-    """A fused op may turn out to be a bad choice only once its precision is known. Then another attempt is made."""
-    prepared, conversion = attempt(options)
-    if stranded := _stranded_ops(prepared, conversion):
-        options = replace(options, barred_ops=stranded)
-        prepared, conversion = attempt(options)
-        target = options.policy.target.name
-        prepared = prepared.noting(
-            *(f"{op} is not used: it would be fp32, which {target} lacks" for op in sorted(stranded))
+def converted(original: View, references: References, request: Request) -> tuple[Prepared, Conversion]:
+    """Each retry gives new options for the passes, which rule out more than the last, so the loop ends."""
+    options, check = request.pass_options(request.dtype), FusionCheck(original, references)
+    with_fusions = None
+    while True:
+        # Exact passes in fp32: the opset, clean-ups and fusions.
+        prepared = prepare(original, options)
+
+        # Retry 1: a fusion assumes what a sample contradicts, or changes the result of a sample or a probe.
+        if retry := without_contradicted_assumptions(prepared, options, references.samples):
+            options = retry
+            continue
+        run = check.calibrate(prepared, options)
+        if run.fault:
+            options = check.without_culprit(run, options)
+            continue
+
+        # Retry 2: a residual stream is too large for 16 bits, and is scaled down.
+        if retry := with_scaled_streams(run.prepared, run.measures, options):
+            options = retry
+            continue
+
+        # Choose each node's precision, and rewrite the graph. Retry 3 is in there.
+        facts = Facts(
+            Sites(run.prepared.view, options.policy.fmt),
+            options.policy,
+            run.prepared.record,
+            run.measures,
+            references.harness.criteria.forgives,
+            dict(request.settings.judging.max_shape),
+            references.state,
         )
-    if conversion.unrepaired and prepared.rewrites:
-        plain_prepared, plain = attempt(replace(options, most_rewrites=0))
-        if not plain.unrepaired:
-            return plain_prepared.noting(f"nothing was fused: with fusions, {conversion.unrepaired}"), plain
-    return prepared, conversion
+        conversion = _planned(facts, original, references, request)
+
+        # Retry 4: a fused op must stay fp32 where the target has no such kernel, or no pin repairs the fused model.
+        if retry := without_bad_fused_ops(run.prepared, conversion, options):
+            options, with_fusions = retry, (run.prepared, conversion)
+            continue
+        if conversion.unrepaired and with_fusions and with_fusions[1].unrepaired:
+            return with_fusions  # the fusions were not to blame
+        return run.prepared, conversion
 
 
-def _stranded_ops(prepared: Prepared, conversion: Conversion) -> frozenset[str]:
-    """The fused ops that have to stay fp32 somewhere, though the target has them in 16 bits alone."""
-    sites, target = conversion.facts.sites, conversion.facts.policy.target
-    in_fp32 = {sites.all[key].node.op for key in conversion.plan.fp32} & {form.op for form, _ in prepared.record.fused}
-    opset = prepared.view.model.opset
-    return frozenset(op for op in in_fp32 if not target.has_kernel(op, "fp32", 1 if "." in op else opset))
-
-
-def _converted(
-    original: View, references: References, tried_on: Reference | None, request: Request, options: PassOptions
-) -> tuple[Prepared, Conversion]:
-    settings, harness = request.settings, request.harness
-
-    # 2 and 3. Prepare the graph in fp32, and calibrate.
-    prepared, measures = prepare_and_calibrate(original, options, references.samples, references.for_tuning, harness)
-    sites, max_shapes = Sites(prepared.view, options.policy.fmt), dict(settings.judging.max_shape)
-    facts = Facts(
-        sites, options.policy, prepared.record, measures, harness.criteria.forgives, max_shapes, references.state
-    )
-
-    # 4. Plan and rewrite. A new plan is tried, tuned and repaired on the way.
-    harness.progress("planning", 0, None)
+def _planned(facts: Facts, original: View, references: References, request: Request) -> Conversion:
+    request.progress("planning", 0, None)
     if request.saved:
-        return prepared, replayed(facts, request.saved, original)
-    if tried_on is None:
-        return prepared, unverified(facts, original)
-    if settings.converting.tune:
-        return prepared, tuned(facts, original, tried_on, settings.converting.max_trials, request.clock)
-    return prepared, untuned(facts, original, tried_on)
+        return replayed(request.saved, facts, original, request)
+    planner, tried_on = Planner(facts), references.for_trials
+    tunes = tried_on is not None and request.settings.converting.tune
+    conversion = rewritten(facts, first_plan(planner, will_be_tuned=tunes), tried_on)
+
+    # Retry 3: nodes move to fp32. The tuner moves those that add the most error, and the repair those that keep the
+    # model from loading or running. The tuner ranks nodes by running the twin, so a broken one is repaired first.
+    if tried_on and tunes:
+        if would_mislead_tuner(conversion.as_attempt().outcome, tried_on):
+            conversion = repaired(conversion, planner, tried_on, request, original)
+        conversion = tuned(conversion, planner, tried_on, request)
+    return repaired(conversion, planner, tried_on, request, original)
 
 
-def _verified(
-    conversion: Conversion, tried_on: Reference | None, references: References, *, trace: bool
-) -> Outcome | None:
+def _read(source: ModelSource, request: Request) -> tuple[View, References]:
+    settings, options = request.settings, request.pass_options(request.dtype)
+    if settings.converting.verify:
+        start_worker()
+    original = open_model(source)
+    check_destinations(settings, [original.model])
+    check_max_shapes(original, dict(settings.judging.max_shape))
+    references = References(original, request)
+    if request.saved:
+        check_fits(request.saved, original, request)
+    else:
+        options.policy.check_patterns(original)
+    references.check_padding()
+    return original, references
+
+
+def _verified(conversion: Conversion, references: References, request: Request) -> Outcome | None:
     """The verdict comes from the held-out samples if there are any, unless the others already fail."""
+    for key, why in conversion.plan.fp32.items():
+        _log.debug("fp32: %r: %s: %s", key, why.rule, why.reason)
     outcome = conversion.outcome
     has_failed = outcome is not None and (outcome.score > 1 or conversion.problem is not None)
-    reference = tried_on if has_failed else references.for_verdict
+    reference = references.for_trials if has_failed else references.for_verdict
     if reference is None:
         return None
     verifier = Verifier(reference, conversion.view, conversion.plan.fmt, conversion.plan.preparation.loss_scaling)
-    if outcome is None or reference is not tried_on:
+    if outcome is None or reference is not references.for_trials:
         outcome = verifier.run()
-    return verifier.conclude(outcome, trace=trace)
+    return sized_conversion(verifier.conclude(outcome, trace=request.wants_trace), conversion)
+
+
+def _report(
+    original: View,
+    prepared: Prepared,
+    conversion: Conversion,
+    outcome: Outcome | None,
+    references: References,
+    request: Request,
+) -> Report:
+    report = conversion_report(original, prepared, conversion, outcome, request)
+    report = with_answers(report, original, conversion.view, request.target, references.for_trials)
+    if report.verdict is Verdict.FAILED or request.saved:
+        return report
+    return replace(report, advice=(*report.advice, *speed_advice(original, prepared, conversion, references.samples)))

@@ -27,7 +27,7 @@ from amp.report.emulated import closing_lines
 from amp.report.escaping import log_text
 from amp.rewrite.stamp import read_stamp
 from amp.runtime.providers import CPU
-from amp.runtime.sessions import staged
+from amp.runtime.staging import Staging
 from amp.runtime.stand_in import low_formats_in, stand_in
 from amp.samples.hooks import WAYS_TO_RUN
 from amp.samples.patching import Arguments, patched, unhooked
@@ -96,9 +96,10 @@ class _Emulator:
             return
         view = open_model(_with_its_weights(source, options) if isinstance(source, bytes) else source)
         target = self._target or _target_of(view)
+        twin = stand_in(view, target.arithmetic)
         # The weights' temporary file can go at once, as onnxruntime has mapped it into memory.
-        with ExitStack() as stack, unhooked():
-            content, weights_folder, _ = staged(stand_in(view, target.arithmetic), stack)
+        with Staging() as staging, unhooked():
+            content, weights_folder = staging.stage(twin)
             InferenceSession.__init__(session, content, self._options_for_twin(options, weights_folder), [CPU])
         # Libraries read these to find a model's other files, and `amp.record` to name it.
         is_path = not isinstance(source, bytes)

@@ -9,6 +9,7 @@ from amp.choices import Origin, Padding
 from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
 from amp.pipeline.request import Request
+from amp.samples.padding import check_padding
 from amp.samples.samples import Samples, load_samples
 from amp.verification.reference import Reference
 
@@ -17,7 +18,7 @@ class References:
     def __init__(self, original: View, request: Request, padding: Padding | None = None) -> None:
         """`padding` is what a finished model states about its inputs."""
         settings, model = request.settings, original.model
-        stated = request.saved.plan.preparation.padding if request.saved else settings.preparing.padding
+        stated = request.saved.preparation.padding if request.saved else settings.preparing.padding
         self._original, self._verify = original, settings.converting.verify
         self.harness = replace(request.harness, padding=padding or stated)
         self.harness.criteria.check_names([value.name for value in original.root.graph.output])
@@ -27,6 +28,10 @@ class References:
         data, held_out = settings.running.data, settings.converting.eval_data
         self._given = load_samples(model, data) if data else None
         self._held_out = load_samples(model, held_out, Origin.HELD_OUT) if held_out else None
+
+    def check_padding(self) -> None:
+        for samples in filter(None, (self._given, self._held_out)):
+            check_padding(self._original, samples, self.harness.padding)
 
     @property
     def samples(self) -> Samples | None:
@@ -40,6 +45,17 @@ class References:
         if self._given or self.harness.criteria.metric:  # without data, the metric's own inputs are the samples
             return Reference(self._original, self._given or Samples(self._original.model), self.harness)
         return Reference.on_made_up_inputs(self._original, self._shapes, self.harness)
+
+    @property
+    def for_trials(self) -> Reference | None:
+        """What a new plan is tried on. One that is not tuned learns nothing from its samples, so any will do."""
+        return self.for_tuning if self._tunes else self.for_verdict
+
+    @cached_property
+    def for_fusions(self) -> Reference:
+        """Fusions are checked whenever there are samples, even if the result is not verified."""
+        assert self.samples is not None
+        return self.for_tuning or Reference(self._original, self.samples, self.harness)
 
     @cached_property
     def for_verdict(self) -> Reference | None:

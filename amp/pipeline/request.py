@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from amp.choices import Dtype
-from amp.errors import InputError
+from amp.errors import InputError, unknown
 from amp.model.formats import FORMATS
 from amp.plan.planfile import SavedPlan, read_plan
 from amp.policy.lists import load_lists
@@ -15,11 +15,14 @@ from amp.policy.loss_scaling import LossScaling
 from amp.policy.policy import Policy
 from amp.policy.targets import Target, load_target, shipped_targets
 from amp.prepare.prepared import PassOptions
-from amp.runtime.providers import CPU, find_provider
+from amp.runtime.backends import all_backends
+from amp.runtime.backends.ort import Provider
+from amp.runtime.providers import CPU
 from amp.runtime.runner import check_provider
-from amp.runtime.sessions import Runtime
+from amp.runtime.sessions import Runtime, find_backend
+from amp.runtime.staging import Staging
 from amp.settings import Precision, Settings
-from amp.tune.clock import Clock
+from amp.tune.clock import Deadline
 from amp.verification.criteria import Criteria
 from amp.verification.reference import Harness
 
@@ -30,6 +33,8 @@ class Request:
     def __init__(self, settings: Settings) -> None:
         self._given = settings
         self.progress = settings.running.progress
+        self.deadline = Deadline.after(settings.converting.max_time)
+        self.staging = Staging()
 
     @cached_property
     def settings(self) -> Settings:
@@ -50,7 +55,7 @@ class Request:
         if path is None:
             return None
         saved = read_plan(path)
-        fixed = {"dtype": saved.plan.dtype, "level": saved.plan.level, "padding": saved.plan.preparation.padding}
+        fixed = {"dtype": saved.dtype, "level": saved.level, "padding": saved.preparation.padding}
         for name, recorded in fixed.items():
             if (value := self._given.values.get(name, recorded)) != recorded:
                 raise InputError(f"{path}: the plan is for --{name} {recorded}, not {value}")
@@ -58,18 +63,21 @@ class Request:
 
     @property
     def dtype(self) -> str:
-        return self.settings.op_lists.dtype or (self.saved.plan.dtype if self.saved else Dtype.FP16)
+        return self.settings.op_lists.dtype or (self.saved.dtype.value if self.saved else Dtype.FP16)
 
     @cached_property
     def target(self) -> Target:
         """A replay is verified for the plan's target, unless it is told otherwise."""
         named = self.settings.running.target
         if named is None and self.saved:
-            named = self.saved.plan.target
+            named = self.saved.target
             if named not in shipped_targets():
                 path = self.settings.converting.plan
                 raise InputError(f"{path}: the plan is for the target {named!r}; pass its file to --target")
-        return load_target(named or "onnx")
+        target, builders = load_target(named or "onnx"), [Provider.name, *all_backends()]
+        if target.builder not in (None, *builders):
+            raise unknown("builder", str(target.builder), builders, where=str(named))
+        return target
 
     def pass_options(self, dtype: str) -> PassOptions:
         settings, fmt = self.settings, FORMATS[dtype]
@@ -77,24 +85,18 @@ class Request:
         if not self.saved:
             policy = Policy(fmt, lists, self.target, settings.precision)
             return PassOptions(policy, settings.preparing, scaling=LossScaling.of(settings.scaling))
-        policy = Policy(fmt, lists, self.target, Precision(level=self.saved.plan.level))
-        return PassOptions.replaying(policy, self.saved.plan.preparation, self.saved.fixed_by_user())
+        policy = Policy(fmt, lists, self.target, Precision(level=self.saved.level))
+        return PassOptions.replaying(policy, self.saved.preparation, self.saved.unfusable)
 
     @cached_property
     def harness(self) -> Harness:
         judging = self.settings.judging
-        runtime = Runtime(
-            provider=find_provider(judging.provider) if judging.provider else CPU,
-            provider_options=dict(judging.provider_option),
-            custom_ops=self.settings.running.custom_ops,
-        )
+        backend, provider = find_backend(judging.provider) if judging.provider else (Provider, CPU)
+        options, custom_ops = dict(judging.provider_option), self.settings.running.custom_ops
+        runtime = Runtime(self.staging, backend, provider, options, custom_ops)
         if runtime.provider != CPU:
             check_provider(replace(runtime, custom_ops=()))
         return Harness(Criteria(judging), self.target, runtime, judging.provider is not None, self.progress)
-
-    @cached_property
-    def clock(self) -> Clock:
-        return Clock(self.settings.converting.max_time)
 
     @property
     def wants_trace(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from amp.graph.shapes.growth import check_max_shapes
+from amp.graph.view import View
 from amp.graph.work.census import low_format
 from amp.model.formats import FP16
 from amp.model.load import ModelSource
@@ -19,7 +20,11 @@ from amp.verification.verifier import Verifier
 
 
 def verify(original: ModelSource, converted: ModelSource, request: Request) -> Report:
-    before, after = open_model(original), open_model(converted)
+    with request.staging:
+        return _verified(open_model(original), open_model(converted), request)
+
+
+def _verified(before: View, after: View, request: Request) -> Report:
     check_destinations(request.settings, [before.model, after.model])
     max_shapes = dict(request.settings.judging.max_shape)
     check_max_shapes(before, max_shapes)

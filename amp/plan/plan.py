@@ -9,7 +9,7 @@ from typing import NamedTuple
 from amp.choices import Level
 from amp.graph.sites import Sites
 from amp.model.formats import FORMATS, Format
-from amp.plan.reasons import Why
+from amp.plan.reasons import Rule, Why
 from amp.prepare.record import Preparation
 
 LARGEST_SHIFT = 60
@@ -50,6 +50,9 @@ class Plan:
     @property
     def fmt(self) -> Format:
         return FORMATS[self.dtype]
+
+    def pinned_by(self, *rules: Rule) -> dict[str, Why]:
+        return {key: why for key, why in self.fp32.items() if why.rule in rules}
 
     def made_low(self, sites: Sites) -> set[str]:
         """The values that nodes write in 16 bits. A rescaled node's result is fp32."""

@@ -3,7 +3,6 @@
 1. The hazards pin sites to fp32, or cure them by rescaling.
 2. The user's patterns, the tuner and the lists pin more, to either side.
 3. A minimum cut places the rest.
-4. If the user wants it, the weights of fp32 nodes are stored in 16 bits too.
 """
 
 from __future__ import annotations
@@ -42,15 +41,11 @@ class Planner:
         self.units = norms + activations
         """Spelled-out norms and activations, as their sites. A Cast inside one would break its fusion."""
         self._hazards = survey(facts, all_hazards())
-        self.repairs: dict[str, Why] = {}
-        """Sites that were found to break the model, which every later plan keeps in fp32."""
-        self.fp32_sums: frozenset[str] = frozenset()
-        """Products that have fp32 sums in every later plan, as long as they are low."""
 
-    def plan(self, tuned: Mapping[str, Why], exact_weights: Collection[str] | None = None) -> Plan:
-        """Weights of fp32 nodes are stored in 16 bits unless `exact_weights` names the node, or is None."""
+    def plan(self, pinned: Mapping[str, Why], fp32_sums: Collection[str] = ()) -> Plan:
+        """`pinned` are the tuner's and the repair's pins. Low matmuls in `fp32_sums` accumulate in fp32."""
         sites, policy = self.sites, self.facts.policy
-        pins = pin(sites, policy, {**tuned, **self.repairs, **self._hazards.pins}, self._in_activations)
+        pins = pin(sites, policy, {**pinned, **self._hazards.pins}, self._in_activations)
         rescales = {key: rescale for key, rescale in self._hazards.rescales.items() if key not in pins.fp32}
         Placement(sites, self.costs, pins, rescales, self._low_io).run(self.units)
         low = frozenset(key for key in sites.all if key not in pins.fp32)
@@ -63,9 +58,9 @@ class Planner:
             fp32={key: pins.fp32[key] for key in sites.all if key in pins.fp32},
             rescales={key: rescale for key, rescale in rescales.items() if key in low},
             low_io=self._low_io,
-            stored_weights=frozenset() if exact_weights is None else self.storable(pins.fp32, exact_weights),
+            stored_weights=frozenset(),
             forced=low & pins.forced,
-            fp32_sums=low & self.fp32_sums,
+            fp32_sums=low.intersection(fp32_sums),
         )
 
     def _as_units(self, groups: Iterable[Iterable[Node]]) -> list[list[str]]:
@@ -95,13 +90,12 @@ class Planner:
         """The weights of these fp32 sites that may be stored in 16 bits, except those of the sites in `exact`."""
 
         def may_round(key: str) -> bool:
-            return fp32[key].rule is not Rule.KEEP_FP32 and key not in needs_exact
+            return fp32[key].rule not in (Rule.KEEP_FP32, Rule.REPAIR) and key not in needs_exact
 
         # What goes with a pinned site, as a part of one unit, has its rule without being found itself.
         rules = {hazard.rule for hazard in all_hazards() if hazard.exact_weights}
         needs_exact = {
             *exact,
-            *self.repairs,
             *self._hazards.exact_weights,
             *(key for key in fp32 if fp32[key].rule in rules),
         }

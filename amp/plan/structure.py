@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from onnx import AttributeProto, TensorProto
@@ -13,13 +12,13 @@ from onnx import AttributeProto, TensorProto
 from amp.graph.nodes import Node
 from amp.graph.view import View
 
-_AMPS_OWN = re.compile(r"^amp_|_scaled(_\d+)?$")
 _OPAQUE = (AttributeProto.GRAPH, AttributeProto.GRAPHS, AttributeProto.TENSOR)
 
 
 class Wired(NamedTuple):
     op: str
-    digest: str
+    digest: str | None
+    """Of its inputs, outputs and attributes. None if a plan does not say."""
 
 
 Structure = Mapping[str, Wired]
@@ -30,26 +29,30 @@ def key_of(node: Node) -> str:
     return next(filter(None, node.outputs), node.label)
 
 
-def structure_of(view: View, *, through_copies: bool = True) -> Structure:
+def structure_of(view: View) -> Structure:
     """PyTorch stores equal weights once, and the others as an Identity of that one, which counts as a weight."""
     structure = {value.name: Wired("input", _digest(view.types.get(value.name))) for value in view.root.graph.input}
     weights = dict(view.constants)
     for node in view.nodes:
-        if through_copies and node.op == "Identity" and node.inputs[0] in weights and key_of(node) not in view.outputs:
+        if node.op == "Identity" and node.inputs[0] in weights and key_of(node) not in view.outputs:
             weights[key_of(node)] = weights[node.inputs[0]]
         elif node.op != "Constant":
             structure[key_of(node)] = Wired(node.op, _digest(_wiring(view, node, weights)))
     return structure
 
 
-def site_ids(ops: Mapping[str, str], original: View) -> dict[str, str]:
+def values_of(view: View) -> set[str]:
+    return view.producer.keys() | view.types.keys()
+
+
+def site_ids(ops: Mapping[str, str], original: Container[str]) -> dict[str, str]:
     """For each site, given in order by its key, with its op: a name that does not depend on how amp numbers its nodes.
 
     A value of the original is its own id. The last Mul but one that amp put before the value `y` is "Mul 2 before y".
     """
     ids, anchor, counts = {}, "the end", Counter[str]()
     for key, op in reversed(list(ops.items())):
-        if key in original.producer or key in original.types:
+        if key in original:
             ids[key], anchor, counts = key, key, Counter()
         else:
             counts[op] += 1
@@ -58,7 +61,12 @@ def site_ids(ops: Mapping[str, str], original: View) -> dict[str, str]:
 
 
 def differences(then: Structure, now: Structure) -> str:
-    """What changed, in words; empty if nothing did."""
+    """What changed, in words; empty if nothing did. Without the wiring, only the ops that both have can be compared."""
+    shared = then.keys() & now.keys()
+    nodes = {key for key, wired in then.items() if wired.op != "input"}
+    if not any(wired.digest for wired in then.values()) and (nodes & shared or not nodes):
+        then = {key: wired for key, wired in then.items() if key in shared}
+        now = {key: Wired(now[key].op, None) for key in then}
     changes = {
         "new": [f"{now[key].op} {key!r}" for key in now if key not in then],
         "gone": [f"{then[key].op} {key!r}" for key in then if key not in now],
@@ -73,27 +81,6 @@ def differences(then: Structure, now: Structure) -> str:
         for kind, names in changes.items()
         if names
     )
-
-
-def differences_beside(remade: Iterable[str], then: Structure, now: Structure, original: View) -> str:
-    """Between two prepared graphs, leaving out amp's own nodes and all that these values of the first were made from.
-
-    Only the ops count, since bypassing a node changes how its readers are wired.
-    """
-    absorbed, waiting = set[str](), [name for name in remade if name in original.producer]
-    while waiting:
-        node = original.producer[waiting.pop()]
-        if key_of(node) not in absorbed:
-            absorbed.add(key_of(node))
-            waiting += [name for name in node.inputs if name in original.producer and name not in then]
-
-    def comparable(structure: Structure) -> Structure:
-        keys = (key for key in structure if key not in absorbed and not _AMPS_OWN.search(key))
-        return {key: Wired(structure[key].op, "") for key in keys}
-
-    # A node that is still in the original, and that today's clean-ups or fusions take in, is not gone.
-    stayed = {key: wired for key, wired in then.items() if key in now or key not in original.producer}
-    return differences(comparable(stayed), comparable(now))
 
 
 def _wiring(view: View, node: Node, weights: Mapping[str, TensorProto]) -> object:

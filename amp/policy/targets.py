@@ -31,7 +31,6 @@ _KEYS = {
     **dict.fromkeys(("arithmetic", "inside", "fusion", "releases", "kernels"), dict),
 }
 _ARITHMETIC = {"accumulate": str, "terms_at_once": int, "fp32_sums": bool, "flush_subnormals": bool, "tf32": bool}
-_BUILDERS = ("onnxruntime", "tensorrt", "openvino")
 _RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})|(\+))?\s*")
 _RELEASE = re.compile(r"\d{1,4}\.\d{1,4}")
 
@@ -66,7 +65,7 @@ _MODELLED = {
     "rounds_totals": having(Holds.TOTAL),
     "sums_in_fp16": MEANS | {"Einsum", "CumSum", "ReduceSum"},
 }
-"""The ops that each list of `Inside` may name: for any other, the twin would not know what to do."""
+"""The ops that each list of `Intermediates` may name: for any other, the twin would not know what to do."""
 
 
 @dataclass(frozen=True)
@@ -155,7 +154,7 @@ def load_target(name_or_path: PathLike) -> Target:
         releases=by_dtype("releases", _release),
         caches_in_place=table.get("caches_in_place", False),
         assumes=check_strings(table.get("assumes", []), f"{path}: assumes"),
-        builder=choose("builder", table["builder"], _BUILDERS, str(path)) if "builder" in table else None,
+        builder=table.get("builder"),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 
 from amp.graph.view import View
 from amp.prepare.freezing import freeze_initializers
@@ -26,18 +27,21 @@ _PASSES: tuple[Pass, ...] = (
 
 
 def prepare(original: View, options: PassOptions) -> Prepared:
+    if options.refuted:  # no analysis may assume these either
+        original = View(replace(original.model, refuted=options.refuted))
     claimed = [node for node in original.nodes if options.users_claim([node])]
     record = Preparation(
         original.model.opset,
         fuse_norms=options.preparing.fuse_norms,
         claimed=frozenset(name for node in claimed for name in node.outputs if name),
         refused=options.refused,
+        barred_ops=options.barred_ops,
         padding=options.preparing.padding,
         # A replay may have no samples, which showed some of what the plan assumes.
         assumes=options.recorded.assumes - options.refuted if options.recorded else frozenset(),
         refuted=options.refuted,
     )
-    prepared = Prepared(original, record)
+    prepared = Prepared(original, record, options.notes)
     for run_pass in _PASSES:
         before = len(prepared.view.nodes)
         prepared = run_pass(prepared, options)

@@ -51,12 +51,14 @@ class PassOptions:
     refuted: frozenset[Assumption] = frozenset()
     """What the samples contradict, so that no form may take it for granted."""
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    """Why earlier attempts were given up."""
 
     @classmethod
     def replaying(cls, policy: Policy, recorded: Preparation, edited: Iterable[str] = ()) -> PassOptions:
         """What the user chose and what the samples ruled out still hold. The fusions are chosen anew."""
         preparing = Preparing(
-            fuse=recorded.clean_up or bool(recorded.fused),
+            fuse=recorded.clean_up,
             padding=recorded.padding,
             fuse_norms=recorded.fuse_norms,
             freeze_initializers=recorded.freeze_initializers,
@@ -68,9 +70,13 @@ class PassOptions:
             recorded,
             claimed=recorded.claimed.union(edited),
             refused=recorded.refused,
+            barred_ops=recorded.barred_ops,
             refuted=recorded.refuted,
             stream_shifts=recorded.stream_shifts,
         )
+
+    def noting(self, *notes: str) -> PassOptions:
+        return replace(self, notes=(*self.notes, *notes))
 
     def users_claim(self, nodes: Iterable[Node]) -> str:
         """What the user says of a node, which could not take effect if the node were gone."""

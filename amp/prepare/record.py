@@ -42,9 +42,11 @@ class Preparation:
     claimed: frozenset[str] = frozenset()
     """The values whose nodes the user's options or lists name, so that no rewrite may take them in."""
     fused: tuple[Rewrite, ...] = ()
-    """For people to read. A replay chooses its fusions anew."""
+    """Plan files leave these out, since a replay chooses its fusions anew."""
     refused: frozenset[Rewrite] = frozenset()
     """The rewrites that did not give the original's results."""
+    barred_ops: frozenset[str] = frozenset()
+    """The fused ops that would have had to stay fp32, where the target has no such kernel."""
     loss_scaling: LossScaling | None = None
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
     """By a value of a residual stream: the k for which the whole stream is multiplied by 2**-k."""

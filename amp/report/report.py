@@ -9,7 +9,7 @@ from amp.choices import Verdict
 from amp.graph.work.census import Census
 from amp.graph.work.traffic import Traffic
 from amp.prepare.prepared import Fused, Unfused
-from amp.runtime.engine import Engine
+from amp.runtime.backends.base import Engine
 from amp.verification.findings import Tuning, Verification
 from amp.version import __version__
 

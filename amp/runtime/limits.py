@@ -41,9 +41,9 @@ class Pace:
         return (_ON_CPU if provider == CPU else _ON_PROVIDER).given(self.load)
 
 
-def run_allowance(model: Model, provider: str, *, as_deployed: bool) -> Allowance:
+def run_allowance(model: Model, provider: str, *, is_twin: bool) -> Allowance:
     if provider != CPU:
         return _ON_PROVIDER
     # The twin meets such a loop first. The file itself may run on fp16 kernels that are very slow.
     has_open_loop = any(map(is_open_loop, walk.nodes(model.proto.graph)))
-    return _OPEN_LOOP if has_open_loop and not as_deployed else _ON_CPU
+    return _OPEN_LOOP if has_open_loop and is_twin else _ON_CPU

@@ -6,15 +6,12 @@ import importlib
 import pkgutil
 from collections.abc import Mapping
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from amp.errors import InputError, unknown
 
 CPU = "CPUExecutionProvider"
-OPENVINO = "OpenVINO"
-"""Not a provider of onnxruntime, but OpenVINO itself."""
 _PLUGIN_MODULES = "onnxruntime_ep_"
 _LIBRARY_SUFFIXES = {".so", ".dll", ".dylib"}
 _ON_CUDA = {"CUDAExecutionProvider", "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"}
@@ -33,14 +30,10 @@ def find_provider(name: str) -> str:
             raise InputError(f"--provider {name}: no such file")
         return str(Path(name).absolute())
     installed = {_short(provider): provider for provider in onnxruntime.get_available_providers()}
-    if name.lower() == "openvino" and _short(name) not in installed and find_spec("openvino"):
-        return OPENVINO
     if _short(name) not in installed:
         installed |= {_short(provider): provider for provider in _installed_plugins()}
     if _short(name) in installed:
         return str(installed[_short(name)])
-    if name.lower() == "openvino":
-        raise InputError("--provider openvino needs the package openvino, which amp's extra 'openvino' installs")
     known = [_short(provider) for provider in onnxruntime.get_all_providers()]
     if _short(name) in known:
         raise InputError(

@@ -18,8 +18,10 @@ from amp.model.model import Model
 from amp.policy.loss_scaling import FOUND_INF, STATE, LossScaling
 from amp.policy.targets import Arithmetic
 from amp.runtime.adapters import with_captured_casts_shielded, with_numpy_interface
+from amp.runtime.backends.ort import Twin
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.sessions import RunError, Runtime, Session, open_session
+from amp.runtime.staging import Staging
 from amp.runtime.twin import make_twin
 from amp.samples.spool import Values
 
@@ -63,22 +65,17 @@ class Runner:
 
 @contextmanager
 def open_runner(
-    model: Model,
-    runtime: Runtime,
-    scaling: LossScaling | None = None,
-    *,
-    as_deployed: bool = False,
-    original: bool = False,
+    model: Model, runtime: Runtime, scaling: LossScaling | None = None, *, original: bool = False
 ) -> Iterator[Runner]:
-    model = with_numpy_interface(model if as_deployed else with_captured_casts_shielded(model))
-    with open_session(model, runtime, as_deployed=as_deployed, original=original) as session:
+    model = with_numpy_interface(with_captured_casts_shielded(model) if runtime.backend is Twin else model)
+    with open_session(model, runtime, original=original) as session:
         yield Runner(model, session, scaling)
 
 
 def check_provider(runtime: Runtime) -> None:
     """Refuse a provider that does not start, before the long work on the CPU."""
     try:
-        with open_session(_probe("y = Relu(x)"), runtime, as_deployed=True):
+        with open_session(_probe("y = Relu(x)"), runtime):
             pass
     except RunError as error:
         raise InputError(f"--provider {runtime.provider}: {error}") from error
@@ -88,7 +85,7 @@ def check_provider(runtime: Runtime) -> None:
 def _check_rounding_is_kept() -> None:
     """Every verdict rests on this behaviour of onnxruntime, so a release that lost it must not be trusted."""
     probe = _probe("a = Abs(x) b = Cast<to = 10>(a) c = Cast<to = 1>(b) y = Abs(c)")
-    with open_session(probe, Runtime()) as session:
+    with open_session(probe, Runtime(Staging())) as session:
         if session.run({"x": np.array([1e5], np.float32)})["y"][0] != np.inf:
             raise AmpError("the installed onnxruntime drops explicit Casts to fp16, so nothing can be verified")
 

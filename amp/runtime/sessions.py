@@ -1,27 +1,27 @@
-"""Running a model in onnxruntime, in a worker process."""
+"""A model that is loaded in a worker process, on any backend."""
 
 from __future__ import annotations
 
-import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from amp.files import no_temporary_space
-from amp.model.blobs import FileSpan
+from amp.errors import InputError
 from amp.model.model import Model
-from amp.model.save import link_blobs, write_blobs
 from amp.runtime import worker
+from amp.runtime.backends import all_backends
+from amp.runtime.backends.base import Backend, Description, Load, Profile
+from amp.runtime.backends.ort import Provider, Twin
 from amp.runtime.limits import Pace, run_allowance
-from amp.runtime.providers import CPU
-from amp.runtime.serving import Load
+from amp.runtime.providers import CPU, find_provider
+from amp.runtime.staging import Staging
 from amp.runtime.worker import Crashed, Hung, RunError
 from amp.samples.spool import Values
 
-__all__ = ["CPU", "RunError", "Runtime", "Session", "open_session", "staged", "start_worker"]
+__all__ = ["CPU", "RunError", "Runtime", "Session", "open_session", "start_worker"]
 
 _Answer = TypeVar("_Answer")
 _FRESH_WORKER_AFTER_BYTES = 1 << 28  # only its exit makes a process give back all that a large model took
@@ -30,7 +30,12 @@ _SHORT_REQUEST_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class Runtime:
+    """A backend, with its options."""
+
+    staging: Staging = field(compare=False)
+    backend: type[Backend] = Twin
     provider: str = CPU
+    """One of onnxruntime's, or the title of another backend."""
     provider_options: Mapping[str, str] = field(default_factory=dict)
     custom_ops: tuple[Path, ...] = ()
     pace: Pace = field(default_factory=Pace, compare=False)
@@ -39,16 +44,30 @@ class Runtime:
     """Whether the optimiser of a deployed model stops at ORT_ENABLE_EXTENDED."""
 
 
+def find_backend(provider: str) -> tuple[type[Backend], str]:
+    """For the value of --provider: the backend, and its full name. onnxruntime's own providers come first."""
+    try:
+        return Provider, find_provider(provider)
+    except InputError:
+        backend = all_backends().get(provider.lower())
+        if backend is None or not backend.runs:
+            raise
+    if not backend.is_installed():
+        needs = f"the package {backend.package}, which amp's extra {backend.name!r} installs"
+        raise InputError(f"--provider {backend.name} needs {needs}")
+    return backend, backend.title
+
+
 class Session:
     """After a crash or a hang, the next run loads the model again in a new worker."""
 
     def __init__(self, model: Model, load: Load, runtime: Runtime, *, original: bool) -> None:
         self._load, self._runtime, self._original = load, runtime, original
-        self._allowance = run_allowance(model, runtime.provider, as_deployed=load.as_deployed)
+        self._allowance = run_allowance(model, runtime.provider, is_twin=runtime.backend is Twin)
         self._large = model.size() > _FRESH_WORKER_AFTER_BYTES
         self._worker: worker.Worker | None = None
         self._closed = False
-        self._turn = threading.Lock()  # a metric may run the model from several threads
+        self._lock = threading.Lock()  # a metric may run the model from several threads
         self.seconds = 0.0
         """How long the last run took in onnxruntime, without the way to the worker and back."""
 
@@ -76,13 +95,13 @@ class Session:
             self._worker.stop()
         self._worker = worker.take(_purpose(self._runtime))
         limit = self._reference_pace.load_limit(self._runtime.provider)
-        seconds = self._worker.ask("load", self._load, doing="loading the model", limit=limit).seconds
+        reply = self._worker.ask("load", self._runtime.backend, self._load, doing="loading the model", limit=limit)
         if self._original:
-            self._runtime.pace.load = max(seconds, self._runtime.pace.load or 0)
+            self._runtime.pace.load = max(reply.seconds, self._runtime.pace.load or 0)
         return self._worker
 
     def run(self, feeds: Values) -> Values:
-        with self._turn:
+        with self._lock:
             limit = self._allowance.given(self._reference_pace.run)
             reply = self._twice(lambda: self._loaded().ask("run", feeds, doing="running the model", limit=limit))
             self.seconds = reply.seconds
@@ -90,22 +109,19 @@ class Session:
                 self._runtime.pace.run = max(reply.seconds, self._runtime.pace.run or 0)
             return dict(reply.value)
 
-    def cpu_nodes(self) -> tuple[str, ...]:
-        return tuple(self._asked("cpu_nodes"))
-
-    def hides_rounding(self) -> bool:
-        return bool(self._asked("hides_rounding"))
-
-    def _asked(self, question: str) -> Any:
-        with self._turn:
+    def describe(self) -> Description:
+        with self._lock:
             limit = _SHORT_REQUEST_SECONDS
-            return self._twice(lambda: self._loaded().ask(question, doing="listing nodes", limit=limit)).value
+            reply = self._twice(lambda: self._loaded().ask("describe", doing="describing the model", limit=limit))
+        description: Description = reply.value
+        return description
 
     def close(self) -> None:
         used, self._worker, self._closed = self._worker, None, True
         if used is None:
             return
-        if used.alive and not self._large and not self._turn.locked():
+        # A mere builder keeps its state and its memory, so its worker goes too.
+        if used.alive and self._runtime.backend.runs and not self._large and not self._lock.locked():
             with suppress(RunError):  # the results stand, whatever happens now
                 used.ask("close", doing="closing the model", limit=_SHORT_REQUEST_SECONDS)
                 worker.give_back(used)
@@ -121,33 +137,30 @@ class Session:
 
 @contextmanager
 def open_session(
-    model: Model, runtime: Runtime, *, as_deployed: bool = False, original: bool = False
+    model: Model, runtime: Runtime, profile: Profile | None = None, *, original: bool = False
 ) -> Iterator[Session]:
-    """`as_deployed` takes onnxruntime's defaults. Otherwise the graph runs as written, in little memory.
-
-    The times of an `original` set the time limits of later sessions on this runtime.
-    """
-    with ExitStack() as stack:
-        content, folder, temporary = staged(model, stack)
-        load = Load(
-            content=content,
-            provider=runtime.provider,
-            provider_options=dict(runtime.provider_options),
-            custom_ops=tuple(str(library.absolute()) for library in runtime.custom_ops),
-            as_deployed=as_deployed,
-            weights_folder=str(folder.absolute()) if folder else None,
-            temporary=temporary,
-            extended=runtime.extended,
-        )
-        session = Session(model, load, runtime, original=original)
-        stack.callback(session.close)  # before its files go
+    """The times of an `original` set the time limits of later sessions on this runtime."""
+    content, folder = runtime.staging.stage(model)
+    load = Load(
+        content=content,
+        weights_folder=str(folder) if folder else None,
+        provider=runtime.provider,
+        options=dict(runtime.provider_options),
+        custom_ops=tuple(str(library.absolute()) for library in runtime.custom_ops),
+        profile=profile or Profile({}, {}),
+        extended=runtime.extended,
+    )
+    session = Session(model, load, runtime, original=original)
+    try:
         session.load()
         yield session
+    finally:
+        session.close()
 
 
 def start_worker(runtime: Runtime | None = None) -> None:
     """Have a worker start in the background, so that the next session need not wait for it."""
-    worker.give_back(worker.take(_purpose(runtime or Runtime())))
+    worker.give_back(worker.take(_purpose(runtime) if runtime else ()))
 
 
 def _purpose(runtime: Runtime) -> Hashable:
@@ -155,25 +168,3 @@ def _purpose(runtime: Runtime) -> Hashable:
     if runtime.provider == CPU:
         return runtime.custom_ops
     return runtime.provider, runtime.custom_ops, Path.cwd()
-
-
-def staged(model: Model, stack: ExitStack) -> tuple[bytes, Path | None, bool]:
-    """The model's bytes, the folder from which onnxruntime maps its weights, and whether that is temporary."""
-    blobs = [blob for _, blob in model.detached()]
-    if not blobs:
-        return model.proto.SerializeToString(), None, False
-    spans = {blob: blob.source for blob in blobs if isinstance(blob.source, FileSpan) and not blob.narrow_to}
-    folders = {span.path.parent for span in spans.values()}
-    temporary = len(spans) != len(set(blobs)) or len(folders) != 1
-    if temporary:
-        try:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="amp-", ignore_cleanup_errors=True)))
-            with (folder / "weights").open("wb") as file:
-                places = {blob: ("weights", offset) for blob, offset in write_blobs(model, file).items()}
-        except OSError as error:
-            raise no_temporary_space(error) from error
-    else:
-        folder, places = folders.pop(), {blob: (span.path.name, span.offset) for blob, span in spans.items()}
-    proto = model.copy().proto
-    link_blobs(model, proto, places)
-    return proto.SerializeToString(), folder, temporary

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from amp.tune.clock import Clock
+from amp.tune.clock import Deadline
 
 _log = logging.getLogger(__name__)
 
@@ -24,30 +24,32 @@ _NEGLIGIBLE = 1e-3
 _CHEAP = 5e-3  # of the cost of moving everything, which is about 1
 _WORTH_SPLITTING = 0.1  # of the squared goal, for a group that is to stay in 16 bits
 _CONFIRMATIONS = 3  # trials that are kept for the real result
-_TIME_TO_SELECT = 0.5  # the share of the time that ranking leaves
 
 
 class Budget:
     """Trials, and the time for them."""
 
-    def __init__(self, limit: int, on_trial: Callable[[int, int], None], clock: Clock | None = None) -> None:
-        self.limit, self.used, self._on_trial, self._clock = limit, 0, on_trial, clock or Clock()
+    def __init__(
+        self, limit: int, deadline: Deadline, on_trial: Callable[[int, int], None] = lambda used, limit: None
+    ) -> None:
+        self.limit, self.used, self._on_trial = limit, 0, on_trial
+        self._deadline, self._halfway = deadline, deadline.halfway()
 
     @property
     def left(self) -> int:
-        return self.limit - self.used if self._clock.seconds_left > 0 else 0
+        return 0 if self._deadline.has_passed else self.limit - self.used
 
     @property
     def is_late(self) -> bool:
         """Whether the time that is left is needed to choose among what is known."""
-        return self._clock.seconds_left <= _TIME_TO_SELECT * self._clock.limit < math.inf
+        return self._halfway.has_passed
 
     def spend(self) -> None:
         self._on_trial(self.used, self.limit)
         self.used += 1
 
     def how_to_get_more(self) -> str:
-        return self._clock.how_to_get_more if self.is_late else "--max-trials allows more"
+        return "--max-time allows more" if self.is_late else "--max-trials allows more"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from amp.plan.plan import Plan
@@ -38,7 +38,6 @@ class Tuner:
         self._planner, self._sites, self._reference = planner, planner.sites, reference
         self._attempt, self.budget, self._candidates = attempt, budget, Candidates(planner)
         self._best: Attempt | None = None
-        self.tuned: dict[str, Why] = {}
         self.problem: str | None = None
         """Why tuning did not help, if the result is still out of tolerance."""
 
@@ -65,22 +64,20 @@ class Tuner:
             if fewer != best.plan.fp32_sums:
                 tried = self._tried(replace(first.plan, fp32_sums=fewer))
                 best = tried if tried.outcome.score <= goal else best
-        self._planner.fp32_sums = best.plan.fp32_sums
         return best
 
     def tune_nodes(self, first: Attempt) -> Attempt:
         def plan_for(pins: Mapping[str, Why]) -> Plan:
-            return self._planner.plan(self._candidates.with_moves_between(first.plan, pins))
+            pinned = {**self._candidates.with_moves_between(first.plan, pins), **first.plan.pinned_by(Rule.REPAIR)}
+            return self._planner.plan(pinned, fp32_sums=first.plan.fp32_sums)
 
-        best = self._tune(first, self._candidates.among(first.plan), plan_for)
-        self.tuned = {key: why for key, why in best.plan.fp32.items() if why.rule is Rule.TUNER}
-        return best
+        return self._tune(first, self._candidates.among(first.plan), plan_for)
 
     def tune_weights(self, first: Attempt) -> Attempt:
         """Give fp32 weights back to those fp32 nodes that 16-bit storage harms most."""
         readers = {site.key for name in first.plan.stored_weights for site in self._sites.readers[name]}
         candidates = [(key,) for key in self._sites.all if key in readers and key not in first.plan.low]
-        return self._tune(first, candidates, lambda pins: self._planner.plan(self.tuned, exact_weights=pins))
+        return self._tune(first, candidates, lambda pins: with_stored_weights(self._planner, first.plan, but=pins))
 
     def _tune(self, first: Attempt, candidates: Sequence[Candidate], plan_for: Planning) -> Attempt:
         trust = self._trust(first.plan)
@@ -198,6 +195,11 @@ class Tuner:
         if self._candidates.has_product(first.low):
             return not self._candidates.has_product(plan.low)
         return not (self._candidates.rounding(plan) or plan.stored_weights)
+
+
+def with_stored_weights(planner: Planner, plan: Plan, but: Collection[str] = ()) -> Plan:
+    """The same plan, with the weights of its fp32 nodes in 16 bits, but for those of these nodes."""
+    return replace(plan, stored_weights=planner.storable(plan.fp32, but))
 
 
 def _reasons(moved: Sequence[Group], groups: Sequence[Group], candidates: Sequence[Candidate]) -> dict[str, Why]:

@@ -18,6 +18,7 @@ from amp.graph.roles import roles_of
 from amp.graph.view import View
 from amp.model.formats import FP16, LOW_TYPES
 from amp.policy.targets import Arithmetic, Target
+from amp.runtime.backends.ort import Twin
 from amp.runtime.explaining import SampleError, explained
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
@@ -59,7 +60,8 @@ class Harness:
 
     @property
     def cpu(self) -> Runtime:
-        return replace(self.runtime, provider=CPU, provider_options={})
+        """Where twins run."""
+        return replace(self.runtime, backend=Twin, provider=CPU, provider_options={})
 
 
 class Way(Enum):
@@ -87,7 +89,7 @@ class Reference:
         self.outputs = Expected(Guide(view, model, harness.criteria, self.pairs))
         self.rollout: Rollout | None = None
         self.metric: float | None = None
-        session = open_runner(model, runtime, as_deployed=way is Way.DEPLOYED, original=way is Way.EXACT)
+        session = open_runner(model, runtime, original=way is Way.EXACT)
         with explained(view), session as runner:
             if harness.criteria.metric:
                 self.metric = self.evaluate(runner, {}, keep_inputs=not len(samples))

@@ -52,21 +52,22 @@ class Runs:
     def of_twin(self, view: View, only: int | None = None, *, tf32: bool = False) -> Run:
         harness = self.reference.harness
         twin = emulated(view, replace(harness.arithmetic, tf32=tf32))
-        return self._run(twin, harness.cpu, only, as_deployed=False, steps=0)
+        return self._run(twin, harness.cpu, only, steps=0)
 
-    def of_file(self, view: View, only: int | None = None, *, as_deployed: bool = True) -> Run:
+    def of_file(self, view: View, only: int | None = None, *, optimised: bool = True) -> Run:
         """With a few steps over its state. The file is not charged with what the optimiser does to the original."""
-        runtime, model = self.reference.harness.runtime, with_fixed_draws(view)
+        harness, model = self.reference.harness, with_fixed_draws(view)
+        runtime = harness.runtime if optimised else harness.cpu
         if model is not view.model:  # its own random ops cannot be compared, but they must run
-            untouched = self._run(view.model, runtime, only or 0, as_deployed=as_deployed)
+            untouched = self._run(view.model, runtime, only or 0)
             if untouched.error:
                 return untouched
-        if not as_deployed:
-            return self._run(model, runtime, only, as_deployed=False)
+        if not optimised:
+            return self._run(model, runtime, only)
         if runtime.provider == CPU and _depends_on_level(view):
             runs = (self._deployed(model, replace(runtime, extended=extended), only) for extended in (False, True))
             return max(runs, key=lambda run: run.score)
-        run = self._run(model, runtime, only, as_deployed=True)
+        run = self._run(model, runtime, only)
         if run.score > 1 and not run.error and self.reference.deployed:
             return min(self._deployed(model, runtime, only), run, key=lambda run: run.score)
         return run
@@ -74,15 +75,13 @@ class Runs:
     def _deployed(self, model: Model, runtime: Runtime, only: int | None) -> Run:
         """Against the original as its users run it."""
         deployed = self.reference.deployed
-        run = replace(self, reference=deployed or self.reference)._run(model, runtime, only, as_deployed=True)
+        run = replace(self, reference=deployed or self.reference)._run(model, runtime, only)
         return replace(run, extended=runtime.extended, against_deployed=deployed is not None)
 
-    def _run(
-        self, model: Model, runtime: Runtime, only: int | None, *, as_deployed: bool, steps: int = _FILE_STEPS
-    ) -> Run:
+    def _run(self, model: Model, runtime: Runtime, only: int | None, *, steps: int = _FILE_STEPS) -> Run:
         self.reference.harness.progress(self.stage, 0, None)
         try:
-            with open_runner(model, runtime, self.scaling, as_deployed=as_deployed) as runner:
+            with open_runner(model, runtime, self.scaling) as runner:
                 return self._compare(runner, only, steps)
         except RunError as error:
             return Run(math.inf, only or 0, error, loaded=False)

@@ -105,7 +105,7 @@ class _Examination:
         if run.error and not reference.harness.on_provider:
             original = replace(runs, scaling=None).of_file(reference.view, run.sample)
             if type(original.error) is type(run.error):
-                return Examined(runs.of_file(converted, only, as_deployed=False), optimised=False)
+                return Examined(runs.of_file(converted, only, optimised=False), optimised=False)
         return Examined(run, optimised=True)
 
 

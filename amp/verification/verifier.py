@@ -159,11 +159,11 @@ class Verifier:
 
     def _on_provider(self) -> _Real:
         runtime, original_ms = self._harness.runtime, self._original_latency()
-        with open_runner(with_fixed_draws(self._view), runtime, self._scaling, as_deployed=True) as runner:
+        with open_runner(with_fixed_draws(self._view), runtime, self._scaling) as runner:
             results = self._own_results(runner, lambda outputs: None, on_provider=True)
-            on_cpu = runner.session.cpu_nodes() if runtime.provider != CPU else ()
-            run = ProviderRun(runtime.provider, original_ms, self._latency(runner), on_cpu)
-            return _Real(results, run, self._has(self._fmt) and runner.session.hides_rounding())
+            made = runner.session.describe()
+            run = ProviderRun(runtime.provider, original_ms, self._latency(runner), made.cpu_nodes)
+            return _Real(results, run, self._has(self._fmt) and made.engine is not None and made.engine.hides_rounding)
 
     def _own_results(self, runner: Runner, watch: Callable[[Values], None], *, on_provider: bool) -> _Results:
         """The conversion is not charged with what the target, or the provider, does to the original too."""
@@ -215,7 +215,7 @@ class Verifier:
     def _original_latency(self) -> float:
         view = self._reference.view
         try:
-            with open_runner(with_fixed_draws(view), self._harness.runtime, as_deployed=True) as runner:
+            with open_runner(with_fixed_draws(view), self._harness.runtime) as runner:
                 return self._latency(runner)
         except RunError as error:
             raise InputError(f"{view.model.label}: {self._harness.runtime.provider} cannot run it: {error}") from error

@@ -7,6 +7,7 @@ from graphs import case, converted, low_ops, model, ops, reasons, relative_error
 
 import amp
 from amp.runtime import limits
+from amp.tune.clock import Deadline
 from amp.tune.culprits import Suspect, find_culprits
 from amp.tune.search import Budget
 
@@ -146,7 +147,7 @@ def test_an_invalid_result_is_repaired_even_without_samples(monkeypatch):
 
 def search(guilty, trials):
     suspects = [Suspect((str(index),), f"op{index % 7}", 1) for index in range(1000)]
-    budget = Budget(trials, lambda used, limit: None)
+    budget = Budget(trials, Deadline())
     groups = find_culprits(suspects, lambda held: guilty <= held, budget)
     return groups and {site for group in groups for suspect in group for site in suspect.sites}, budget.used
 

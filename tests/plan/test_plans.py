@@ -70,12 +70,12 @@ def test_a_changed_graph_says_what_changed(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 3', '"version": 4', "version 4 is unknown"),
+        ('"version": 4', '"version": 5', "version 5 is unknown"),
         ('"amp-plan"', '"other"', "not a plan"),
         ('"opset": 18', '"opset": Infinity', "damaged"),
-        ('"low_io"', '"io"', "lacks 'low_io'"),
+        ('"low_io"', '"io"', "plan.low_io is missing"),
         ('"precision": "fp16"', '"precision": "fp8"', "must be fp16 or fp32"),
-        (', "precision": "fp16"', "", "gives no precision"),
+        (', "precision": "fp16"', "", "precision is missing"),
         ("}\n  ]", "", "plan.json"),
     ],
 )

@@ -143,7 +143,7 @@ def test_a_silent_fall_back_to_the_cpu_is_an_error(monkeypatch):
     missing = next(
         name for name in onnxruntime.get_all_providers() if name not in onnxruntime.get_available_providers()
     )
-    monkeypatch.setattr("amp.pipeline.request.find_provider", lambda name: missing)
+    monkeypatch.setattr("amp.runtime.sessions.find_provider", lambda name: missing)
     with pytest.raises(amp.InputError, match=f"{missing}"):
         converted(mlp(), provider="any")
 

@@ -12,7 +12,7 @@ from amp.report.html_page import to_html
 from amp.report.junit import to_junit
 from amp.report.markdown import to_markdown
 from amp.report.terminal import print_summary
-from amp.runtime.engine import Engine
+from amp.runtime.backends.base import Engine
 from amp.verification.findings import Figure, Tuning
 
 OUTPUTS = (

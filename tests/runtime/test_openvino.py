@@ -13,7 +13,8 @@ from sums_in_text import self_attention
 
 import amp
 from amp.pipeline.stages import builds
-from amp.runtime import providers
+from amp.runtime.backends.base import Description, Engine
+from amp.runtime.backends.openvino import OpenVino
 
 ON_OPENVINO = {"target": "openvino", "provider": "openvino", "dtype": "bf16"}
 HINT = "INFERENCE_PRECISION_HINT=f32"
@@ -100,8 +101,8 @@ def test_where_openvino_computes_in_fp32_the_twin_must_pass_too(openvino):
 
 def test_a_processor_without_bf16_is_named_and_denies_no_gain(openvino, monkeypatch):
     """The model may ship on another processor."""
-    in_fp32 = builds.Engine("OpenVINO", "an older processor", 8, 0, products=3, fp32_products=3, is_native=False)
-    monkeypatch.setattr(builds.Build, "__call__", lambda self, view: in_fp32)
+    in_fp32 = Engine("OpenVINO", "an older processor", 8, 0, products=3, fp32_products=3, is_native=False)
+    monkeypatch.setattr(builds.Build, "__call__", lambda self, view: Description(in_fp32))
     report = converted(mlp(), target="openvino", dtype="bf16").report
     assert any("only emulates bf16" in note for note in report.notes)
     assert (report.verdict, bool(report.no_gain)) == ("passed", False)
@@ -116,10 +117,10 @@ def test_its_telemetry_is_never_imported(openvino, tmp_path):
         return subprocess.run([sys.executable, "-c", first + program], capture_output=True, check=True).stdout
 
     assert b"imported" in printed("import openvino")
-    assert printed("from amp.runtime.on_openvino import import_openvino; import_openvino().Core()") == b""
+    assert printed("from amp.runtime.backends.openvino import import_openvino; import_openvino().Core()") == b""
 
 
 def test_without_the_extra_the_error_names_it(monkeypatch):
-    monkeypatch.setattr(providers, "find_spec", lambda name: None)
+    monkeypatch.setattr(OpenVino, "is_installed", lambda: False)
     with pytest.raises(amp.InputError, match="extra 'openvino'"):
         converted(mlp(), **ON_OPENVINO)

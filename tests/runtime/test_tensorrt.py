@@ -11,6 +11,8 @@ from sums_in_text import self_attention
 
 import amp
 from amp.pipeline.stages import builds
+from amp.runtime.backends.base import Description, Engine
+from amp.runtime.backends.tensorrt import TensorRt
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def test_convolutions_that_share_an_input_and_have_biases_stay_16_bit_between_th
 def test_verify_counts_fp32_products_and_says_when_all_are(builder):
     report = amp.verify(mlp(), mlp(), data=samples(mlp()), target="tensorrt")
     assert (report.engine.products, report.engine.fp32_products) == (3, 3)
-    assert "computes every product in fp32" in report.no_gain
+    assert "computes every matmul in fp32" in report.no_gain
 
 
 def test_an_input_that_gives_a_shape_builds(builder):
@@ -85,17 +87,17 @@ def test_a_model_that_does_not_build_in_any_precision_fails_and_says_so(builder)
 def test_a_node_that_does_not_build_in_16_bits_is_repaired(monkeypatch):
     def build(self, view):
         is_low = view.elem("m1") == onnx.TensorProto.FLOAT16
-        return "no tactic" if is_low else builds.Engine("a builder", "a card", 3, 0, 3, 1)
+        return "no tactic" if is_low else Description(Engine("a builder", "a card", 3, 0, 3, 1))
 
     monkeypatch.setattr(builds.Build, "__call__", build)
-    monkeypatch.setattr(builds, "is_installed", lambda name: True)
+    monkeypatch.setattr(TensorRt, "is_installed", lambda: True)
     result = converted(mlp(), target="tensorrt")
     assert result.report.verdict == "passed"
     assert reasons(result)["m1"] == "repair: in fp16, TensorRT-RTX does not build it: no tactic"
 
 
 def test_without_the_extra_the_report_says_what_was_not_checked(monkeypatch):
-    monkeypatch.setattr(builds, "is_installed", lambda name: False)
+    monkeypatch.setattr(TensorRt, "is_installed", lambda: False)
     report = converted(mlp(), target="tensorrt").report
     assert (report.verdict, report.engine) == ("passed", None)
     assert any("whether it builds for tensorrt was not checked" in note for note in report.notes)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ import pytest
 from graphs import converted, error, mlp, model, samples
 
 import amp
-from amp.runtime import limits
+from amp.runtime import limits, staging
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 
@@ -185,3 +186,13 @@ def test_a_metric_may_run_the_model_from_several_threads():
 
     check = converted(proto, metric=metric, max_drop=0).report.verification.metric
     assert check.original == check.converted == 1
+
+
+def test_a_conversion_stages_each_set_of_weights_once_and_leaves_none(monkeypatch, tmp_path):
+    written, write = [], staging.write_blobs
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(staging, "write_blobs", lambda *given, only: written.extend(only) or write(*given, only=only))
+    result = converted(mlp(), trace=True)
+    assert sum(map(len, written)) == 3 * 64 * 64 * (4 + 2)
+    assert result.report.verdict == "passed"
+    assert not list(tmp_path.iterdir())

@@ -5,12 +5,12 @@ from graphs import converted, error, reasons, samples
 from sums_in_text import long_sums, self_attention
 
 import amp
-from amp.pipeline.stages import builds
+from amp.runtime.backends.tensorrt import TensorRt
 
 
 @pytest.fixture(autouse=True)
 def without_builders(monkeypatch):
-    monkeypatch.setattr(builds, "is_installed", lambda name: False)
+    monkeypatch.setattr(TensorRt, "is_installed", lambda: False)
 
 
 def test_only_the_long_sums_become_fp32_and_the_plan_replays(tmp_path):

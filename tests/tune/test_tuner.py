@@ -1,3 +1,4 @@
+import itertools
 import logging
 from types import SimpleNamespace
 
@@ -6,7 +7,8 @@ import pytest
 from graphs import case, converted, error, low_ops, mlp, model, reasons, samples, weights
 
 import amp
-from amp.runtime import sessions
+from amp.pipeline.stages import conversion
+from amp.runtime.staging import Staging
 from amp.tune import clock
 from amp.tune.search import Budget, Search
 
@@ -30,8 +32,8 @@ def test_only_the_guilty_nodes_move_and_say_what_they_add():
 
 def test_trials_share_one_session_and_show_progress(monkeypatch):
     opened, stages = [], set()
-    real = sessions.staged
-    monkeypatch.setattr(sessions, "staged", lambda *given: opened.append(1) or real(*given))
+    real = Staging.stage
+    monkeypatch.setattr(Staging, "stage", lambda *given: opened.append(1) or real(*given))
     report = converted(with_cancellation(), progress=lambda stage, done, total: stages.add(stage)).report
     assert report.tuning.trials > 12
     assert len(opened) <= 7
@@ -72,8 +74,30 @@ def test_when_time_runs_out_the_best_result_so_far_stands(monkeypatch):
     assert any("--max-time allows more" in note for note in report.notes)
 
 
+def test_max_time_counts_from_the_start_and_leaves_time_to_verify(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    def each_step_takes_a_second(stage, done, total):
+        now[0] += 1
+
+    converted(with_cancellation(), progress=each_step_takes_a_second)
+    unlimited, now[0] = now[0], 0
+    report = converted(with_cancellation(), max_time=unlimited - 5, progress=each_step_takes_a_second).report
+    assert report.verdict == "passed"
+    assert now[0] <= unlimited - 5
+
+
+@pytest.mark.parametrize("options", [{}, {"data": samples(with_cancellation())}], ids=["made up", "given"])
+def test_without_max_time_a_slow_machine_gives_the_same_bytes(monkeypatch, options):
+    fast, ticks = amp.convert(with_cancellation(), **options), itertools.count(0, 1000)
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    assert fast.report.tuning.trials
+    assert amp.convert(with_cancellation(), **options).model == fast.model
+
+
 def test_tuning_on_made_up_inputs_stops_early_and_asks_for_samples(monkeypatch):
-    monkeypatch.setattr(clock, "_SECONDS_ON_MADE_UP_INPUTS", 0)
+    monkeypatch.setattr(conversion, "_TRIALS_ON_MADE_UP_INPUTS", 0)
     with pytest.raises(amp.VerificationError, match="pass real ones with --data"):
         amp.convert(with_cancellation())
 
@@ -203,7 +227,7 @@ def searched(errors, costs):
     def trial(rounded):
         return sum(errors[index] ** 2 for index in rounded) ** 0.5
 
-    budget = Budget(200, lambda used, limit: None)
+    budget = Budget(200, clock.Deadline())
     search = Search(len(errors), lambda members: sum(costs[index] for index in members), budget)
     search.rank([range(len(errors))], trial, 0.8)
     moved, _ = search.select(trial, 0.8, trial(range(len(errors))))

@@ -2,34 +2,71 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from amp.errors import one_line
 from amp.graph.ops import INTEGER_PRODUCTS
 from amp.graph.view import View
-from amp.runtime.building import BUILDERS, Build, Optimisation, is_installed, profile_of
-from amp.runtime.engine import Engine
-from amp.runtime.providers import OPENVINO
+from amp.runtime.backends import all_backends
+from amp.runtime.backends.base import Backend, Description, Profile
+from amp.runtime.backends.ort import Optimiser
+from amp.runtime.limits import Pace
+from amp.runtime.sessions import RunError, Runtime, open_session
+from amp.samples.samples import Samples
 from amp.verification.reference import Harness, Reference
 
 _QUANTISED_KERNELS = (INTEGER_PRODUCTS - {"MatMulInteger", "ConvInteger"}) | {"com.microsoft.MatMulNBits"}
+_MOST_AXES = 8  # no longer vector of integers is a shape
 
 
-def builder_of(harness: Harness) -> str | None:
-    """One of `BUILDERS`, which need not be installed."""
-    if harness.runtime.provider == OPENVINO:
-        return "openvino"
-    return harness.target.builder if harness.target.builder in BUILDERS else None
+@dataclass(frozen=True)
+class Build:
+    """Gives what the backend makes of a model, or why it refuses. With `View.once`, each model is built only once."""
+
+    backend: type[Backend]
+    runtime: Runtime = field(compare=False)
+    profile: Profile | None = field(default=None, compare=False)
+
+    def __call__(self, view: View) -> Description | str:
+        # Building may take far longer than loading the original did, so that sets no time limit.
+        runtime = replace(self.runtime, backend=self.backend, pace=Pace())
+        try:
+            with open_session(view.model, runtime, self.profile) as session:
+                return session.describe()
+        except RunError as error:  # the worker calls whatever crashes in it onnxruntime
+            return one_line(str(error).removeprefix("onnxruntime "), 400)
 
 
-def built(view: View, reference: Reference) -> Engine | str | None:
-    """The engine, or a clause that says why it does not build, or None if there is no builder to ask."""
-    harness, samples = reference.harness, reference.samples
+def builder_of(harness: Harness) -> type[Backend] | None:
+    """The backend other than onnxruntime that the provider or the target names. It need not be installed."""
+    backends = all_backends()
+    return backends.get(harness.runtime.backend.name) or backends.get(harness.target.builder or "")
+
+
+def built(view: View, reference: Reference) -> Description | str | None:
+    """What the builder made, or a clause that says why it does not build, or None if there is no builder to ask."""
+    harness = reference.harness
     builder = builder_of(harness)
-    if builder is None or not is_installed(builder):
+    if builder is None or not builder.is_installed():
         return None
     harness.progress("building the engine", 0, None)
-    answer = view.once(Build(builder, harness.runtime, profile_of(samples[index] for index in range(len(samples)))))
-    return answer if isinstance(answer, Engine) else f"{BUILDERS[builder][0]} does not build it: {answer}"
+    runtime = harness.runtime if harness.runtime.backend is builder else replace(harness.cpu, provider=builder.title)
+    answer = view.once(Build(builder, runtime, _profile_of(reference.samples)))
+    return f"{builder.title} does not build it: {answer}" if isinstance(answer, str) else answer
+
+
+def _profile_of(samples: Samples) -> Profile:
+    profile = Profile({}, {})
+    for index in range(len(samples)):
+        for name, value in samples[index].items():
+            if isinstance(value, np.ndarray):
+                profile.shapes.setdefault(name, []).append(value.shape)
+                if value.dtype.kind in "iub" and value.size <= _MOST_AXES:
+                    profile.integers.setdefault(name, []).append(value.astype(np.int64))
+    return profile
 
 
 def lost_fusions(converted: View, reference: Reference) -> str | None:
@@ -40,14 +77,12 @@ def lost_fusions(converted: View, reference: Reference) -> str | None:
     original, harness = reference.view, reference.harness
     if harness.target.builder != "onnxruntime" or not any("uantizeLinear" in node.op for node in original.nodes):
         return None
-    before, after = (view.once(Optimisation(harness.runtime)) for view in (original, converted))
-    if before is None or after is None or _quantised_kernels(after) >= _quantised_kernels(before):
+    before, after = (view.once(Build(Optimiser, harness.cpu)) for view in (original, converted))
+    if isinstance(before, str) or isinstance(after, str):
         return None
-    return (
-        f"onnxruntime fuses only {_quantised_kernels(after)} quantised kernels, "
-        f"where the original has {_quantised_kernels(before)}"
-    )
+    had, has = _quantised_kernels(before.ops), _quantised_kernels(after.ops)
+    return f"onnxruntime fuses only {has} quantised kernels, where the original has {had}" if has < had else None
 
 
-def _quantised_kernels(ops: Counter[str]) -> int:
+def _quantised_kernels(ops: Mapping[str, int]) -> int:
     return sum(count for op, count in ops.items() if op in _QUANTISED_KERNELS or "QLinear" in op)

@@ -1,4 +1,4 @@
-"""A plan with the model that it gives: found by search, tried and repaired."""
+"""A plan with the model that it gives, and the tuning that leads from one such conversion to a better one."""
 
 from __future__ import annotations
 
@@ -8,18 +8,22 @@ from functools import partial
 from amp.choices import Level, Origin
 from amp.graph.view import View
 from amp.graph.work.census import take_census
-from amp.pipeline.stages.attempts import attempted
-from amp.pipeline.stages.repair import Repairer
-from amp.pipeline.stages.troubles import would_mislead_tuner
+from amp.pipeline.request import Request
 from amp.plan.hazard import Facts
 from amp.plan.plan import Plan
 from amp.plan.planner import Planner
-from amp.tune.clock import Clock
+from amp.rewrite.casts import apply_plan
+from amp.rewrite.stamp import stamp
+from amp.tune.clock import logging_status, now
 from amp.tune.search import Budget
-from amp.tune.tuner import Tuner
+from amp.tune.trials import Attempt
+from amp.tune.tuner import Tuner, with_stored_weights
 from amp.verification.findings import Tuning
 from amp.verification.reference import Reference
-from amp.verification.verifier import Outcome
+from amp.verification.verifier import Outcome, Verifier
+
+_TRIALS_ON_MADE_UP_INPUTS = 40  # no amount of tuning on those gives a conclusive result
+_RUNS_AFTER_THE_SEARCH = 3  # the trial that is under way, the try of its result, and the check of the file
 
 
 @dataclass(frozen=True)
@@ -31,65 +35,64 @@ class Conversion:
     """Of the converted model."""
     outcome: Outcome | None = None
     """On the samples that the plan was made from, if it was tried on them."""
+    seconds: float = 0.0
+    """How long that try took."""
     tuning: Tuning | None = None
     problem: str | None = None
     notes: tuple[str, ...] = ()
     unrepaired: str | None = None
     """What breaks the model, if no nodes were found whose move to fp32 would cure it."""
 
+    def by(self, plan: Plan, tried_on: Reference | None) -> Conversion:
+        """The conversion by another plan, with what has been noted so far."""
+        new = rewritten(self.facts, plan, tried_on)
+        return replace(self, plan=plan, view=new.view, outcome=new.outcome)
 
-def unverified(facts: Facts, original: View) -> Conversion:
-    """Nothing is run, so only an invalid result can be repaired."""
-    planner = Planner(facts)
-    repairer = Repairer(planner, original)
-    plan, view = repairer.made_valid(_first_plan(planner))
-    return _after(repairer, Conversion(facts, plan, view))
-
-
-def untuned(facts: Facts, original: View, reference: Reference) -> Conversion:
-    planner = Planner(facts)
-    repairer = Repairer(planner, original)
-    best = repairer.made_sound(attempted(facts.sites, reference, _first_plan(planner)), reference, with_results=False)
-    return _after(repairer, Conversion(facts, best.plan, best.view, best.outcome))
+    def as_attempt(self) -> Attempt:
+        assert self.outcome is not None
+        return Attempt(self.plan, self.view, self.outcome)
 
 
-def tuned(
-    facts: Facts, original: View, reference: Reference, max_trials: int, clock: Clock | None = None
-) -> Conversion:
-    planner, attempt, clock = Planner(facts), partial(attempted, facts.sites, reference), clock or Clock()
-    if reference.samples.origin is Origin.MADE_UP:
-        clock.hurry()
-    budget = Budget(max_trials, partial(reference.harness.progress, "tuning"), clock)
-    tuner, repairer = Tuner(planner, reference, attempt, budget), Repairer(planner, original)
-    weights_only = facts.policy.level is Level.WEIGHTS
+def rewritten(facts: Facts, plan: Plan, tried_on: Reference | None = None) -> Conversion:
+    """Carry out the plan, and judge the result on the samples if there are any."""
+    start, model = now(), apply_plan(facts.sites, plan)
+    stamp(model, plan, facts.policy.target)
+    view = View(model)
+    outcome = Verifier(tried_on, view, plan.fmt, plan.preparation.loss_scaling).run() if tried_on else None
+    return Conversion(facts, plan, view, outcome, now() - start)
 
-    first = attempt(planner.plan({}, () if weights_only else None))
-    if would_mislead_tuner(first.outcome, reference):
-        first = repairer.made_sound(first, reference, with_results=True)
 
-    with clock.running(tuner.status):
+def first_plan(planner: Planner, *, will_be_tuned: bool) -> Plan:
+    """The tuner settles the nodes first, and only then narrows the weights of those in fp32."""
+    policy, plan = planner.facts.policy, planner.plan({})
+    stores_now = policy.level is Level.WEIGHTS if will_be_tuned else policy.stores_weights
+    return with_stored_weights(planner, plan) if stores_now else plan
+
+
+def tuned(conversion: Conversion, planner: Planner, reference: Reference, request: Request) -> Conversion:
+    facts, first, max_trials = conversion.facts, conversion.as_attempt(), request.settings.converting.max_trials
+    is_made_up = reference.samples.origin is Origin.MADE_UP
+    trials = min(max_trials, _TRIALS_ON_MADE_UP_INPUTS) if is_made_up else max_trials
+    deadline = request.deadline.earlier(_RUNS_AFTER_THE_SEARCH * conversion.seconds)
+    budget = Budget(trials, deadline, partial(reference.harness.progress, "tuning"))
+
+    def attempt(plan: Plan) -> Attempt:
+        return rewritten(facts, plan, reference).as_attempt()
+
+    tuner, weights_only = Tuner(planner, reference, attempt, budget), facts.policy.level is Level.WEIGHTS
+    with logging_status(tuner.status):
         best = tuner.tune_weights(first) if weights_only else tuner.tune_nodes(tuner.tune_sums(first))
         if not weights_only and facts.policy.stores_weights and best.outcome.score <= 1:
-            stored = tuner.tune_weights(attempt(planner.plan(tuner.tuned, ())))
+            stored = tuner.tune_weights(attempt(with_stored_weights(planner, best.plan)))
             best = stored if stored.outcome.score <= 1 else best
-    tuning, notes = None, []
+
+    tuning, notes, problem = None, conversion.notes, tuner.problem if best.outcome.score > 1 else None
     if budget.used:
         before = take_census(first.view, first.outcome.measures).work_share
         tuning = Tuning(budget.used, len(first.plan.low - best.plan.low), before, len(best.plan.fp32_sums))
-        if budget.is_late and best.outcome.score <= 1:
-            notes.append(f"the tuner was short of time, and may have missed a cheaper plan; {clock.how_to_get_more}")
-
-    best = repairer.made_sound(best, reference, with_results=True)
-    problem = tuner.problem if best.outcome.score > 1 else None
-    return _after(repairer, Conversion(facts, best.plan, best.view, best.outcome, tuning, problem, tuple(notes)))
-
-
-def _after(repairer: Repairer, conversion: Conversion) -> Conversion:
-    conversion = replace(conversion, notes=(*conversion.notes, *repairer.notes), unrepaired=repairer.unrepaired)
-    if repairer.unrepaired:
-        return replace(conversion, problem="no nodes were found whose move to fp32 would repair the model")
-    return conversion
-
-
-def _first_plan(planner: Planner) -> Plan:
-    return planner.plan({}, () if planner.facts.policy.stores_weights else None)
+        if budget.is_late and not problem:
+            notes += ("the tuner was short of time, and may have missed a cheaper plan; --max-time allows more",)
+    if problem and trials < max_trials and budget.used >= trials:
+        problem = f"the tuner stops after {trials} trials on made-up inputs, so pass real ones with --data"
+    changed = replace(conversion, plan=best.plan, view=best.view, outcome=best.outcome)
+    return replace(changed, tuning=tuning, notes=notes, problem=problem)

@@ -63,7 +63,7 @@ def trouble_in_running(attempt: Attempt, reference: Reference, *, with_results: 
     file = examined.run
 
     def rerun(view: View) -> Run:
-        return runs.of_file(view, file.sample, as_deployed=examined.optimised)
+        return runs.of_file(view, file.sample, optimised=examined.optimised)
 
     if file.error:
         return _failure("the file", file, rerun)

@@ -1,4 +1,4 @@
-"""Building an engine with TensorRT-RTX, which needs no GPU for that. It loads native code, so only workers call it."""
+"""TensorRT-RTX's builder, which needs no GPU."""
 
 from __future__ import annotations
 
@@ -9,14 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from amp.runtime.engine import Engine, Profile
+from amp.runtime.backends.base import Backend, Description, Engine, Load, Profile
 
-PACKAGE = "tensorrt_rtx"
 _CAPABILITY = 89  # the layers are listed only in an engine for a single kind of card
 _BOOKKEEPING = {"signal", "wait", "shape_call"}
-_PRODUCTS = {"gemm", "correlation", "deconv", "runtime_fusion"}
+_MATMULS = {"gemm", "correlation", "deconv", "runtime_fusion"}
 _ATTENTION = "_gemm_mha"
 _NARROW_TYPE = re.compile(r"Datatype: (?:Half|BFloat16|Int8|Int4|FP8|FP4)", re.IGNORECASE)
+
+
+class TensorRt(Backend):
+    name, title, package, runs = "tensorrt", "TensorRT-RTX", "tensorrt_rtx", False
+
+    def __init__(self, load: Load) -> None:
+        self._engine = build(load.content, load.weights_folder, load.profile)
+
+    def describe(self) -> Description:
+        return Description(self._engine)
+
+
+BACKEND = TensorRt
 
 
 def build(content: bytes, weights_folder: str | None, profile: Profile) -> Engine:
@@ -76,7 +88,7 @@ def read_listing(builder: str, lines: Sequence[str]) -> Engine:
         name, kind, operands = layer.groups()
         layers += 1
         attentions += name.startswith(_ATTENTION)
-        if kind in _PRODUCTS or name.startswith(_ATTENTION):
+        if kind in _MATMULS or name.startswith(_ATTENTION):
             products += 1
             fp32_products += len(_NARROW_TYPE.findall(operands)) < 2
     return Engine(builder, f"SM {_CAPABILITY}", layers, attentions, products, fp32_products)

@@ -1,0 +1,47 @@
+"""Reasons to run the passes again. Each function gives the options for that, or None if it has no such reason."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from amp.graph.assumptions import Assumption
+from amp.graph.work.costs import Measures
+from amp.pipeline.stages.conversion import Conversion
+from amp.plan.stream_shifts import stream_shifts
+from amp.prepare.prepared import PassOptions, Prepared
+from amp.samples.samples import Samples
+
+
+def without_contradicted_assumptions(
+    prepared: Prepared, options: PassOptions, samples: Samples | None
+) -> PassOptions | None:
+    assumed, contradicted = prepared.record.assumes - options.refuted, set[Assumption]()
+    if not (samples and assumed):
+        return None
+    for index in range(len(samples)):
+        sample = samples[index]
+        contradicted.update(assumption for assumption in assumed if not assumption.holds(sample))
+    return replace(options, refuted=options.refuted | contradicted) if contradicted else None
+
+
+def with_scaled_streams(prepared: Prepared, measures: Measures, options: PassOptions) -> PassOptions | None:
+    """A replay keeps its plan's scales, on which the plan's precisions rest."""
+    if options.stream_shifts or options.recorded or prepared.record.loss_scaling or not options.preparing.fuse:
+        return None
+    shifts = stream_shifts(prepared.view, measures, options.policy.fmt) if measures.ranges else None
+    return replace(options, stream_shifts=shifts) if shifts else None
+
+
+def without_bad_fused_ops(prepared: Prepared, conversion: Conversion, options: PassOptions) -> PassOptions | None:
+    """A fused op may turn out to be a bad choice only once its precision is known."""
+    sites, target, opset = conversion.facts.sites, options.policy.target, prepared.view.model.opset
+    in_fp32 = {sites.all[key].node.op for key in conversion.plan.fp32} & {made.op for made, _ in prepared.record.fused}
+    stranded = {op for op in in_fp32 if not target.has_kernel(op, "fp32", 1 if "." in op else opset)}
+    if not options.recorded:
+        options = replace(options, stream_shifts={})  # they are measured anew, in the other graph
+    if stranded - options.barred_ops:
+        notes = (f"{op} is not used: it would be fp32, which {target.name} lacks" for op in sorted(stranded))
+        return replace(options, barred_ops=options.barred_ops | stranded).noting(*notes)
+    if conversion.unrepaired and prepared.rewrites:
+        return replace(options, most_rewrites=0).noting(f"nothing was fused: with fusions, {conversion.unrepaired}")
+    return None
