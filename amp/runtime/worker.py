@@ -35,6 +35,7 @@ _READY = "amp's worker is ready"
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from amp.runtime.serving import serve; print({_READY!r}); serve()"
 # numpy computes nothing there, what is printed must be in the log by the time of the reply, and models are private.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "ORT_DISABLE_TELEMETRY": "1"}
+_ENVIRONMENT["AMP_SCRIPT"] = ""  # `amp record` and `amp emulate` are not for amp's own runs
 # As it was when amp found its own dependencies: the user's folders may come to stand before them later.
 _IMPORT_PATH = [str(path) for entry in sys.path if (path := absolute(Path(entry))).is_absolute()]
 # Status codes, the colours and heads of log lines, and places in onnxruntime's own source with their C++ signatures

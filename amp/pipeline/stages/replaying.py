@@ -61,8 +61,8 @@ def _for_these_sites(saved: SavedPlan, facts: Facts, original: View, where: str)
     )
     stored = set(_named_weights(saved, plan, facts, where))
     for node in facts.view.nodes:
-        if entry := by_id.get(ids.get(key_of(node), key_of(node))):
-            stored.update(name for port, name in enumerate(node.inputs) if port in entry.stored_inputs)
+        if reader := by_id.get(ids.get(key_of(node), key_of(node))):
+            stored.update(name for port, name in enumerate(node.inputs) if port in reader.stored_inputs)
     return replace(plan, stored_weights=frozenset(stored))
 
 
