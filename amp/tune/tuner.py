@@ -188,8 +188,8 @@ class Tuner:
     def _why_empty(self, tried: Attempt, cut_short: bool) -> str:
         if tried.outcome.score > 1:
             return "the tolerance cannot be met, even with every product that the tuner may move in fp32"
-        doubt = f", as far as {self.budget.used} trials show; {self.budget.how_to_get_more()}" * cut_short
-        return f"the tolerance is met only with nothing left in 16 bits (no MatMul, Conv or the like){doubt}"
+        caveat = f", as far as {self.budget.used} trials show; {self.budget.how_to_get_more()}" * cut_short
+        return f"the tolerance is met only with nothing left in 16 bits (no MatMul, Conv or the like){caveat}"
 
     def _nothing_left(self, first: Plan, plan: Plan) -> bool:
         if self._candidates.has_product(first.low):

@@ -28,10 +28,11 @@ from amp.samples.axes import CannotMakeUp
 from amp.samples.samples import Samples, fit_sample
 from amp.samples.spool import Values
 from amp.settings import Progress
+from amp.verification.caveats import barely_differ, idle_samples
 from amp.verification.criteria import Criteria
-from amp.verification.doubts import barely_differ, idle_samples
 from amp.verification.error import arrays_in
 from amp.verification.expected import Expected, Guide
+from amp.verification.findings import MetricCheck
 from amp.verification.rollout import Rollout
 from amp.verification.scales import LEAST_CHANCE
 from amp.verification.scorecard import Scorecard
@@ -138,14 +139,14 @@ class Reference:
             return None
 
     @cached_property
-    def doubts(self) -> tuple[str, ...]:
+    def caveats(self) -> tuple[str, ...]:
         """Those that the samples leave, whatever the converted model is."""
-        doubts = [self.rollout.doubt] if self.rollout and self.rollout.doubt else []
-        if not (self._beside and self._beside.samples.origin is Origin.GIVEN and not self._beside.doubts):
+        caveats = [self.rollout.caveat] if self.rollout and self.rollout.caveat else []
+        if not (self._beside and self._beside.samples.origin is Origin.GIVEN and not self._beside.caveats):
             roles = roles_of(self.view)
             helpers = (*(pair.input for pair in self.pairs), *roles.masks, *roles.positions, *roles.segments)
-            doubts += idle_samples(self.samples, self.outputs, helpers)
-        return tuple(doubts)
+            caveats += idle_samples(self.samples, self.outputs, helpers)
+        return tuple(caveats)
 
     @cached_property
     def blind_spots(self) -> tuple[str, ...]:
@@ -168,6 +169,14 @@ class Reference:
     def metric_score(self, value: float) -> float:
         assert self.metric is not None
         return self.harness.criteria.metric_score(self.metric, value)
+
+    def metric_check(self, runner: Runner) -> MetricCheck | None:
+        judging = self.harness.criteria.judging
+        if self.metric is None or judging.max_drop is None:
+            return None
+        value, name = self.evaluate(runner, {}), getattr(self.harness.criteria.metric, "__name__", "the metric")
+        passed = self.metric_score(value) <= 1
+        return MetricCheck(name, self.metric, value, judging.max_drop, judging.lower_is_better, passed)
 
     def evaluate(self, runner: Runner, extra_feeds: Values, *, keep_inputs: bool = False) -> float:
         """The user's metric for the model in `runner`."""

@@ -83,7 +83,7 @@ class Rollout:
         self.steps = 0
         self.step_seconds = 0.0
         """A rough cost, from the graph and not from a clock, so that each run of amp takes the same steps."""
-        self.doubt: str | None = None
+        self.caveat: str | None = None
         """Why the drift cannot be judged."""
 
     def record(self, original: Run, progress: Progress) -> None:
@@ -119,7 +119,7 @@ class Rollout:
                 self._keep(unjudged)
         if unjudged and self.steps not in self._judged:
             self._keep(unjudged)
-        if early_feeds and not (self._grows or self.doubt):
+        if early_feeds and not (self._grows or self.caveat):
             self._check_for_chaos(original, early_feeds)
 
     def judge(
@@ -136,7 +136,7 @@ class Rollout:
 
         A glance, which is for ranking, ends at that step, judges a few, and goes by output error under any metric.
         """
-        if self.doubt:
+        if self.caveat:
             return Drift(self._check((), ()), {})
         last = up_to or glance_at or self.steps
         judged = [step for step in self._judged if step <= last] or list(self._judged)[:1]
@@ -161,7 +161,7 @@ class Rollout:
         steps_judged, named = list(self._judged), dict(self._criteria.judging.state)
         return StateCheck(
             pairs=tuple(StatePair(pair.input, pair.output, found=pair.input not in named) for pair in self._pairs),
-            steps=0 if self.doubt else self.steps,
+            steps=0 if self.caveat else self.steps,
             wanted_steps=self._wanted,
             grows=self._grows,
             outputs=tuple(replace(check, worst_sample=steps_judged[check.worst_sample]) for check in outputs),
@@ -210,7 +210,7 @@ class Rollout:
         problem = f"the original cannot take its own state back ({error})"
         if self._criteria.judging.state:
             raise InputError(f"--state: {problem}")
-        self.doubt = f"{problem}, so no drift was measured"
+        self.caveat = f"{problem}, so no drift was measured"
 
     def _check_for_chaos(self, original: Run, reached: Values) -> None:
         """Where fp32 cannot repeat its own results, no distance from them means anything."""
@@ -219,7 +219,7 @@ class Rollout:
             for nudged, plain in zip(arrays_in(value), arrays_in(reached[name]), strict=False):
                 is_comparable = plain.dtype.kind == "f" and plain.shape == nudged.shape
                 if is_comparable and np.linalg.norm(nudged - plain) > _CHAOS * np.linalg.norm(plain) + _NUDGE:
-                    self.doubt = (
+                    self.caveat = (
                         f"the original itself is chaotic: a change of {_NUDGE:g} in its state grows beyond "
                         f"{_CHAOS:g} in {steps} steps, so no drift was measured"
                     )

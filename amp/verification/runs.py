@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from amp.graph.view import View
@@ -12,7 +13,8 @@ from amp.policy.loss_scaling import LossScaling
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import CPU, RunError, Runtime
-from amp.verification.findings import OutputCheck
+from amp.samples.spool import Values
+from amp.verification.findings import MetricCheck, OutputCheck
 from amp.verification.reference import Reference
 from amp.verification.rollout import Drift
 
@@ -29,7 +31,8 @@ class Run:
     error: RunError | None = None
     loaded: bool = True
     checks: tuple[OutputCheck, ...] = ()
-    metric: float | None = None
+    sample_scores: tuple[float, ...] = ()
+    metric: MetricCheck | None = None
     where: str = ""
     """On which input the error came, such as "on 0.npz"."""
     drift: Drift | None = None
@@ -82,41 +85,43 @@ class Runs:
         self.reference.harness.progress(self.stage, 0, None)
         try:
             with open_runner(model, runtime, self.scaling) as runner:
-                return self._compare(runner, only, steps)
+                return self.compare(runner, only, steps)
         except RunError as error:
             return Run(math.inf, only or 0, error, loaded=False)
 
-    def _compare(self, runner: Runner, only: int | None, steps: int) -> Run:
-        reference = self.reference
-        card = reference.scorecard(self.fmt.tolerance)
-        scores: dict[int | None, float] = {}
-        for index in range(len(reference.samples)) if only is None else [only]:
-            if only is None:
-                reference.harness.progress(self.stage, index, len(reference.samples))
-            try:
-                outputs = runner.run(reference.samples[index])
-            except RunError as error:
-                return Run(math.inf, index, error, where=f"on {reference.samples.labels[index]}")
-            scores[index] = card.add(index, outputs)
-        metric = drift = None
-        if only is None and steps and reference.rollout and math.isfinite(max(scores.values())):
-            try:
-                drift = reference.rollout.judge(runner.run, self.fmt.tolerance, up_to=steps)
-            except RunError as error:
-                return Run(math.inf, None, error, where="with its state fed back")
-            scores[None] = drift.score
-        if only is None and reference.metric is not None:
-            try:
-                metric = reference.evaluate(runner, {})
-            except RunError as error:
-                return Run(math.inf, None, error, where="on an input from the metric")
-            scores[None] = max(scores.get(None, 0), reference.metric_score(metric))
+    def compare(
+        self, runner: Runner, only: int | None, steps: int | None, watch: Callable[[Values], None] = lambda _: None
+    ) -> Run:
+        """With so many steps over state, or with all. `watch` sees the outputs that are judged."""
+        reference, progress, rollout = self.reference, self.reference.harness.progress, self.reference.rollout
+        card, scores = reference.scorecard(self.fmt.tolerance), dict[int | None, float]()
+        index, where, metric, drift = only, "", None, None
+
+        def on_judged(step: int, outputs: Values) -> None:
+            progress("feeding back the state", step, steps or (rollout.steps if rollout else None))
+            watch(outputs)
+
+        try:
+            for index in range(len(reference.samples)) if only is None else [only]:
+                progress(self.stage, index, len(reference.samples))
+                where = f"on {reference.samples.labels[index]}"
+                watch(outputs := runner.run(reference.samples[index]))
+                scores[index] = card.add(index, outputs)
+            on_samples, index, where = tuple(scores.values()), None, "with its state fed back"
+            # A broken output may not even fit its input.
+            if only is None and steps != 0 and rollout and math.isfinite(max(on_samples)):
+                drift = rollout.judge(runner.run, self.fmt.tolerance, up_to=steps, on_judged=on_judged)
+            where = "on an input from the metric"
+            metric = reference.metric_check(runner) if only is None else None
+        except RunError as error:
+            return Run(math.inf, index, error, where=where)
+        scores[None] = max(drift.score if drift else 0.0, reference.metric_score(metric.converted) if metric else 0.0)
         worst = max(scores, key=scores.__getitem__)
-        return Run(scores[worst], worst, checks=tuple(card.checks()), metric=metric, drift=drift)
+        return Run(scores[worst], worst, checks=card.checks(), sample_scores=on_samples, metric=metric, drift=drift)
 
 
 def _depends_on_level(view: View) -> bool:
-    """Whether it has a product with quantised weights, which the CPU provider packs when it loads the model.
+    """Whether it has a matmul with quantised weights, which the CPU provider packs when it loads the model.
 
     In 16 bits, their scales come through a Cast that only the highest level folds, and it packs them differently.
     """

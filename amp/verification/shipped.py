@@ -55,7 +55,7 @@ def check_file(
         verification = replace(verification, blind_spots=(*verification.blind_spots, spot))
     if examined.run.error:
         return replace(verification, faults=(_failure(examined), *verification.faults))
-    return _with_results_of(examined.run, reference, verification) if compare else verification
+    return _with_results_of(examined.run, verification) if compare else verification
 
 
 def file_faults(original: View, converted: View) -> tuple[str, ...]:
@@ -109,14 +109,11 @@ class _Examination:
         return Examined(run, optimised=True)
 
 
-def _with_results_of(run: Run, reference: Reference, verification: Verification) -> Verification:
+def _with_results_of(run: Run, verification: Verification) -> Verification:
     """Where the file is clearly worse than its twin, its figures are the ones to report."""
     of_file = {check.name: check for check in run.checks}
     outputs = tuple(_worse(check, of_file[check.name]) for check in verification.outputs)
-    metric, faults = verification.metric, verification.faults
-    baseline = (reference.deployed if run.against_deployed else None) or reference
-    if metric and run.metric is not None and baseline.metric_score(run.metric) > 1:
-        metric = replace(metric, converted=run.metric, passed=False)
+    metric, faults = run.metric if run.metric and not run.metric.passed else verification.metric, verification.faults
     if run.score > 1:
         where = "onnxruntime's CPU provider" + " at ORT_ENABLE_EXTENDED" * run.extended
         in_steps = run.drift.check.problems if run.drift else ()

@@ -6,7 +6,6 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from amp.choices import Origin
 from amp.errors import InputError
@@ -24,12 +23,12 @@ from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import CPU, RunError
 from amp.samples.spool import Values
-from amp.verification.doubts import no_detections, unrun_nodes
+from amp.verification.caveats import no_detections, unrun_nodes
 from amp.verification.faults import interface_faults, state_faults
-from amp.verification.findings import MetricCheck, OutputCheck, ProviderRun, Verification
+from amp.verification.findings import ProviderRun, Verification
 from amp.verification.reference import Reference
 from amp.verification.rollout import Drift
-from amp.verification.runs import Runs
+from amp.verification.runs import Run, Runs
 from amp.verification.shipped import BY_CHANCE, check_file
 from amp.verification.trace import with_trace
 
@@ -45,26 +44,6 @@ class Outcome:
     sample_scores: tuple[float, ...] = ()
     measures: Measures = Measures()  # noqa: RUF009
     drift: Drift | None = None
-
-
-class _Results(NamedTuple):
-    """Of one way of running the converted model."""
-
-    checks: tuple[OutputCheck, ...]
-    scores: tuple[float, ...]
-    metric: MetricCheck | None
-    drift: Drift | None
-    score: float
-    notes: tuple[str, ...] = ()
-
-
-class _Real(NamedTuple):
-    """Of the file itself, on the provider."""
-
-    results: _Results
-    run: ProviderRun
-    hides_rounding: bool
-    """Then these results show only that the file is sound, and the twin must pass too."""
 
 
 class Verifier:
@@ -102,8 +81,8 @@ class Verifier:
     def _cost_of_tf32(self, found: Verification) -> Iterator[str]:
         """For the output that TF32 harms most, if it does harm."""
         harness, view = self._harness, self._view
-        has_products = any(node.op in SCALABLE and precision_of(view, node) == FLOAT for node in view.nodes)
-        if harness.on_provider or found.problems or not (harness.target.arithmetic.tf32 and has_products):
+        has_matmuls = any(node.op in SCALABLE and precision_of(view, node) == FLOAT for node in view.nodes)
+        if harness.on_provider or found.problems or not (harness.target.arithmetic.tf32 and has_matmuls):
             return
         run = Runs(self._reference, self._fmt, self._scaling, "trying TF32").of_twin(view, tf32=True)
         without = {check.name: check.error for check in found.outputs}
@@ -111,7 +90,7 @@ class Verifier:
             noticeable = max(BY_CHANCE * without[check.name], (check.tolerance or self._fmt.tolerance) / 10)
             if not check.passed or check.error > noticeable:
                 yield (
-                    f"{harness.target.name} runs fp32 products in TF32 by default, the original's too; with that, "
+                    f"{harness.target.name} runs fp32 matmuls in TF32 by default, the original's too; with that, "
                     f"{check.name!r} {check.problem or f'has an error of {check.error:.3g}'}. The verdict leaves it "
                     "out; to avoid it, turn TF32 off (use_tf32=0 in onnxruntime, --noTF32 in trtexec)"
                 )
@@ -121,24 +100,27 @@ class Verifier:
         harness, reference = self._harness, self._reference
         twin, watcher = emulated(self._view, harness.arithmetic), Watcher(self._view, ranges=False)
         observers = Observers(twin, watcher)
-        real = self._on_provider() if harness.on_provider else None
-        provider = real.run if real else None
-        by_twin = real is None or real.hides_rounding
 
         def watch(outputs: Values) -> None:
             watcher.absorb(observers.read(outputs[observers.output]))
 
-        judged = [real.results] if real else []
+        judged, provider, by_twin = [], None, True
+        if harness.on_provider:
+            original_ms = self._original_latency()
+            with open_runner(with_fixed_draws(self._view), harness.runtime, self._scaling) as runner:
+                judged.append(self._own_results(runner, lambda outputs: None, on_provider=True))
+                made = runner.session.describe()
+                provider = ProviderRun(harness.runtime.provider, original_ms, self._latency(runner), made.cpu_nodes)
+            by_twin = self._has(self._fmt) and made.engine is not None and made.engine.hides_rounding
         with open_runner(twin, harness.cpu, self._scaling) as runner:
             if by_twin:
                 judged.append(self._own_results(runner, watch, on_provider=False))
             else:  # only the twin can tell which branches the samples reach
                 for index in range(len(reference.samples)):
                     watch(runner.run(reference.samples[index]))
-        results = max(judged, key=lambda found: found.score)
-        if real and by_twin:
-            arithmetic = harness.target.arithmetic.describe(self._fmt)
-            both = f"{arithmetic}, since {harness.runtime.provider} hides the rounding here"
+        results, notes = max(judged, key=lambda found: found[0].score)
+        if provider and by_twin:
+            both = f"{harness.target.arithmetic.describe(self._fmt)}, since {provider.name} hides the rounding here"
             blank = replace(blank, arithmetic=both, blind_spots=self._blind_spots(by_twin=True))
 
         measures, untried = watcher.measures(), unrun_nodes(self._view, watcher.graphs_run)
@@ -148,69 +130,35 @@ class Verifier:
             blank,
             outputs=results.checks,
             faults=faults,
-            doubts=(*self._doubts(untried, provider), *reference.doubts, *no_detections(results.checks)),
+            doubts=(*self._caveats(untried, provider), *reference.caveats, *no_detections(results.checks)),
             metric=results.metric,
             provider=provider,
             unrun_nodes=len(untried),
             state=results.drift.check if results.drift else None,
-            notes=results.notes,
+            notes=notes,
         )
-        return Outcome(found, math.inf if faults else results.score, results.scores, measures, results.drift)
+        return Outcome(found, math.inf if faults else results.score, results.sample_scores, measures, results.drift)
 
-    def _on_provider(self) -> _Real:
-        runtime, original_ms = self._harness.runtime, self._original_latency()
-        with open_runner(with_fixed_draws(self._view), runtime, self._scaling) as runner:
-            results = self._own_results(runner, lambda outputs: None, on_provider=True)
-            made = runner.session.describe()
-            run = ProviderRun(runtime.provider, original_ms, self._latency(runner), made.cpu_nodes)
-            return _Real(results, run, self._has(self._fmt) and made.engine is not None and made.engine.hides_rounding)
-
-    def _own_results(self, runner: Runner, watch: Callable[[Values], None], *, on_provider: bool) -> _Results:
-        """The conversion is not charged with what the target, or the provider, does to the original too."""
+    def _own_results(
+        self, runner: Runner, watch: Callable[[Values], None], *, on_provider: bool
+    ) -> tuple[Run, tuple[str, ...]]:
+        """With notes. The conversion is not charged with what the target or the provider does to the original too."""
         reference, harness = self._reference, self._harness
-        results = self._results(reference, runner, watch)
-        if results.score <= 1:
-            return results
-        alike = reference.deployed if on_provider else reference.on_target
-        own = alike and self._results(alike, runner, lambda outputs: None)
+        runs = Runs(reference, self._fmt, self._scaling, "verifying")
+        results = runs.compare(runner, None, None, watch)
+        if results.error:
+            raise results.error
+        alike = (reference.deployed if on_provider else reference.on_target) if results.score > 1 else None
+        own = alike and replace(runs, reference=alike).compare(runner, None, None)
         if not own or own.score >= results.score:
-            return results
+            return results, ()
         where = harness.runtime.provider if on_provider else harness.target.name
         worst = max(results.checks, key=lambda check: (not check.passed, check.error))
         note = (
             f"{where} changes the original's results too, so the conversion was held against those; "
             f"against the exact ones, {worst.name!r} has an error of {worst.error:.3g}"
         )
-        return own._replace(notes=(note,))
-
-    def _results(self, reference: Reference, runner: Runner, watch: Callable[[Values], None]) -> _Results:
-        progress = self._harness.progress
-        card, scores = reference.scorecard(self._fmt.tolerance), []
-        for index in range(len(reference.samples)):
-            progress("verifying", index, len(reference.samples))
-            outputs = runner.run(reference.samples[index])
-            watch(outputs)
-            scores.append(card.add(index, outputs))
-        rollout, drift = reference.rollout, None
-
-        def on_judged(step: int, outputs: Values) -> None:
-            progress("feeding back the state", step, rollout.steps if rollout else None)
-            watch(outputs)
-
-        if rollout and math.isfinite(max(scores)):  # a broken output may not even fit its input
-            drift = rollout.judge(runner.run, self._fmt.tolerance, on_judged=on_judged)
-        metric = self._metric(reference, runner)
-        others = [drift.score if drift else 0.0, reference.metric_score(metric.converted) if metric else 0.0]
-        return _Results(card.checks(), tuple(scores), metric, drift, max(*scores, *others))
-
-    def _metric(self, reference: Reference, runner: Runner) -> MetricCheck | None:
-        criteria, original = self._harness.criteria, reference.metric
-        if original is None or criteria.judging.max_drop is None:
-            return None
-        value = reference.evaluate(runner, {})
-        name = getattr(criteria.metric, "__name__", "the metric")
-        passed = reference.metric_score(value) <= 1
-        return MetricCheck(name, original, value, criteria.judging.max_drop, criteria.judging.lower_is_better, passed)
+        return own, (note,)
 
     def _original_latency(self) -> float:
         view = self._reference.view
@@ -240,26 +188,26 @@ class Verifier:
             if (fmt := LOW_TYPES.get(view.elem(name) or 0)) and largest > fmt.largest
         )
 
-    def _doubts(self, untried: list[Node], provider: ProviderRun | None) -> tuple[str, ...]:
-        view, doubts = self._view, []
+    def _caveats(self, untried: list[Node], provider: ProviderRun | None) -> tuple[str, ...]:
+        view, caveats = self._view, []
         if self._reference.samples.origin is Origin.MADE_UP:
-            doubts.append("the inputs were made up; real ones may reach other ranges")
+            caveats.append("the inputs were made up; real ones may reach other ranges")
         if untried:
-            doubts.append(
+            caveats.append(
                 f"a branch that no sample ran works on rounded values, "
                 f"in {untried[0].op} {untried[0].label!r}" + f" and {len(untried) - 1} more nodes" * (len(untried) > 1)
             )
         untyped = [name for node in view.nodes for name in node.outputs if name and name not in view.types]
         if untyped and not provider:
-            doubts.append(f"the twin could not learn the type of {len(untyped)} tensors, such as {untyped[0]!r}")
+            caveats.append(f"the twin could not learn the type of {len(untyped)} tensors, such as {untyped[0]!r}")
         low = [node for node in view.nodes if node.op != "Cast" and precision_of(view, node) in LOW_TYPES]
         if provider and provider.name == CPU and low:
-            doubts.append("the CPU provider computes most 16-bit nodes in fp32, which hides their error")
+            caveats.append("the CPU provider computes most 16-bit nodes in fp32, which hides their error")
         elif provider:
             on_cpu = set(provider.cpu_nodes)
             if hidden := [n for n in low if n.op in DOT_PRODUCTS and f"{n.proto.name} ({n.op})".strip() in on_cpu]:
-                doubts.append(f"{len(hidden)} 16-bit products, such as {hidden[0].label!r}, ran on the CPU, in fp32")
-        return tuple(doubts)
+                caveats.append(f"{len(hidden)} 16-bit matmuls, such as {hidden[0].label!r}, ran on the CPU, in fp32")
+        return tuple(caveats)
 
     def _blind_spots(self, *, by_twin: bool) -> tuple[str, ...]:
         if not by_twin:
@@ -269,7 +217,7 @@ class Verifier:
         such_as = f", such as those of the fused ops {', '.join(sorted(fused)[:4])}" if fused else ""
         spots = [f"the twin cannot see the rounding inside kernels{such_as}"]
         if self._harness.target.arithmetic.sums_in_16_bits(self._fmt):
-            spots.append("the error of sums in fp16 is drawn at random, and a real run may give twice as much")
+            spots.append("the error of accumulating in fp16 is drawn at random, and a real run may give twice as much")
         if self._has(BF16) and not self._harness.on_provider:
             spots.append("the bf16 file itself was never loaded: onnxruntime's CPU provider lacks the kernels")
         return (*spots, *self._reference.blind_spots)
