@@ -87,7 +87,7 @@ def test_the_configuration_and_the_gitlab_job_shown(exported):
 
 def test_the_fusion_shown_in_the_architecture(monkeypatch, caplog):
     fusion = {}
-    exec(blocks("ARCHITECTURE.md", "python")[-1][1], fusion)
+    exec(blocks("ARCHITECTURE.md", "python")[-2][1], fusion)
     monkeypatch.setattr(fusing, "_FINDERS", (fusion["find"],))
     body = "p = MatMul(x, w) e = Exp(p) a = Add(e, one) s = Log(a) t = Tanh(s) y = Mul(t, p)"
     graph = model(body, opset=18, one=1.0)
@@ -97,6 +97,17 @@ def test_the_fusion_shown_in_the_architecture(monkeypatch, caplog):
     prepared = run_passes(graph, kernels={"fp16": ("Mish",)})
     assert ops(prepared.view.model.proto) == ["MatMul", "Mish"]
     assert_same_results(graph, prepared, samples(graph)[0])
+
+
+def test_the_backend_shown_in_the_architecture_needs_one_file_and_a_target(exported):
+    shutil.copytree(ROOT / "amp", "copy/amp")
+    shutil.copytree(ROOT / "lists", "copy/lists")
+    Path("copy/amp/runtime/backends/reference.py").write_text(blocks("ARCHITECTURE.md", "python")[-1][1])
+    Path("copy/lists/targets/reference.toml").write_text('builder = "reference"')
+    command = "convert ../model.onnx --data ../samples --target reference --provider reference --report r.json"
+    subprocess.run([sys.executable, "-m", "amp", *command.split()], cwd="copy", check=True)
+    [report] = amp.load_reports("copy/r.json")
+    assert (report.verdict, report.verification.provider.name) == ("passed", "onnx's reference evaluator")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
