@@ -10,11 +10,11 @@ from amp.version import __version__
 
 if TYPE_CHECKING:
     from amp.api import convert, inspect, twin, verify
-    from amp.pipeline.emulate import emulate
     from amp.pipeline.result import Result, VerificationError
     from amp.report.json_format import load_reports
     from amp.report.report import Report
     from amp.samples.listening import record
+    from amp.scripts.block import emulate
 
 __all__ = [
     "AmpError",
@@ -36,7 +36,7 @@ __all__ = [
 _HOMES = {
     "load_reports": "amp.report.json_format",
     "record": "amp.samples.listening",
-    "emulate": "amp.pipeline.emulate",
+    "emulate": "amp.scripts.block",
 }
 
 

@@ -17,6 +17,7 @@ from amp.files import PathLike
 from amp.model.load import ModelSource
 from amp.pipeline.convert import convert as run_convert
 from amp.pipeline.destinations import check_together
+from amp.pipeline.emulate import target_of
 from amp.pipeline.folders.bundle import of_folder, placed_alone
 from amp.pipeline.folders.examining import examinations, examine
 from amp.pipeline.folders.jobs import Job, leaving_no_stale_report, run_job, unusable
@@ -79,9 +80,14 @@ def inspect(model: ModelSource, **options: Any) -> Report:
         return _written([run_inspect(model, Request(settings))], settings)[0]
 
 
-def twin(model: ModelSource, *, target: PathLike = "onnx") -> ModelProto:
-    """An fp32 model that computes what `model` does in 16 bits. Run it with optimisation off."""
-    return with_captured_casts_shielded(make_twin(open_model(model), load_target(target).arithmetic)).to_proto()
+def twin(model: ModelSource, *, target: PathLike | None = None) -> ModelProto:
+    """An fp32 model that computes what `model` does in 16 bits. Run it with optimisation off.
+
+    The arithmetic is that of `target`, or else of the target that the model was converted for.
+    """
+    view = open_model(model)
+    arithmetic = (target_of(view) if target is None else load_target(target)).arithmetic
+    return with_captured_casts_shielded(make_twin(view, arithmetic)).to_proto()
 
 
 class _Attempts:

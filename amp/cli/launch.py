@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,8 +14,8 @@ from typing import NamedTuple
 
 from amp.cli.exits import INTERRUPTED
 from amp.errors import InputError
+from amp.scripts.orders import Order
 
-_STARTUP = Path(__file__).with_name("startup")
 _FROM_KEYS = ("SIGINT", "SIGQUIT", "SIGBREAK")
 _INTERRUPTS = ("SIGINT", "SIGTERM", "SIGHUP")
 _FOR_THE_SCRIPT_ALONE = ("SIGUSR1", "SIGUSR2")
@@ -35,23 +34,18 @@ class Program(NamedTuple):
 
 
 @contextmanager
-def run_program(program: Program, task: str, option: str = "") -> Iterator[tuple[int, Path]]:
-    """Run the program to its end, with `amp.cli.inside` doing `task` in each of its Python processes.
+def run_program(program: Program, order: Order) -> Iterator[int]:
+    """Run the program to its end, and yield its exit code.
 
-    Yields the exit code, and the folder in which those have left what they found. Until the block is left, no signal
-    interrupts amp, so that it can save what it has.
+    Until the block is left, no signal interrupts amp, so that it can save what it has.
     """
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="amp-", ignore_cleanup_errors=True))
-        # `startup/sitecustomize.py` reads these two.
-        path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"PYTHONPATH": path, "AMP_SCRIPT": f"{task}\n{folder}\n{option}"}
         # A terminal's keys reach the script by themselves. Anywhere else it has a process group of its own, so
         # that it gets each signal once, from amp.
         at_terminal = _has_the_terminal()
         script = subprocess.Popen(
             [sys.executable, "-m" if program.is_module else "--", program.name, *program.arguments],
-            env=environment,
+            env=os.environ | order.environment,
             close_fds=False,  # a shell may have opened files for it
             process_group=None if at_terminal else 0,
             preexec_fn=_die_with_amp if sys.platform == "linux" else None,
@@ -73,7 +67,7 @@ def run_program(program: Program, task: str, option: str = "") -> Iterator[tuple
                 with suppress(ValueError):  # only the main thread may set a handler
                     stack.callback(signal.signal, number, signal.signal(number, pass_on))
         code = script.wait()
-        yield INTERRUPTED if -code in received else code if code >= 0 else 128 - code, Path(folder)
+        yield INTERRUPTED if -code in received else code if code >= 0 else 128 - code
 
 
 def _has_the_terminal() -> bool:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from amp import files
 from amp.cli.exits import BAD_INPUT, DONE, say
 from amp.cli.launch import Program, run_program
 from amp.errors import InputError
-from amp.report.emulated import closing_lines
+from amp.scripts.orders import NOTHING_EMULATED, ordering, target_option
 
 
 def record_script(folder: str, program: Program) -> int:
@@ -18,8 +17,8 @@ def record_script(folder: str, program: Program) -> int:
 
     program.check()
     recorder = Recorder(folder)
-    with run_program(program, "record") as (code, journal):
-        calls, lines = read_journal(journal, recorder), _told(journal)
+    with ordering("record") as order, run_program(program, order) as code:
+        calls, lines = read_journal(order.journal, recorder), order.told()
         try:
             recorder.save()
         except InputError as error:
@@ -36,25 +35,11 @@ def record_script(folder: str, program: Program) -> int:
 def emulate_script(target: str | None, program: Program) -> int:
     """Returns the script's own exit code, or 2 if it ended well though a model could not be emulated."""
     program.check()
-    with run_program(program, "emulate", "" if target is None else _checked_target(target)) as (code, journal):
-        return _concluded(code, closing_lines(_told(journal)))
-
-
-def _told(journal: Path) -> list[str]:
-    """What `tell` in `startup/sitecustomize.py` has written, each line once."""
-    lines = (line for path in journal.glob("*.told") for line in path.read_bytes().splitlines())
-    return list(dict.fromkeys(line.decode("unicode_escape") for line in lines))
+    with ordering("emulate", target_option(target)) as order, run_program(program, order) as code:
+        return _concluded(code, order.told() or [NOTHING_EMULATED])
 
 
 def _concluded(code: int, lines: list[str]) -> int:
     for line in lines:
         say(line)
     return BAD_INPUT if code == DONE and any(line.startswith("error:") for line in lines) else code
-
-
-def _checked_target(target: str) -> str:
-    """It is refused now, and not when the script loads a model. By then the script may have changed its folder."""
-    from amp.policy.targets import load_target, shipped_targets
-
-    load_target(target)
-    return target if target in shipped_targets() else str(files.absolute(Path(target)))

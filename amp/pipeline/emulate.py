@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -20,12 +19,11 @@ from onnxruntime import InferenceSession, IOBinding, OrtValue, SessionOptions
 from amp.errors import InputError
 from amp.files import PathLike
 from amp.graph.view import View
-from amp.model.load import parse
+from amp.model.load import ModelSource, parse
 from amp.policy.targets import Target, load_target, shipped_targets
 from amp.prepare.inlining import open_model
-from amp.report.emulated import closing_lines
-from amp.report.escaping import log_text
 from amp.rewrite.stamp import read_stamp
+from amp.runtime.given_weights import GivenWeights, gives_weights
 from amp.runtime.providers import CPU
 from amp.runtime.staging import Staging
 from amp.runtime.stand_in import low_formats_in, stand_in
@@ -34,33 +32,28 @@ from amp.samples.patching import Arguments, patched, unhooked
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _KEPT_OPTIONS = ("intra_op_num_threads", "inter_op_num_threads", "log_severity_level", "logid")
+_WAYS_TO_GIVE: dict[str, Callable[..., None]] = {
+    "add_initializer": lambda self, name, value: None,
+    "add_external_initializers": lambda self, names, values: None,
+    "add_external_initializers_from_files_in_memory": lambda self, names, buffers, lengths: None,
+}
 _Call = Callable[[], Any]
 
 
 @contextmanager
-def emulate(target: PathLike | None = None) -> Iterator[None]:
-    """onnxruntime's sessions that are made inside the block run their 16-bit models as twins, on the CPU.
-
-    The arithmetic is that of `target`, or else of the target that each model was converted for. The sessions keep
-    the file's input and output types, and fp32 models run as they are. On leaving, stderr says what was emulated.
-    """
-    told: list[str] = []
-    with emulating(target, told.append):
-        try:
-            yield
-        finally:
-            for line in closing_lines(told):
-                print(log_text(f"amp: {line}", getattr(sys.stderr, "encoding", None) or "utf-8"), file=sys.stderr)
-
-
-@contextmanager
 def emulating(target: PathLike | None, tell: Callable[[str], None]) -> Iterator[None]:
-    """`tell` gets a line for each model that is emulated, and a warning for each that should be and is not."""
+    """`tell` gets a line for each model that is emulated, and a warning or an error for each that is not."""
     emulator = _Emulator(None if target is None else load_target(target), tell)
     patches = [
         patched(InferenceSession, "__init__", emulator.create),
         patched(InferenceSession, "set_providers", emulator.set_providers),
         patched(SessionOptions, "register_custom_ops_library", emulator.register, like=lambda self, library: None),
+        patched(SessionOptions, "__init__", emulator.give, like=lambda self: None),
+        *(
+            patched(SessionOptions, name, emulator.give, like)
+            for name, like in _WAYS_TO_GIVE.items()
+            if hasattr(SessionOptions, name)
+        ),
         *(patched(InferenceSession, name, emulator.run) for name in WAYS_TO_RUN),
     ]
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
@@ -84,18 +77,28 @@ class _Emulator:
         self._seen: WeakSet[Any] = WeakSet()
         self._libraries: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
         """The custom ops of each SessionOptions, which onnxruntime does not give back."""
+        self._weights: WeakKeyDictionary[Any, GivenWeights] = WeakKeyDictionary()
+        """Of each SessionOptions that was made inside the block."""
 
     def create(self, call: _Call, given: Arguments) -> None:
-        session, source, options = given["self"], given["path_or_bytes"], given.get("sess_options")
+        session, source = given["self"], given["path_or_bytes"]
         self._seen.add(session)
         formats = _formats_of(source)
-        if not formats:
+        try:
+            if formats:
+                self._create_twin(session, source, given.get("sess_options"), formats)
+                return
             call()
             if formats is None:
-                self._tell(f"warning: {_label(source)} was not emulated: it is not an ONNX file that amp can read")
-            return
-        view = open_model(_with_its_weights(source, options) if isinstance(source, bytes) else source)
-        target = self._target or _target_of(view)
+                raise InputError("amp reads only ONNX files, so it cannot tell whether this one has 16 bits")
+        except InputError as error:  # the application may catch it and go on, so amp says it too
+            problem = f"{_label(source)} cannot be emulated: {str(error).removeprefix(f'{_label(source)}: ')}"
+            self._tell(f"error: {problem}")
+            raise InputError(problem) from error
+
+    def _create_twin(self, session: Any, source: Any, options: Any, formats: list[str]) -> None:
+        view = open_model(self._with_its_weights(source, options))
+        target = self._target or target_of(view)
         twin = stand_in(view, target.arithmetic)
         # The weights' temporary file can go at once, as onnxruntime has mapped it into memory.
         with Staging() as staging, unhooked():
@@ -107,6 +110,34 @@ class _Emulator:
         session._sess_options = options or SessionOptions()
         _twins.add(session)
         self._tell(f"emulated {_label(source)} in {' and '.join(formats)}, for the target {target.name}")
+
+    def _with_its_weights(self, source: Any, options: Any) -> ModelSource:
+        weights = GivenWeights() if options is None else self._weights.get(options)
+        if weights is None:
+            with unhooked():
+                if gives_weights(options, _parsed(source)):
+                    raise InputError("its SessionOptions got weights before the block; make them inside it")
+        if not (weights or isinstance(source, bytes)):
+            return Path(source)
+        # For bytes, onnxruntime looks for external data where the options say, or else in the current folder.
+        proto, folder = _parsed(source), "." if isinstance(source, bytes) else str(Path(source).parent)
+        if options is not None and isinstance(source, bytes):
+            with suppress(RuntimeError):  # it is not set
+                folder = options.get_session_config_entry(_WEIGHTS_FOLDER)
+        if weights:
+            weights.put_into(proto)
+        onnx.load_external_data_for_model(proto, folder)
+        return proto
+
+    def give(self, call: _Call, given: Arguments) -> None:
+        call()
+        if len(given) == 1:  # the options are being made
+            self._weights[given["self"]] = GivenWeights()
+        weights = self._weights.get(given["self"], GivenWeights())
+        if "value" in given:
+            weights.values[given["name"]] = given["value"]
+        weights.values.update(zip(given.get("names", ()), given.get("values", ()), strict=False))
+        weights.files.update(zip(given.get("names", ()), given.get("buffers", ()), strict=False))
 
     def set_providers(self, call: _Call, given: Arguments) -> None:
         if given["self"] not in _twins:  # onnxruntime would load the file itself
@@ -156,22 +187,17 @@ def _in_host_memory(call: _Call, given: Arguments) -> Any:
 def _formats_of(source: Any) -> list[str] | None:
     """None if it cannot be read, in which case onnxruntime has the last word."""
     try:
-        return low_formats_in(ModelProto.FromString(source) if isinstance(source, bytes) else parse(Path(source)))
+        return low_formats_in(_parsed(source))
     except (InputError, DecodeError, TypeError):
         return None
 
 
-def _with_its_weights(content: bytes, options: Any) -> ModelProto:
-    """For bytes, onnxruntime looks for external data where the options say, or else in the current folder."""
-    proto, folder = ModelProto.FromString(content), "."
-    if options is not None:
-        with suppress(RuntimeError):  # it is not set
-            folder = options.get_session_config_entry(_WEIGHTS_FOLDER)
-    onnx.load_external_data_for_model(proto, folder)
-    return proto
+def _parsed(source: Any) -> ModelProto:
+    return ModelProto.FromString(source) if isinstance(source, bytes) else parse(Path(source))
 
 
-def _target_of(view: View) -> Target:
+def target_of(view: View) -> Target:
+    """The one that the model was converted for."""
     stamp = read_stamp(view.model)
     if stamp and stamp.target not in shipped_targets():
         raise InputError(

@@ -6,6 +6,7 @@ A conversion loads many models that share their weights, so each weight is writt
 from __future__ import annotations
 
 import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -77,7 +78,8 @@ class Staging(ExitStack):
         self._folder = Path(tempfile.mkdtemp(prefix="amp-"))
         self.callback(self._forget, self._folder)
         command = [sys.executable, "-I", "-S", "-c", _JANITOR, str(self._folder)]
-        janitor = self.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0))
+        environment = os.environ | {"AMP_SCRIPT": ""}  # `amp emulate` is not for amp's own processes
+        janitor = self.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0))
         self.callback(janitor.kill)
         return self._folder
 

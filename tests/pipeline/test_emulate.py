@@ -1,6 +1,9 @@
 """An application under `amp.emulate` sees what 16 bits do."""
 
+import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -76,6 +79,7 @@ def test_the_target_is_the_one_named_or_else_the_models_own(folder):
     own = half(target="arm")
     named = run(amp.twin("half.onnx", target="cpu"), {"x": X})[0]
     assert not np.array_equal(own, named)
+    np.testing.assert_array_equal(run(amp.twin("half.onnx"), {"x": X})[0], own)
     with amp.emulate():
         np.testing.assert_array_equal(result_of("half.onnx"), own)
         with amp.emulate(target="cpu"):
@@ -192,3 +196,88 @@ def test_an_unknown_target_is_refused_before_the_script_runs(cli):
     Path("app.py").write_text("print('ran')")
     ran = cli("emulate", "--target", "cdua", "app.py")
     assert (ran.code, ran.out, "did you mean 'cuda'" in ran.err) == (2, "", True)
+
+
+CHILD = """
+import numpy, onnxruntime
+def main():
+    print(onnxruntime.InferenceSession("half.onnx").run(None, {"x": numpy.array([300], "f")})[0], flush=True)
+"""
+PARENT = """
+import multiprocessing, os, subprocess, sys
+import child
+if __name__ == "__main__":
+    os.environ["PYTHONPATH"] = "elsewhere"
+    for way in ("spawn", "forkserver"):
+        with multiprocessing.get_context(way).Pool(1) as pool:
+            pool.apply(child.main)
+    subprocess.run([sys.executable, "-c", "import child; child.main()"], env={})
+    os.system(f"{sys.executable} -c 'import child; child.main()'")
+"""
+
+
+@pytest.fixture
+def child(folder):
+    onnx.save(OVERFLOWING, "half.onnx")
+    Path("child.py").write_text(CHILD)
+
+
+def test_child_processes_are_emulated_however_they_start(child, cli):
+    Path("app.py").write_text(PARENT)
+    assert cli("emulate", "app.py") == (0, "[inf]\n" * 4, "amp: emulated half.onnx in fp16, for the target onnx\n")
+
+
+def test_a_child_that_starts_inside_the_block_is_emulated(child, capsys):
+    command, before = [sys.executable, "-c", "import child; child.main()"], dict(os.environ)
+    with amp.emulate(target="cuda"):
+        assert subprocess.check_output(command, text=True) == "[inf]\n"
+    assert (os.environ, capsys.readouterr().err) == (before, "amp: emulated half.onnx in fp16, for the target cuda\n")
+
+
+@pytest.mark.parametrize("command", ["{} -I child.py", "{} -uE child.py", "PYTHONPATH=. {} child.py"])
+def test_a_child_that_cannot_be_emulated_stops_the_run_even_if_the_script_goes_on(child, cli, command):
+    start = f"subprocess.run({command.format(sys.executable)!r}, shell=True)"
+    Path("app.py").write_text(f"import subprocess\ntry:\n    {start}\nexcept RuntimeError:\n    print('stopped')")
+    ran = cli("emulate", "app.py")
+    assert (ran.code, ran.out, "Python would not load amp's hooks" in ran.err) == (2, "stopped\n", True)
+
+
+def test_a_model_that_amp_cannot_read_stops_the_run(child):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "half.ort"
+    InferenceSession("half.onnx", options)
+    with pytest.raises(amp.InputError, match=r"half\.ort cannot be emulated"), amp.emulate():
+        InferenceSession("half.ort")
+
+
+FIVES = np.full((4, 1), 5, np.float16)
+WAYS_TO_GIVE = {
+    "initializer": lambda options, value: options.add_initializer("c", value),
+    "external": lambda options, value: options.add_external_initializers(["c"], [value]),
+    "file": lambda options, value: options.add_external_initializers_from_files_in_memory(["w.bin"], [FIVES], [8]),
+}
+
+
+@pytest.fixture
+def summing(folder):
+    body, ones = "h = Cast<to = 10>(x) p = MatMul(h, c) y = Cast<to = 1>(p)", np.ones((4, 1), np.float16)
+    graph = model(body, "(float[1,4] x) => (float[1,1] y)", c=ones)
+    onnx.save(graph, "half.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+
+
+@pytest.mark.parametrize("way", WAYS_TO_GIVE)
+def test_weights_that_the_options_give_are_used(summing, way):
+    value = OrtValue.ortvalue_from_numpy(FIVES)
+    with amp.emulate():
+        options = onnxruntime.SessionOptions()
+        WAYS_TO_GIVE[way](options, value)
+        session = InferenceSession("half.onnx", options)
+    assert session.run(None, {"x": np.ones((1, 4), np.float32)})[0] == 20
+
+
+@pytest.mark.parametrize("way", ["initializer", "external"])
+def test_weights_that_were_given_before_the_block_stop_the_run(summing, way):
+    options, value = onnxruntime.SessionOptions(), OrtValue.ortvalue_from_numpy(FIVES)
+    WAYS_TO_GIVE[way](options, value)
+    with pytest.raises(amp.InputError, match="got weights before the block"), amp.emulate():
+        InferenceSession("half.onnx", options)

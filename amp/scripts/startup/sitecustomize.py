@@ -4,7 +4,7 @@ The script should not be able to tell. So its environment and its path are put b
 imported until it imports onnxruntime, and this file uses only modules that Python has loaded already.
 """
 
-# ruff: noqa: PTH113, PTH118, PTH120, PTH123, PTH208
+# ruff: noqa: PTH110, PTH113, PTH118, PTH120, PTH123, PTH208
 from __future__ import annotations
 
 import _thread
@@ -109,17 +109,18 @@ class _Order:
         self._own_imports = OwnImports([*sys.path, _ABOVE_AMP])  # the script's folder is not on the path yet
 
     def tell(self, line: str) -> None:
-        with open(os.path.join(self._journal, "lines.told"), "ab") as file:
-            file.write(line.encode("unicode_escape") + b"\n")
+        if os.path.exists(self._journal):  # a process may outlive amp
+            with open(os.path.join(self._journal, "lines.told"), "ab") as file:
+                file.write(line.encode("unicode_escape") + b"\n")
 
     def start(self) -> None:
         try:
             with self._own_imports:
-                from amp.cli.inside import start_task
+                from amp.scripts.inside import start_task
 
                 start_task(self._task, self._journal, self._option, self.tell, self._own_imports)
         except ImportError as error:
-            self._cannot(sys.executable, f"that Python lacks what amp needs ({error}); install amp there")
+            self.cannot(sys.executable, f"that Python lacks what amp needs ({error}); install amp there")
 
     def pass_on_by_environment(self) -> None:
         """`os.environ` is a copy. Children inherit the real one, which keeps the order whatever the script sets."""
@@ -143,22 +144,20 @@ class _Order:
 
         @functools.wraps(start)
         def start_with_order(process: Any, args: Any, *more: Any, env: Any = None, **keywords: Any) -> None:
-            command = " ".join(map(str, args)) if isinstance(args, list | tuple) else str(args)
-            if deaf := re.search(_DEAF_TO_PYTHONPATH, command):
-                self._cannot(f"`{deaf[0].strip()}`", "Python would not load amp's hooks there; start it without that")
             env = {os.fsdecode(name): value for name, value in (os.environ if env is None else env).items()}
             if "AMP_SCRIPT" not in env:
-                env |= {
-                    "AMP_SCRIPT": self._text,
-                    "PYTHONPATH": _with_our_folder(os.fsdecode(env.get("PYTHONPATH", ""))),
-                }
+                command = " ".join(map(str, args)) if isinstance(args, list | tuple) else str(args)
+                if deaf := re.search(_DEAF_TO_PYTHONPATH, command):
+                    self.cannot(f"`{deaf[0].strip()}`", "Python would not load amp's hooks; start it without that")
+                env["PYTHONPATH"] = _with_our_folder(os.fsdecode(env.get("PYTHONPATH", "")))
+                env["AMP_SCRIPT"] = self._text
             start(process, args, *more, env=env, **keywords)
 
         subprocess.Popen.__init__ = start_with_order  # type: ignore[method-assign, assignment]
 
-    def _cannot(self, process: str, why: str) -> None:
+    def cannot(self, what: str, why: str) -> None:
         """A recording that lacks some calls still serves. A model that runs in fp32 unseen would be a false result."""
-        problem = f"amp cannot {self._task} {process}: {why}"
+        problem = f"amp cannot {self._task} {what}: {why}"
         self.tell(f"{'error' if self._task == 'emulate' else 'warning'}: {problem}")
         if self._task == "emulate":
             raise RuntimeError(problem)
@@ -186,4 +185,5 @@ if __name__ == "sitecustomize":
         _order.pass_on_by_environment()
         _AfterImport("subprocess", _order.pass_on_by_subprocess)
         _AfterImport("onnxruntime", _order.start)
+        _AfterImport("onnxruntime_genai", lambda: _order.cannot("onnxruntime-genai", "it runs its models natively"))
     _run_the_real_sitecustomize()
