@@ -1,19 +1,21 @@
-"""The public functions. Their keywords mirror the flags, and are declared in `amp.settings`."""
+"""The public functions. Their keywords mirror the options of `amp.settings`, and None stands for the default."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Never, TypeVar
 
+import numpy as np
 from onnx import ModelProto
 
 from amp import files
 from amp.choices import Verdict
 from amp.errors import InputError
 from amp.files import PathLike
+from amp.model.formats import Array
 from amp.model.load import ModelSource
 from amp.pipeline.convert import convert as run_convert
 from amp.pipeline.destinations import check_together
@@ -32,16 +34,85 @@ from amp.report.report import Report
 from amp.report.writers import write_reports
 from amp.runtime.adapters import with_captured_casts_shielded
 from amp.runtime.twin import make_twin
-from amp.settings import ModelCommand, Progress, Settings
+from amp.settings import OPTIONS, ModelCommand, Progress, Settings
+
+_Value = TypeVar("_Value")
+Names = str | Iterable[str]
+Paths = PathLike | Iterable[PathLike]
+ByName = Names | Mapping[str, _Value]
+"""Values by the name of an input or an output, or "NAME=VALUE" texts as the flag takes them."""
+Data = Paths | Mapping[str, Any] | Iterable[Mapping[str, Any]] | Iterable[Array]
+DtypeName = Literal["fp16", "bf16", "float16", "bfloat16"] | type[np.generic] | np.dtype[Any]
 
 
-def convert(model: ModelSource, **options: Any) -> Result:
+def convert(
+    model: ModelSource,
+    *,
+    data: Data | None = None,
+    output: PathLike | None = None,
+    target: PathLike | None = None,
+    dtype: DtypeName | None = None,
+    layout: Literal["same", "hub"] | None = None,
+    tolerance: float | ByName[float] | None = None,
+    strict: bool | None = None,
+    report: Paths | None = None,
+    allow: Names | None = None,
+    deny: Names | None = None,
+    fallback: Names | None = None,
+    lists: PathLike | None = None,
+    level: Literal["conservative", "balanced", "aggressive", "weights"] | None = None,
+    keep_fp32: Names | None = None,
+    force_low: Names | None = None,
+    io: ByName[str] | None = None,
+    low_weights: bool | None = None,
+    fuse: bool | None = None,
+    opset: int | None = None,
+    padding: Literal["any", "right", "none"] | None = None,
+    fuse_norms: bool | None = None,
+    freeze_initializers: bool | None = None,
+    custom_ops: Paths | None = None,
+    progress: Progress | None = None,
+    shape: ByName[Sequence[int]] | None = None,
+    judge: ByName[str] | None = None,
+    max_shape: ByName[Sequence[int]] | None = None,
+    state: ByName[str] | None = None,
+    steps: int | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    metric: Callable[..., float] | str | None = None,
+    max_drop: float | None = None,
+    lower_is_better: bool | None = None,
+    provider: str | None = None,
+    provider_option: ByName[str] | None = None,
+    trace: bool | None = None,
+    min_top1: float | str | None = None,
+    min_work: float | str | None = None,
+    max_size: float | str | None = None,
+    verify: bool | None = None,
+    eval_data: Data | None = None,
+    tune: bool | None = None,
+    max_trials: int | None = None,
+    max_time: float | None = None,
+    plan: PathLike | None = None,
+    data_file: str | None = None,
+    keep_failed: bool | None = None,
+    save_plan: PathLike | None = None,
+    loss_seed: str | None = None,
+    gradients: Names | None = None,
+    loss_scale: float | None = None,
+    scale_growth: float | None = None,
+    growth_interval: int | None = None,
+    scale_backoff: float | None = None,
+    backoff_interval: int | None = None,
+    fixed_scale: bool | None = None,
+    **misspelt: Never,
+) -> Result:
     """Convert a model, or a folder of them, to mixed precision, and verify it.
 
     The keywords mirror the flags of `amp convert`. Raises `VerificationError`, with the result attached, if
     the verdict is "failed".
     """
-    with _running("convert", model, options) as settings:
+    with _running("convert", model, locals()) as settings:
         if _is_folder(model):
             bundle = of_folder(_as_path(model), _for_several(settings))
             check_together([job.settings for job in bundle.jobs], bundle.inputs)
@@ -57,24 +128,75 @@ def convert(model: ModelSource, **options: Any) -> Result:
     return result
 
 
-def verify(original: ModelSource, converted: ModelSource, **options: Any) -> Report:
+def verify(
+    original: ModelSource,
+    converted: ModelSource,
+    *,
+    data: Data | None = None,
+    target: PathLike | None = None,
+    tolerance: float | ByName[float] | None = None,
+    report: Paths | None = None,
+    custom_ops: Paths | None = None,
+    progress: Progress | None = None,
+    shape: ByName[Sequence[int]] | None = None,
+    judge: ByName[str] | None = None,
+    max_shape: ByName[Sequence[int]] | None = None,
+    state: ByName[str] | None = None,
+    steps: int | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    metric: Callable[..., float] | str | None = None,
+    max_drop: float | None = None,
+    lower_is_better: bool | None = None,
+    provider: str | None = None,
+    provider_option: ByName[str] | None = None,
+    trace: bool | None = None,
+    min_top1: float | str | None = None,
+    min_work: float | str | None = None,
+    max_size: float | str | None = None,
+    **misspelt: Never,
+) -> Report:
     """Judge any tool's conversion. The keywords mirror the flags of `amp verify`; see `report.verdict`.
 
     Of two folders, the report with the gravest verdict is returned, and a `report` file covers all the models.
     """
-    with _running("verify", original, options) as settings:
+    with _running("verify", original, locals()) as settings:
         if _is_folder(original) or _is_folder(converted):
             return _examined_folder("verify", [original, converted], settings)
-        report = Job(_as_path(original), settings).completed(run_verify(original, converted, Request(settings)))
-        return _written([report], settings)[0]
+        found = Job(_as_path(original), settings).completed(run_verify(original, converted, Request(settings)))
+        return _written([found], settings)[0]
 
 
-def inspect(model: ModelSource, **options: Any) -> Report:
+def inspect(
+    model: ModelSource,
+    *,
+    data: Data | None = None,
+    target: PathLike | None = None,
+    dtype: DtypeName | None = None,
+    report: Paths | None = None,
+    allow: Names | None = None,
+    deny: Names | None = None,
+    fallback: Names | None = None,
+    lists: PathLike | None = None,
+    level: Literal["conservative", "balanced", "aggressive", "weights"] | None = None,
+    keep_fp32: Names | None = None,
+    force_low: Names | None = None,
+    io: ByName[str] | None = None,
+    low_weights: bool | None = None,
+    fuse: bool | None = None,
+    opset: int | None = None,
+    padding: Literal["any", "right", "none"] | None = None,
+    fuse_norms: bool | None = None,
+    freeze_initializers: bool | None = None,
+    custom_ops: Paths | None = None,
+    progress: Progress | None = None,
+    **misspelt: Never,
+) -> Report:
     """Precision by op type, Casts, bytes, and why each fp32 node is, or would stay, fp32.
 
     Of a folder, the first model's report is returned, and a `report` file covers all the models.
     """
-    with _running("inspect", model, options) as settings:
+    with _running("inspect", model, locals()) as settings:
         if _is_folder(model):
             return _examined_folder("inspect", [model], settings)
         return _written([run_inspect(model, Request(settings))], settings)[0]
@@ -114,8 +236,9 @@ class _Attempts:
 
 
 @contextmanager
-def _running(command: ModelCommand, model: ModelSource, options: dict[str, Any]) -> Iterator[Settings]:
-    settings = Settings.from_keywords(command, options)
+def _running(command: ModelCommand, model: ModelSource, arguments: dict[str, Any]) -> Iterator[Settings]:
+    keywords = {name: value for name, value in arguments.items() if name in OPTIONS}
+    settings = Settings.from_keywords(command, keywords | arguments["misspelt"])
     with leaving_no_stale_report(command, _as_path(model), settings.reporting.report), files.blaming_the_surroundings():
         yield settings
 

@@ -15,7 +15,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, TypeVar
 
-from amp.choices import Word
+from amp.choices import Dtype, Word
 from amp.errors import InputError
 
 _Value = TypeVar("_Value")
@@ -77,6 +77,12 @@ def choice(kind: type[_Word]) -> Parser[_Word]:
         return kind(given)
 
     return parse
+
+
+def dtype(given: Any) -> Dtype:
+    """Also by numpy's name for it, or as its type."""
+    name = getattr(given, "__name__", str(given))
+    return choice(Dtype)({"float16": "fp16", "bfloat16": "bf16"}.get(name, name))
 
 
 def number(given: Any) -> float:

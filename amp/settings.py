@@ -43,7 +43,7 @@ class OpLists(Section):
     title = "lists"
     commands = ("convert", "inspect", "lists")
 
-    dtype: Annotated[Dtype | None, Option("default: fp16", "fp16|bf16", parse.choice(Dtype))] = None
+    dtype: Annotated[Dtype | None, Option("default: fp16", "fp16|bf16", parse.dtype)] = None
     allow: Annotated[tuple[str, ...], _ops("run this op in 16 bits")] = ()
     deny: Annotated[tuple[str, ...], _ops("keep this op in fp32")] = ()
     fallback: Annotated[tuple[str, ...], _ops("let this op follow its neighbours")] = ()
@@ -108,7 +108,7 @@ class Running(Section):
     data: Annotated[
         tuple[Any, ...],
         Option(
-            "real inputs: what `amp record` wrote, .npz, .npy, a folder of them, test_data_set_*, Polygraphy JSON",
+            "real inputs: text (a sample a line), pictures, sound, what `amp record` wrote, .npz, or a folder of them",
             "PATH",
             parse.sample_sources,
             repeats=True,
@@ -292,6 +292,7 @@ class Reporting(Section):
         tuple[Path, ...],
         Option("write a report: .json, .md, .xml (JUnit) or .html", "FILE", parse.paths, True, paths=Use.WRITTEN),
     ] = ()
+    verbose: Annotated[bool, Option("print all that the summary leaves out", is_keyword=False)] = False
     json: Annotated[bool, Option("print the JSON report in place of the summary", is_keyword=False)] = False
     debug: Annotated[bool, Option("log each decision to stderr", is_keyword=False)] = False
 

@@ -32,6 +32,6 @@ for folder in zoo_models(arguments.zoo, arguments.names):
             len(ops),
             ops.count("Cast"),
             f"{after['kernels']} of {before['kernels']}",
-            after["bytes_moved"] / before["bytes_moved"],
+            after["bytes_moved"] / before["bytes_moved"] if after["bytes_moved"] and before["bytes_moved"] else "-",
             (found["tuning"] or {}).get("trials", 0),
         )

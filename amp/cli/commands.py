@@ -20,7 +20,6 @@ from amp.pipeline.folders.jobs import Job, leaving_no_stale_report, run_job, unu
 from amp.pipeline.folders.staging import convert_bundle
 from amp.policy.printing import lists_as_toml
 from amp.report import terminal
-from amp.report.escaping import log_text
 from amp.report.json_format import to_json
 from amp.report.report import Report
 from amp.report.writers import write_reports
@@ -32,11 +31,10 @@ _WORST_FIRST = (INTERNAL, BAD_INPUT, FAILED, INCONCLUSIVE, DONE)
 class _Run:
     """The reports of one command, and the exit code that they add up to."""
 
-    def __init__(self, command: ModelCommand, *, as_json: bool) -> None:
-        self._command, self._as_json = command, as_json
+    def __init__(self, command: ModelCommand, *, as_json: bool, verbose: bool) -> None:
+        self._command, self._as_json, self._in_full = command, as_json, verbose or command == "inspect"
         self._reports: list[tuple[Report, Settings]] = []
         self._codes = [DONE]
-        self._stdout_error: OSError | None = None
 
     def attempt(self, model: Path, settings: Settings, work: Callable[[Progress], Report]) -> Report:
         """An error becomes a report, so that the other models still get their turn."""
@@ -72,13 +70,6 @@ class _Run:
         return self.attempt(job.model, job.settings, lambda progress: examine(job, progress))
 
     def add(self, report: Report, settings: Settings) -> None:
-        if (report.census or report.notes) and not self._as_json:
-            try:
-                print(end="\n" if self._reports else "")
-                terminal.print_summary(report, sys.stdout)
-                sys.stdout.flush()
-            except OSError as error:  # the other models and the reports come first
-                self._stdout_error = error
         self._reports.append((report, settings))
         if report.verdict is Verdict.FAILED:
             self._codes.append(FAILED)
@@ -94,12 +85,14 @@ class _Run:
         for path, covered in by_path.items():
             write_reports(covered, path)
         with printing():
-            if self._stdout_error:
-                raise self._stdout_error
             if self._as_json:
                 sys.stdout.write(to_json(reports))
-            elif len(reports) > 1 and self._command != "inspect":
-                print(f"\n{log_text(_total(reports), sys.stdout.encoding or 'utf-8')}")
+            elif self._in_full:
+                for index, report in enumerate(report for report in reports if report.census or report.notes):
+                    print(end="\n" if index else "")
+                    terminal.print_in_full(report, sys.stdout)
+            elif any(report.census for report in reports):  # or else stderr has said it all
+                terminal.print_summary(reports, sys.stdout)
         return min(self._codes, key=_WORST_FIRST.index)
 
     def _unusable(self, model: Path, settings: Settings, problem: str, code: int) -> Report:
@@ -114,7 +107,7 @@ def run(command: Command, models: list[str], flags: Values, config_path: str | N
         with printing():
             sys.stdout.write(text)
         return DONE
-    paths, subject = [Path(model) for model in models], next(iter(models), config_path or "pyproject.toml")
+    paths, subject = [Path(model) for model in models], next(iter(models), config_path or "the configuration")
     with leaving_no_stale_report(command, subject, flags.get("report", ())):
         config = read_config(config_path)
         if any("metric" in values for values in (flags, config.shared, *(entry.values for entry in config.models))):
@@ -128,8 +121,10 @@ def run(command: Command, models: list[str], flags: Values, config_path: str | N
 
 def _convert(models: list[Path], flags: Values, config: Config) -> int:
     work = conversions(models, flags, config)
-    as_json = any(entry.values.get("json") for entry in config.entries(models, flags))
-    run = _Run("convert", as_json=as_json)
+    printed = {
+        name: any(each.values.get(name) for each in config.entries(models, flags)) for name in ("json", "verbose")
+    }
+    run = _Run("convert", as_json=printed["json"], verbose=printed["verbose"])
     for item in work:
         if isinstance(item, Job):
             run.add(run.convert(item), item.settings)
@@ -148,7 +143,7 @@ def _examine(command: ModelCommand, models: list[Path], flags: Values, config: C
         listed = _taken_by(command, config.own_options(model, flags))
         return Settings.of(overlay(settings.values, listed) | {"report": settings.reporting.report})
 
-    run = _Run(command, as_json=settings.reporting.json)
+    run = _Run(command, as_json=settings.reporting.json, verbose=settings.reporting.verbose)
     for job in examinations(models, settings, own):
         run.add(run.examine(job), job.settings)
     return run.finish()
@@ -157,17 +152,6 @@ def _examine(command: ModelCommand, models: list[Path], flags: Values, config: C
 def _taken_by(command: Command, values: Values) -> Values:
     taken = options_for(command)
     return {name: value for name, value in values.items() if name in taken}
-
-
-def _total(reports: list[Report]) -> str:
-    """Such as "3 models: 1 inconclusive (b.onnx), 2 passed"."""
-    parts = []
-    for verdict in Verdict:
-        names = [report.model for report in reports if report.verdict is verdict]
-        which = f" ({', '.join(names)})" if verdict in (Verdict.FAILED, Verdict.INCONCLUSIVE) else ""
-        if names:
-            parts.append(f"{len(names)} {verdict}{which}")
-    return f"{len(reports)} models: {', '.join(parts)}"
 
 
 class _Sayer(logging.Handler):

@@ -1,4 +1,4 @@
-"""Options from `[tool.amp]` or `--config`, and how flags are laid over them."""
+"""Options from `amp.toml`, `[tool.amp]` or `--config`, and how flags are laid over them."""
 
 from __future__ import annotations
 
@@ -66,7 +66,8 @@ def overlay(weak: Values, strong: Values) -> Values:
 
 
 def read_config(given: str | None) -> Config:
-    path = Path(given or "pyproject.toml")
+    """Of the files in the current folder, `.amp.toml` comes first, then `amp.toml`, and then `pyproject.toml`."""
+    path = Path(given or next(filter(os.path.isfile, (".amp.toml", "amp.toml")), "pyproject.toml"))
     if given is None and not path.is_file():
         return Config()
     document = files.parse(path, tomllib.loads)
@@ -74,7 +75,7 @@ def read_config(given: str | None) -> Config:
     if "tool" in document or path.name == "pyproject.toml":
         tools = document.get("tool")
         table = tools.get("amp") if isinstance(tools, dict) else None
-    if table is None and given is None:
+    if table is None and given is None and path.name == "pyproject.toml":
         return Config(path)
     if not isinstance(table, dict):
         raise InputError(f"{path}: there is no [tool.amp] table")

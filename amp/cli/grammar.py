@@ -19,6 +19,7 @@ _EXIT_CODES = (
     "exit codes: 0 done, 1 failed, 2 bad usage or input, 3 inconclusive under --strict, "
     "70 internal error, 130 interrupted"
 )
+_EVERYDAY = ["data", "output", "target", "dtype", "bits", "layout", "tolerance", "strict", "report", "verbose"]
 
 
 class _ModelCommand(click.Command):
@@ -31,7 +32,7 @@ class _ModelCommand(click.Command):
             ["--config"],
             type=click.Path(readable=False),
             metavar="FILE",
-            help="options in TOML (default: [tool.amp] in ./pyproject.toml)",
+            help="options in TOML (default: ./amp.toml, or [tool.amp] in ./pyproject.toml)",
         )
         flags = [_flag(name, option) for name, option in self._options.items()]
         super().__init__(command, params=[*arguments, *flags, config], help=summary, epilog=_EXIT_CODES)
@@ -43,9 +44,10 @@ class _ModelCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = {parameter.name: parameter.get_help_record(ctx) for parameter in self.get_params(ctx)}
         titled = {section.title: list(options_of(section)) for section in sections_for(self._command)}
-        for title, names in {**titled, "other": ["config", "help"]}.items():
-            with formatter.section(title):
-                formatter.write_dl(list(filter(None, map(rows.get, names))), col_max=32)
+        for title, names in {"everyday options": _EVERYDAY, **titled, "other": ["config", "help"]}.items():
+            if section := [row for name in names if (row := rows.pop(name, None))]:
+                with formatter.section(title):
+                    formatter.write_dl(section, col_max=32)
 
     def invoke(self, ctx: click.Context) -> int:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # amp's own process loads onnxruntime too

@@ -18,6 +18,7 @@ from amp.pipeline.destinations import but_the_plan, check_plan_file, inputs_of
 from amp.pipeline.stages.conversion import Conversion
 from amp.plan.planfile import SavedPlan
 from amp.report.report import Report
+from amp.report.terminal import as_printed
 from amp.settings import Settings
 
 _NOT_KEPT = "the models of a folder are not kept in memory; pass output= and save_plan= to amp.convert"
@@ -32,6 +33,9 @@ class Result:
         self._original, self._settings = original, settings
         self._writing, self._inputs = settings.writing, inputs_of(settings, [self._model])
         self._inputs_but_the_plan = but_the_plan(self._inputs, settings)
+
+    def __repr__(self) -> str:
+        return as_printed(self.reports)
 
     @property
     def reports(self) -> tuple[Report, ...]:

@@ -7,6 +7,8 @@ from itertools import groupby
 
 # A word that GitHub could read as markup, math, a link, a mention, a reference or an emoji.
 _ACTIVE_WORD = re.compile(r"[\\`*_\[\]<>&|~#@$]|:.|^[-+=]|www\.|gh-\d", re.IGNORECASE)
+# A phrase between backticks is a code span already.
+_WORD = re.compile(r"(`[^`]+`[,.;]?)(?!\S)|(\S+)")
 _LIST_MARKER = re.compile(r"^(\d+)([.)])(?= |$)")
 # CI runners obey "::command" at the start of a line, and "##[command]" or "##vso[command]" anywhere in it.
 _RUNNER_COMMAND = re.compile(r"(?<!\S):(?=:)|#(?=#(?:vso)?\[)")
@@ -43,7 +45,10 @@ def _code_span(text: str) -> str:
 
 def markdown_text(sentence: str, *, whole: bool = False) -> str:
     """A sentence that may quote names. The words that could be more than text go in code spans."""
-    words = (printable(sentence) if whole else clipped(printable(sentence))).split()
-    runs = groupby(words, key=lambda word: bool(_ACTIVE_WORD.search(word)))
-    text = " ".join(_code_span(" ".join(run)) if active else " ".join(run) for active, run in runs)
+    words = _WORD.findall(printable(sentence) if whole else clipped(printable(sentence)))
+    parts = []
+    for kind, run in groupby(words, key=lambda word: "quoted" if word[0] else bool(_ACTIVE_WORD.search(word[1]))):
+        joined = " ".join(quoted or plain for quoted, plain in run)
+        parts.append(_code_span(joined) if kind is True else joined)
+    text = " ".join(parts)
     return _LIST_MARKER.sub(r"\1\\\2", text)

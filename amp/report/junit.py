@@ -27,7 +27,7 @@ def to_junit(reports: Sequence[Report]) -> str:
     root = Element("testsuites", _totals([case for _, cases in suites for case in cases]), name="amp")
     for report, cases in suites:
         # The dtype tells apart two conversions of one model, whose cases CI systems would merge.
-        name = printable(f"{report.model} ({report.dtype})")
+        name = printable(f"{report.model} ({wording.number_format(report)})")
         suite = SubElement(root, "testsuite", _totals(cases), name=name)
         suite.extend([_element(case, name) for case in cases])
     indent(root)

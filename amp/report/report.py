@@ -94,3 +94,8 @@ class Report:
     """Those of `notes` that ask nothing of the user, which the summary leaves to the full reports."""
     engine: Engine | None = None
     """What TensorRT's or OpenVINO's builder made of the converted model."""
+
+    def __repr__(self) -> str:
+        from amp.report.terminal import as_printed  # which reads this class
+
+        return as_printed([self])

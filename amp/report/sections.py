@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from amp.graph.work.census import Census
-from amp.graph.work.traffic import Traffic
 from amp.report import wording
 from amp.report.report import Report
 from amp.report.wording import Line, count, first_few, number, percent, size
@@ -18,7 +17,7 @@ ASSUMES = "assumes"
 
 def headline(report: Report, limit: int) -> list[Line]:
     """Whether the result can be shipped. Of most kinds of line there are about `limit` at most."""
-    return [*findings(report, limit), *_gain(report), *assumptions(report), *_lines("try next", report.advice, limit)]
+    return [*findings(report, limit), *_gain(report), *assumptions(report), *_lines("next", report.advice, limit)]
 
 
 def findings(report: Report, limit: int) -> list[Line]:
@@ -27,7 +26,7 @@ def findings(report: Report, limit: int) -> list[Line]:
     if found := report.verification:
         if found.first_bad_tensor:
             lines.append(Line("first bad", found.first_bad_tensor))
-        lines += _lines("doubt", found.doubts, limit)
+        lines += _lines("caveat", found.doubts, limit)
     return lines
 
 
@@ -40,6 +39,8 @@ def details(report: Report, limit: int) -> list[Line]:
     lines = [*written(report), *fusions(report), *_state(report), *measurements(report)]
     if report.census:
         lines.append(Line("Casts", f"{report.census.casts:,}"))
+    if report.traffic and (before := report.original_traffic):
+        lines.append(Line("nodes", f"{report.traffic.kernels:,} compute or move data, from {before.kernels:,}"))
     if rescaled := report.rescaled_nodes:
         lines.append(Line("rescaled", f"{count(len(rescaled), 'node')}, {wording.example(rescaled)}"))
     blind_spots = report.verification.blind_spots if report.verification else ()
@@ -50,7 +51,7 @@ def written(report: Report) -> list[Line]:
     if not report.output:
         return []
     needs = f"; it needs onnxruntime {report.oldest_onnxruntime} or later" if report.oldest_onnxruntime else ""
-    return [Line("converted" if report.command == "verify" else "written to", f"{report.output}{needs}")]
+    return [Line("converted" if report.command == "verify" else "written", f"{report.output}{needs}")]
 
 
 def fusions(report: Report) -> list[Line]:
@@ -86,13 +87,20 @@ def _lines(label: str, texts: Iterable[str], limit: int) -> list[Line]:
     return wording.capped([Line(label, text) for text in texts], limit)
 
 
+def gain_label(report: Report) -> str:
+    """For `report.no_gain`. A file that is smaller has gained something, however fast it is."""
+    return "no faster" if wording.is_smaller(report) else "no gain"
+
+
+def size_and_work(report: Report) -> str:
+    assert report.census is not None
+    return f"{size_change(report.census.size, report.original_size)}; {_work(report.census)}"
+
+
 def _gain(report: Report) -> list[Line]:
-    lines = [Line("no gain", report.no_gain)] if report.no_gain else []
-    if census := report.census:
-        label = "gain" if report.original_size and not report.no_gain else "size"
-        lines.append(Line(label, f"{_size_change(census.size, report.original_size)}; {_work(census)}"))
-    if report.traffic:
-        lines.append(Line("kernels", _traffic(report.traffic, report.original_traffic)))
+    lines = [Line(gain_label(report), report.no_gain)] if report.no_gain else []
+    if report.census:
+        lines.append(Line("size", size_and_work(report)))
     if report.engine:
         lines.append(Line("engine", report.engine.describe()))
     if report.verification and report.verification.provider:
@@ -100,7 +108,7 @@ def _gain(report: Report) -> list[Line]:
     return lines
 
 
-def _size_change(now: int, before: int | None) -> str:
+def size_change(now: int, before: int | None) -> str:
     if not before or before == now:
         return size(now)
     return f"{size(now)}, {percent(now / before)} of {size(before)}"
@@ -115,11 +123,6 @@ def _work(census: Census) -> str:
     return f"{percent(census.work_share)} of multiply-adds in 16 bits{quantised}{estimated}"
 
 
-def _traffic(now: Traffic, before: Traffic | None) -> str:
-    text = f"{now.kernels:,}, moving {size(now.bytes_moved)}"
-    return f"{text}; the original has {before.kernels:,}, moving {size(before.bytes_moved)}" if before else text
-
-
 def _provider(run: ProviderRun) -> str:
     text = f"{run.name}: {number(run.original_ms)} ms before, {number(run.converted_ms)} ms after"
     if run.cpu_nodes:
@@ -130,7 +133,7 @@ def _provider(run: ProviderRun) -> str:
 def _tuning(tuning: Tuning) -> str:
     text = f"{count(tuning.trials, 'trial')} moved {count(tuning.nodes_moved, 'node')} to fp32"
     if tuning.fp32_sums:
-        text += f", and gave {count(tuning.fp32_sums, 'product')} fp32 sums"
+        text += f", and gave {count(tuning.fp32_sums, 'matmul')} fp32 accumulation"
     if tuning.work_share_before is not None:
         text += f"; work in 16 bits was {percent(tuning.work_share_before)} before"
     return text

@@ -21,7 +21,8 @@ _LABEL_STYLES = {
     "unverified": "bold yellow",
     "problem": "red",
     "first bad": "red",
-    "doubt": "yellow",
+    "caveat": "yellow",
+    "no faster": "bold yellow",
     "no gain": "bold yellow",
     "assumes": "bold yellow",
 }

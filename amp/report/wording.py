@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from amp.choices import OutputKind, Verdict
+from amp.choices import Level, OutputKind, Verdict
 from amp.model.formats import FORMATS
 from amp.report.report import Gate, NodeReason, Report, TensorRange
 from amp.verification.findings import MetricCheck, OutputCheck, StateCheck, Verification
@@ -17,6 +17,7 @@ from amp.verification.findings import MetricCheck, OutputCheck, StateCheck, Veri
 WORST_FIRST: tuple[Verdict, ...] = tuple(Verdict)
 _CACHE_NAME = re.compile(r"(present|past)\D*\d")
 _FOLDED_FROM = 3
+_NO_SMALLER = 0.98  # of the original's size
 _RULE_NAMES = {"top-1": "top-1 gap"}  # beside it stands the top-1 agreement
 
 
@@ -77,12 +78,23 @@ def capped(lines: Sequence[Line], limit: int) -> list[Line]:
     return [*lines[:limit], Line(lines[limit].label, more(len(lines) - limit))]
 
 
+def is_smaller(report: Report) -> bool:
+    return bool(report.census and report.original_size and report.census.size <= _NO_SMALLER * report.original_size)
+
+
+def number_format(report: Report) -> str:
+    """What the model that the report is about holds."""
+    if report.command == "inspect" and report.original_traffic:  # only a conversion that was tried out has that
+        return "quantised" if report.census and report.census.quantised_share else "fp32"
+    return f"{report.dtype} weights" if report.level == Level.WEIGHTS else report.dtype
+
+
 def conditions(report: Report) -> str:
     """What the verdict holds for: the arithmetic, the target and the inputs tried."""
     target = f"target {report.target}"
     found = report.verification
     if found is None:
-        return f"{report.dtype}; {target}"
+        return f"{number_format(report)}; {target}"
     return f"{found.arithmetic}; {target}; {_samples(found)}"
 
 

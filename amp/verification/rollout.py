@@ -197,7 +197,8 @@ class Rollout:
 
     def _planned(self, second_step: Values) -> int:
         shapes = {name: value.shape for name, value in second_step.items() if isinstance(value, np.ndarray)}
-        traffic = count_traffic(self._view, shapes)
+        traffic = count_traffic(self._view, shapes, guess=True)
+        assert traffic.bytes_moved is not None
         # The way to the worker, the kernels, their bytes, and the weights, which the twin widens in every run.
         self.step_seconds = 2e-4 + traffic.kernels * 1e-5 + traffic.bytes_moved / 5e9 + self._view.model.size() / 1e9
         told = self._criteria.judging.steps

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,11 +23,42 @@ def broken(folder):
 def test_convert_writes_beside_the_model_and_sums_up_briefly(cli):
     ran = cli("convert", "model.onnx", "--data", "data")
     assert (ran.code, ran.out.split()[0]) == (0, "passed")
-    assert len(ran.out.splitlines()) <= 15
+    assert len(ran.out.splitlines()) <= 8
     assert "calibrating" in ran.err
     assert "\x1b" not in ran.out + ran.err
     assert low_ops(onnx.load("model.fp16.onnx"))
     assert cli("verify", "model.onnx", "model.fp16.onnx", "--data", "data").code == 0
+
+
+def test_verbose_prints_what_the_summary_leaves_out(cli):
+    arguments = ["convert", "model.onnx", "--data", "data", "--deny", "Relu"]
+    assert "deny list" not in cli(*arguments).out
+    assert "deny list" in cli(*arguments, "--verbose").out
+
+
+def test_a_smaller_file_is_a_gain_whatever_computes_in_fp32(cli):
+    out = cli("convert", "model.onnx", "--data", "data", "--level", "weights").out
+    assert ("is fit to ship: fp16 weights" in out, "no gain" in out) == (True, False)
+
+
+def test_inspect_heads_a_file_with_what_it_holds(cli):
+    cli("convert", "model.onnx", "--no-verify")
+    assert "model.onnx: fp32;" in cli("inspect", "model.onnx").out.splitlines()[0]
+    assert "model.fp16.onnx: fp16;" in cli("inspect", "model.fp16.onnx").out.splitlines()[0]
+
+
+def test_help_shows_the_everyday_options_first(cli):
+    assert re.findall(r"^  (?:-o, )?(--[\w-]+)", cli("convert", "--help").out, re.M)[:3] == [
+        "--data",
+        "--output",
+        "--target",
+    ]
+
+
+def test_amp_toml_is_read_and_comes_before_pyproject(cli):
+    Path("pyproject.toml").write_text("[tool.amp]\nstrict = true")
+    Path("amp.toml").write_text('dtype = "bf16"')
+    assert (cli("convert", "model.onnx").code, Path("model.bf16.onnx").exists()) == (0, True)
 
 
 def test_failure_exits_1_with_reports_and_no_model(cli, broken):

@@ -100,7 +100,7 @@ def test_a_model_without_samples_is_named_and_inconclusive(export, cli):
     )
     ran = cli("convert", "app", "--data", "samples", "--strict")
     assert ran.code == 3
-    assert "3 models: 2 inconclusive (app/encoder.onnx, app/odd.onnx), 1 passed" in ran.out
+    assert "3 models: 2 inconclusive, 1 passed" in ran.out
     assert {"encoder.onnx", "odd.onnx"} <= names_in("app.fp16")
 
 
@@ -343,7 +343,7 @@ def test_models_that_share_a_data_file_convert(folder, shared):
     [
         ("0.npy", ["--data", "app"]),
         ("model/0.npy", ["--data", "app"]),
-        ("inputs/0.npy", ["--config", "amp.toml"]),
+        ("inputs/0.npy", ["--config", "ci.toml"]),
         ("forgotten.npz", []),
         ("test_data_set_0/input_0.pb", []),
     ],
@@ -355,7 +355,7 @@ def test_no_sample_is_copied_into_a_result(cli, sample, arguments):
         np.savez(file, **X) if sample.endswith(".npz") else np.save(file, X["x"])
     Path("app/voices").mkdir()
     np.savez("app/voices/all.npz", low=[1])
-    Path("amp.toml").write_text('models = [{ model = "app/model.onnx", data = "app/inputs" }]')
+    Path("ci.toml").write_text('models = [{ model = "app/model.onnx", data = "app/inputs" }]')
     ran = cli("convert", "app", "--no-verify", *arguments)
     assert names_in("app.fp16") == {"model.onnx", "voices/all.npz"}
     assert f"left out, as samples: {sample}" in ran.out
@@ -414,7 +414,7 @@ def test_two_folders_are_verified_model_by_model(export, cli, layout):
     assert all("`amp emulate SCRIPT" in report.advice[-1] for report in (*converted, *verified))
     Path(converted[0].output).unlink()
     ran = cli("verify", "app", "out", "--data", "samples")
-    assert (ran.code, "1 failed (app/decoder.onnx), 1 passed" in ran.out) == (2, True)
+    assert (ran.code, "1 failed, 1 passed" in ran.out) == (2, True)
 
 
 def test_verifying_folders_returns_the_gravest_report(export):

@@ -11,7 +11,7 @@ from amp.prepare.prepared import Fused, Unfused
 from amp.report.html_page import to_html
 from amp.report.junit import to_junit
 from amp.report.markdown import to_markdown
-from amp.report.terminal import print_summary
+from amp.report.terminal import print_in_full
 from amp.runtime.backends.base import Engine
 from amp.verification.findings import Figure, Tuning
 
@@ -42,7 +42,7 @@ REPORT = replace(
 
 def to_terminal(reports):
     file = io.StringIO()
-    print_summary(reports[0], file)
+    print_in_full(reports[0], file)
     return file.getvalue()
 
 
@@ -53,7 +53,7 @@ def to_terminal(reports):
         "audio",
         "spread 0.012 (limit 0.2)",
         "63 layers, 6 fused attentions",
-        "gave 9 products fp32 sums",
+        "gave 9 matmuls fp32 accumulation",
         "SNR 41.2 dB",
         "11 of 12 boxes matched",
         "fed back for 20 steps, fewer than the 32 wanted",
@@ -61,7 +61,7 @@ def to_terminal(reports):
         "the first to differ is at step 7",
         "6 MultiHeadAttention",
         "its axis is dynamic",
-        "47, moving 31 MB; the original has 384, moving 90 MB",
+        "47 compute or move data, from 384",
         "25% quantised",
         "6 attentions get the flash kernel",
         "the target casts every node back",

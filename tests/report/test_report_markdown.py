@@ -45,6 +45,13 @@ def test_names_stay_text(name):
     assert not re.search(r"[@#$]|://|www\.|GH-|:smile:", prose)
 
 
+def test_a_command_between_backticks_is_one_code_span():
+    blocks = parse(replace(PASSED, advice=("run `amp convert a_b.onnx --data ...`, or `amp record`.",)))
+    code = [span.content for block in blocks for span in block.children or () if span.type == "code_inline"]
+    assert {"amp convert a_b.onnx --data ...", "amp record"} <= set(code)
+    assert not any("`" in content for content in code)
+
+
 def test_a_large_model_fits_a_comment_with_every_section():
     text = to_markdown([large()])
     assert len(text) < 10_000

@@ -15,7 +15,9 @@ from report_samples import (
     large,
 )
 
-from amp.report.terminal import print_summary, progress
+from amp.choices import Padding
+from amp.graph.assumptions import Assumed, Assumption, statements
+from amp.report.terminal import print_in_full, print_summary, progress
 from amp.report.wording import percent
 
 
@@ -32,21 +34,54 @@ def colour_terminal(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def summary(report, stream=io.StringIO):
-    file = stream()
-    print_summary(report, file)
+def summary(*reports, stream=io.StringIO):
+    print_summary(reports, file := stream())
+    return file.getvalue()
+
+
+def in_full(report, stream=io.StringIO):
+    print_in_full(report, file := stream())
     return file.getvalue()
 
 
 def test_the_summary_of_a_good_conversion():
     assert summary(PASSED).splitlines() == [
-        "passed      encoder.onnx: emulated fp16 storage, fp32 accumulation; target cuda; "
-        "8 given samples (ids, mask: 1x16, 4x128)",
-        "gain        45.3 MB, 50.1% of 90.4 MB; 98.4% of multiply-adds in 16 bits",
-        "written to  encoder.fp16.onnx",
-        "output      logits: error 0.0031 (tolerance 0.02), max abs 0.042, cosine 0.999995, top-1 100%",
-        "fp32        3 nodes: deny list (2), overflow (1)",
-        "blind spot  rounding inside a kernel; try --provider on the real device",
+        "passed   encoder.onnx is fit to ship: fp16 for cuda, emulated on 8 samples",
+        "size     45.3 MB, 50.1% of 90.4 MB; 98.4% of multiply-adds in 16 bits",
+        "error    0.0031 (limit 0.02) at worst, in logits, top-1 100%",
+        "written  encoder.fp16.onnx",
+    ]
+    assert f"{PASSED}\n" == f"{PASSED!r}\n" == summary(PASSED)
+
+
+@pytest.mark.parametrize("name", ["state", "long/" * 200, "many words " * 100, *HOSTILE_NAMES], ids=range(11))
+@pytest.mark.parametrize("verdict", ["failed", "inconclusive", "passed"])
+def test_no_summary_is_longer_than_8_lines_of_120_characters(name, verdict):
+    report = failed(name) if verdict == "failed" else replace(failed(name), verdict=verdict, problems=())
+    lines = summary(report).splitlines()
+    assert len(lines) <= 8
+    assert max(map(len, lines)) <= 120
+    assert {verdict, "size", "error", "assumes", "written", "next"} <= {line.split()[0] for line in lines}
+
+
+def test_every_assumption_has_a_place_in_the_summary():
+    assumed = [Assumption(kind, ("attention_mask", "input_ids"), (1, 1)) for kind in Assumed]
+    text = " ".join(summary(replace(PASSED, assumes=statements(assumed, Padding.RIGHT))).split())
+    for said in ("--padding right", "keys are all masked", "sizes that match", "0 and 1", "negative", "empty batch"):
+        assert said in text
+
+
+def test_several_models_get_a_row_each():
+    reports = [
+        replace(report, model=f"app/{name}.onnx", output=f"low/{name}.onnx")
+        for report, name in ((PASSED, "encoder"), (INCONCLUSIVE, "decoder"))
+    ]
+    assert summary(*reports).splitlines() == [
+        "inconclusive  2 models: 1 inconclusive, 1 passed; fp16 for cuda; 90.6 MB, 50.1% of 180.8 MB",
+        "inconclusive  decoder.onnx  45.3 MB; 98.4% in 16 bits; error 0.0031 (limit 0.02)",
+        "passed        encoder.onnx  45.3 MB; 98.4% in 16 bits; error 0.0031 (limit 0.02)",
+        "caveat        decoder.onnx: the inputs were made up",
+        "written       low/",
     ]
 
 
@@ -56,7 +91,7 @@ def test_the_verdict_is_the_first_word(report):
 
 
 def test_a_failure_says_why_and_what_to_try():
-    text = summary(failed())
+    text = in_full(failed())
     for expected in (
         "output 'state' has new NaN",
         "the graphs first part at state",
@@ -72,10 +107,8 @@ def test_a_failure_says_why_and_what_to_try():
         assert expected in text
 
 
-def test_a_large_model_stays_short_and_shows_its_worst_outputs():
-    text = summary(large())
-    assert len(text.splitlines()) <= 15
-    assert re.findall(r"hidden\.\d+", text) == ["hidden.99", "hidden.98", "hidden.97"]
+def test_a_large_model_shows_its_worst_output():
+    assert re.findall(r"hidden\.\d+", summary(large())) == ["hidden.99"]
 
 
 def test_what_decides_on_shipping_comes_first_and_trivia_not_at_all():
@@ -83,13 +116,13 @@ def test_what_decides_on_shipping_comes_first_and_trivia_not_at_all():
         PASSED,
         no_gain="this target has no 16-bit kernels",
         assumes=("right padding", "no empty batch"),
-        advice=("--level weights",),
+        advice=("--level weights", "a lesser step"),
         notes=("the opset was raised", "7 weights became 0"),
         minor_notes=("7 weights became 0",),
     )
     lines = [tuple(re.split("  +", line)) for line in summary(report).splitlines()]
-    assert [label for label, _ in lines[:6]] == ["passed", "no gain", "size", "assumes", "assumes", "try next"]
-    assert [text for label, text in lines if label == "note"] == ["the opset was raised"]
+    assert [label for label, _ in lines[:6]] == ["passed", "size", "error", "no faster", "assumes", "written"]
+    assert lines[6:] == [("note", "the opset was raised"), ("next", "--level weights")]
 
 
 def test_nearly_all_is_not_rounded_to_all():
@@ -97,7 +130,7 @@ def test_nearly_all_is_not_rounded_to_all():
 
 
 def test_inspect_explains_without_a_verdict():
-    text = summary(INSPECTED)
+    text = in_full(INSPECTED)
     assert "unverified" not in text
     assert re.search(r"MatMul +47 +1\n", text)
     assert re.search(r"hidden +MatMul +91000 +fp32\n", text)
@@ -105,29 +138,31 @@ def test_inspect_explains_without_a_verdict():
 
 
 def test_inspect_caps_long_lists():
-    text = summary(replace(large(), command="inspect"))
-    assert len(text.splitlines()) < 120
+    text = in_full(replace(large(), command="inspect"))
+    assert len(text.splitlines()) < 150
     assert "and 2,850 more; --json lists them all" in text
 
 
 @pytest.mark.parametrize("command", ["convert", "inspect"])
 @pytest.mark.parametrize("name", HOSTILE_NAMES)
 def test_names_stay_text_in_a_log(name, command):
-    lines = summary(replace(failed(name), command=command)).split("\n")
-    assert len(lines) == len(summary(replace(failed(), command=command)).split("\n"))
+    lines = in_full(replace(failed(name), command=command)).split("\n")
+    assert len(lines) == len(in_full(replace(failed(), command=command)).split("\n"))
+    lines += summary(failed(name)).split("\n")
     assert all(line.isprintable() for line in lines)
     assert not [line for line in lines if re.search(r"^\s*::|##(vso)?\[", line)]
 
 
 def test_a_terminal_gets_colour_but_not_from_names():
-    text = summary(failed("[/x]:smile:\x1b]0;t\x07"), Terminal)
+    text = in_full(failed("[/x]:smile:\x1b]0;t\x07"), Terminal)
     assert text.startswith("\x1b[1;31mfailed")
     assert r"[/x]:smile:\x1b]0;t\x07 was saturated" in text
 
 
 def test_a_stream_that_cannot_encode_a_name_gets_escapes():
     file = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
-    print_summary(failed("重"), file)
+    print_summary([failed("重")], file)
+    print_in_full(failed("重"), file)
     with progress(file) as show:
         show("loading 重", 0, None)
     assert rb"\u91cd was saturated" in file.buffer.getvalue()

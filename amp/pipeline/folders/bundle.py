@@ -56,7 +56,8 @@ def of_folder(folder: Path, settings: Settings, own: OwnSettings = lambda model,
     for path in copied:
         check_copyable(path, folder, contents.models[0].path)
     copies = {path.relative_to(folder): path for path in copied}
-    jobs = [replace(job, advice=JUDGED_ALONE) for job in _placed(jobs, contents.models, names, output, copies)]
+    advice = JUDGED_ALONE if len(jobs) > 1 else ()
+    jobs = [replace(job, advice=advice) for job in _placed(jobs, contents.models, names, output, copies)]
     return Bundle(jobs, output, contents.files, copies, _notes(folder, contents, needed))
 
 

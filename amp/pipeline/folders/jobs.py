@@ -29,10 +29,7 @@ from amp.settings import ModelCommand, Progress, Settings
 OwnSettings = Callable[[Path, Settings], Settings]
 """Lays what is configured for one model over the settings of its folder."""
 
-JUDGED_ALONE = (
-    "each model was judged alone; to see the whole application in 16 bits, "
-    "run it on the result with `amp emulate SCRIPT [ARG ...]`",
-)
+JUDGED_ALONE = ("each model was judged alone; `amp emulate SCRIPT` runs your whole application in 16 bits",)
 
 
 @dataclass(frozen=True)

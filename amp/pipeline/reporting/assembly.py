@@ -59,7 +59,7 @@ def conversion_report(
         rescaled_nodes=node_reasons(facts.sites, rescaled),
         ranges=tensor_ranges(facts.view, facts.measures, plan.made_low(facts.sites)),
         notes=(*prepared.notes, *conversion_notes(conversion, request), *minor),
-        minor_notes=minor,
+        minor_notes=(*prepared.notes, *minor),
         fused=prepared.fused,
         unfused=prepared.unfused,
         oldest_onnxruntime=oldest_onnxruntime(conversion.view, request.target),

@@ -156,7 +156,7 @@ def advice(report: Report, settings: Settings) -> Iterator[str]:
         yield "nothing was checked: run `amp verify` with real inputs before shipping this model"
         return
     if found.data is Origin.MADE_UP:
-        yield "pass real inputs with --data for a conclusive verdict"
+        yield "pass real inputs with --data: texts, pictures or sounds, or what `amp record SCRIPT` saves"
     elif found.unrun_nodes:
         yield "add samples that reach the other branches"
     if found.state and not found.state.steps:
