@@ -100,7 +100,8 @@ def converted(original: View, references: References, request: Request) -> tuple
         )
         conversion = _planned(facts, original, references, request)
 
-        # Retry 4: a fused op must stay fp32 where the target has no such kernel, or no pin repairs the fused model.
+        # Retry 4: a fused op must stay fp32 where the target has no such kernel, the opset was raised for ops that
+        # stay fp32, or no pin repairs the fused model.
         if retry := without_bad_fused_ops(run.prepared, conversion, options):
             options, with_fusions = retry, (run.prepared, conversion)
             continue
@@ -166,6 +167,7 @@ def _report(
     request: Request,
 ) -> Report:
     report = conversion_report(original, prepared, conversion, outcome, request)
+    report = replace(report, notes=(*references.unread, *report.notes))
     report = with_answers(report, original, conversion.view, request.target, references.for_trials)
     if report.verdict is Verdict.FAILED or request.saved:
         return report

@@ -20,7 +20,7 @@ class References:
         settings, model = request.settings, original.model
         stated = request.saved.preparation.padding if request.saved else settings.preparing.padding
         self._original, self._verify = original, settings.converting.verify
-        self.harness = replace(request.harness, padding=padding or stated)
+        self.harness = replace(request.harness, padding=padding or stated, max_time=settings.converting.max_time)
         self.harness.criteria.check_names([value.name for value in original.root.graph.output])
         self.state = find_pairs(original, settings.judging.state)
         self._tunes = settings.converting.tune and not settings.converting.plan
@@ -28,6 +28,10 @@ class References:
         data, held_out = settings.running.data, settings.converting.eval_data
         self._given = load_samples(model, data) if data else None
         self._held_out = load_samples(model, held_out, Origin.HELD_OUT) if held_out else None
+
+    @property
+    def unread(self) -> list[str]:
+        return [note for samples in (self._given, self._held_out) if samples for note in samples.unread]
 
     def check_padding(self) -> None:
         for samples in filter(None, (self._given, self._held_out)):

@@ -7,17 +7,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from amp.errors import InputError
 from amp.graph.patterns.state import Pair
 from amp.graph.shapes.growth import Growth
 from amp.graph.sites import Sites
+from amp.graph.types import FP32
 from amp.graph.view import View
 from amp.graph.work.costs import Measures
 from amp.model.formats import Format
 from amp.plan.constants import Constants
 from amp.plan.floors import Floor, find_floors
-from amp.plan.reasons import Rule
-from amp.policy.loss_scaling import SCALED_SEED
-from amp.policy.policy import Policy
+from amp.plan.reasons import Rule, limit, number
+from amp.policy.loss_scaling import FOUND_INF, NEXT_STATE, SCALED_SEED, STATE
+from amp.policy.policy import Policy, matches
 from amp.prepare.record import Preparation
 
 HEADROOM = 4
@@ -73,6 +75,24 @@ class Facts:
     def backward(self) -> set[str]:
         """The values of a scaled backward pass, whose overflow is left to the loss scaler."""
         return self.view.downstream([SCALED_SEED]) if self.preparation.loss_scaling else set()
+
+    @cached_property
+    def low_io(self) -> frozenset[str]:
+        """The inputs and outputs that the user wants in 16 bits."""
+        view, scaling, constants = self.view, self.preparation.loss_scaling, self.constants
+        names = [value.name for value in (*view.root.graph.input, *view.root.graph.output)]
+        names = [name for name in dict.fromkeys(names) if view.types.get(name) == FP32]
+        if scaling:
+            kept = (*scaling.gradients, *STATE, *NEXT_STATE, FOUND_INF)
+            names = [name for name in names if not any(matches(pattern, [name]) for pattern in kept)]
+        low = self.policy.low_io(names, self.state)
+        for name in sorted(low & constants.extents.keys()):
+            if not constants.fits(name):
+                raise InputError(
+                    f"--io: {name!r} holds a stored value of size {number(constants.extents[name].largest)}, "
+                    f"outside the range of 16 bits ({limit(self.fmt)}); add --io {name}=keep"
+                )
+        return low
 
     def largest(self, name: str) -> float:
         """The largest magnitude that the samples gave a value; 0 if none did."""

@@ -8,23 +8,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
 
-from amp.errors import InputError
 from amp.graph.nodes import Node
 from amp.graph.patterns.activations import find_activations
 from amp.graph.patterns.norms import find_norms
-from amp.graph.types import FP32
 from amp.graph.work.costs import Costs
 from amp.plan.cut import Placement
 from amp.plan.hazard import Facts
 from amp.plan.hazards import all_hazards
 from amp.plan.pins import pin
 from amp.plan.plan import Plan
-from amp.plan.reasons import Rule, Why, limit, number
+from amp.plan.reasons import Rule, Why
 from amp.plan.survey import survey
-from amp.policy.loss_scaling import FOUND_INF, NEXT_STATE, STATE
-from amp.policy.policy import matches
 
 _SMALLEST_STORED_WEIGHT = 256  # below this, a Cast node takes about the bytes that it saves
 
@@ -47,7 +42,7 @@ class Planner:
         sites, policy = self.sites, self.facts.policy
         pins = pin(sites, policy, {**pinned, **self._hazards.pins}, self._in_activations)
         rescales = {key: rescale for key, rescale in self._hazards.rescales.items() if key not in pins.fp32}
-        Placement(sites, self.costs, pins, rescales, self._low_io).run(self.units)
+        Placement(sites, self.costs, pins, rescales, self.facts.low_io).run(self.units)
         low = frozenset(key for key in sites.all if key not in pins.fp32)
         return Plan(
             dtype=policy.fmt.name,
@@ -57,7 +52,7 @@ class Planner:
             low=low,
             fp32={key: pins.fp32[key] for key in sites.all if key in pins.fp32},
             rescales={key: rescale for key, rescale in rescales.items() if key in low},
-            low_io=self._low_io,
+            low_io=self.facts.low_io,
             stored_weights=frozenset(),
             forced=low & pins.forced,
             fp32_sums=low.intersection(fp32_sums),
@@ -68,23 +63,6 @@ class Planner:
         for nodes in groups:
             units.append([node.outputs[0] for node in nodes if node.outputs[0] in self.sites.all])
         return [unit for unit in units if unit]
-
-    @cached_property
-    def _low_io(self) -> frozenset[str]:
-        view, scaling, constants = self.sites.view, self.facts.preparation.loss_scaling, self.facts.constants
-        names = [value.name for value in (*view.root.graph.input, *view.root.graph.output)]
-        names = [name for name in dict.fromkeys(names) if view.types.get(name) == FP32]
-        if scaling:
-            kept = (*scaling.gradients, *STATE, *NEXT_STATE, FOUND_INF)
-            names = [name for name in names if not any(matches(pattern, [name]) for pattern in kept)]
-        low = self.facts.policy.low_io(names, self.facts.state)
-        for name in sorted(low & constants.extents.keys()):
-            if not constants.fits(name):
-                raise InputError(
-                    f"--io: {name!r} holds a stored value of size {number(constants.extents[name].largest)}, "
-                    f"outside the range of 16 bits ({limit(self.sites.fmt)}); add --io {name}=keep"
-                )
-        return low
 
     def storable(self, fp32: Mapping[str, Why], exact: Collection[str]) -> frozenset[str]:
         """The weights of these fp32 sites that may be stored in 16 bits, except those of the sites in `exact`."""

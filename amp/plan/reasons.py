@@ -37,6 +37,7 @@ class Rule(Word):
     NORM = "spelled-out norm"
     ANGLE = "angle"
     QUANTISED = "quantised"
+    NEARLY_FREE = "nearly free"
 
 
 class Why(NamedTuple):
@@ -67,4 +68,4 @@ def lower_limit(fmt: Format) -> str:
 
 def inner_value(op: str) -> str:
     """What the op holds inside that may leave the range."""
-    return "a product" if op in DOT_PRODUCTS else "a sum"
+    return "a matmul" if op in DOT_PRODUCTS else "a sum"

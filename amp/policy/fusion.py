@@ -29,6 +29,8 @@ class Fusion:
     """The opset to which amp raises an older model that spells its norms out, since the runtime prefers one op."""
     own_attention: bool = False
     """Whether the runtime fuses decomposed attention itself."""
+    fp32_residuals: bool = False
+    """Whether it fuses the Casts around norms and residual sums, so that those stay fp32 at no cost in time."""
     packs_projections: bool = False
     """Whether a decoding step is faster with one matmul for Q, K and V, and a Split, than with three matmuls."""
     kernels: tuple[AttentionKernel, ...] = ()

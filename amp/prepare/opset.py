@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnx import defs
+from onnx import defs, helper
 
 from amp.choices import Level
 from amp.errors import InputError
@@ -14,12 +14,14 @@ from amp.graph.patterns.norms import find_norms
 from amp.graph.schemas import runs_on_cpu, signature
 from amp.graph.sites import takes
 from amp.graph.view import View
+from amp.model import walk
 from amp.model.formats import FLOAT, FP16
 from amp.model.model import Model
 from amp.policy.policy import Policy
 from amp.prepare.choosing import Chooser
 from amp.prepare.cleaning import clean_up
 from amp.prepare.fusions import attention
+from amp.prepare.fusions.shortcuts import _passed_on
 from amp.prepare.prepared import PassOptions, Prepared
 from amp.prepare.upgrading import UpgradeRefused, upgrade_opset
 
@@ -29,17 +31,12 @@ _ATTENTION_OPSET = 23
 def raise_opset(prepared: Prepared, options: PassOptions) -> Prepared:
     model = prepared.view.model
     if options.recorded is None:
-        asked = (
-            _with_asked_opset(prepared, options) if options.preparing.opset else _with_targets_opset(prepared, options)
-        )
-        model, notes = _with_needed_opset(asked.view, options.policy)
-        prepared = asked
+        with_opset = _with_asked_opset if options.preparing.opset else _with_targets_opset
+        prepared = _with_needed_opset(with_opset(prepared, options), options)
     elif model.opset and options.recorded.opset > model.opset:
-        notes = [f"opset raised from {model.opset} to {options.recorded.opset}, as the plan has it"]
-        model = upgrade_opset(model, options.recorded.opset)
-    else:
-        return prepared
-    return prepared.after(model, replace(prepared.record, opset=model.opset)).noting(*notes)
+        note = f"opset raised from {model.opset} to {options.recorded.opset}, as the plan has it"
+        prepared = prepared.after(_raised(prepared, options, options.recorded.opset), prepared.record).noting(note)
+    return replace(prepared, record=replace(prepared.record, opset=prepared.view.model.opset))
 
 
 def clean_up_at_best_opset(prepared: Prepared, options: PassOptions) -> Prepared:
@@ -51,8 +48,7 @@ def clean_up_at_best_opset(prepared: Prepared, options: PassOptions) -> Prepared
     if not _attention_needs_opset(clean.view, options):
         return clean
     try:
-        _check_kernels(prepared.view, options.policy, _ATTENTION_OPSET)
-        raised = upgrade_opset(model, _ATTENTION_OPSET)
+        raised = _raised(prepared, options, _ATTENTION_OPSET)
     except UpgradeRefused as refusal:
         return clean.noting(f"attention would be faster from opset {_ATTENTION_OPSET}, but {refusal}")
     note = (
@@ -79,8 +75,7 @@ def _with_asked_opset(prepared: Prepared, options: PassOptions) -> Prepared:
     if asked < model.opset:
         return prepared.noting(f"the opset stays {model.opset}: --opset {asked} cannot lower it")
     try:
-        _check_kernels(prepared.view, options.policy, asked)
-        raised = upgrade_opset(model, asked)
+        raised = _raised(prepared, options, asked)
     except UpgradeRefused as refusal:
         raise InputError(f"{model.label}: --opset {asked} cannot be reached: {refusal}") from refusal
     return prepared.after(raised, prepared.record).noting(
@@ -96,45 +91,42 @@ def _with_targets_opset(prepared: Prepared, options: PassOptions) -> Prepared:
     if not any(len(norm.nodes) > 1 for norm in find_norms(prepared.view)):
         return prepared
     try:
-        _check_kernels(prepared.view, options.policy, opset)
-        raised = upgrade_opset(model, opset)
+        raised = _raised(prepared, options, opset)
     except UpgradeRefused:
         return prepared  # the report lists the norms that stay spelled out
     note = f"opset raised from {model.opset} to {opset}, whose norm ops {target.name} runs best"
     return prepared.after(raised, prepared.record).noting(f"{note}; --opset {model.opset} skips this step")
 
 
-def _with_needed_opset(view: View, policy: Policy) -> tuple[Model, list[str]]:
-    """The model at the opset to convert it in, and what the user should be told of that."""
-    model, dtype = view.model, policy.fmt.name
+def _with_needed_opset(prepared: Prepared, options: PassOptions) -> Prepared:
+    """As late as the ops need that are meant to be 16-bit, unless an earlier attempt has left them all in fp32."""
+    model, dtype = prepared.view.model, options.policy.fmt.name
     newest = defs.onnx_opset_version()
     if model.opset > newest:
         raise InputError(f"{model.label}: opset {model.opset} is newer than the installed onnx knows ({newest})")
-    needs = _needs(view, policy)
+    needs = _needs(prepared.view, options.policy, options.fp32_ops)
     notes = []
     for opset in sorted(needs, reverse=True):
         ops = ", ".join(sorted(needs[opset]))
         try:
-            _check_kernels(view, policy, opset)
-            upgraded = upgrade_opset(model, opset)
+            raised = _raised(prepared, options, opset)
         except UpgradeRefused as refusal:
             notes.append(f"{ops} stays fp32: it takes {dtype} from opset {opset}, but {refusal}")
         else:
-            return upgraded, [
-                f"opset raised from {model.opset} to {opset}, which {ops} needs for {dtype}",
-                *notes,
-            ]
-    return model, notes
+            note = f"opset raised from {model.opset} to {opset}, which {ops} needs for {dtype}"
+            prepared = replace(prepared.after(raised, prepared.record), opset_is_for=frozenset(needs[opset] - {"Cast"}))
+            return prepared.noting(note, *notes)
+    return prepared.noting(*notes)
 
 
-def _needs(view: View, policy: Policy) -> dict[int, set[str]]:
+def _needs(view: View, policy: Policy, fp32_ops: frozenset[str]) -> dict[int, set[str]]:
     """The later opsets that would let an op that is meant to be 16-bit be so, with those ops."""
     current, fmt, target = view.model.opset, policy.fmt, policy.target
     if not current:
         return {}
     later = range(current + 1, defs.onnx_opset_version() + 1)
     needs: dict[int, set[str]] = {}
-    ops = {node.op for node in view.nodes if _meant_low(view, node, policy)}
+    ops = {node.op for node in view.nodes if _meant_low(view, node, policy)} - fp32_ops
     # Most ops have always taken fp16; the few that came to it late are not worth a changed opset.
     for op in sorted(ops) if fmt is not FP16 else ():
         if not takes(signature("", op, current), fmt):
@@ -160,14 +152,29 @@ def _meant_low(view: View, node: Node, policy: Policy) -> bool:
     return any(view.elem(name) == FLOAT for name in (*node.inputs, *node.outputs))
 
 
-def _check_kernels(view: View, policy: Policy, opset: int) -> None:
-    current, target = view.model.opset, policy.target
-    for op in sorted({node.op for node in view.nodes if "." not in node.op}):
-        replaced = defs.has(op, opset) and defs.get_schema(op, opset).deprecated
-        if replaced:  # the converter puts its successor in its place
-            continue
-        if runs_on_cpu(op, current) and not runs_on_cpu(op, opset):
-            raise UpgradeRefused(f"onnxruntime has no kernel for {op} there")
-        for dtype in ("fp32", policy.fmt.name):
-            if target.has_kernel(op, dtype, current) and not target.has_kernel(op, dtype, opset):
-                raise UpgradeRefused(f"{target.name} has no {dtype} kernel for {op} there")
+def _raised(prepared: Prepared, options: PassOptions, opset: int) -> Model:
+    """A node that does nothing, such as a Dropout outside training, becomes an Identity if it would lose its kernel."""
+    view, idle = prepared.view, {}
+    lost = {op: _lost_kernel(op, options.policy, view.model.opset, opset) for op in {node.op for node in view.nodes}}
+    for node in (node for node in view.nodes if lost[node.op]):
+        has_other_results = any(name in view.readers or name in view.outputs for name in filter(None, node.outputs[1:]))
+        if not has_other_results and (source := _passed_on(view, node)):
+            idle[node.outputs[0]] = source
+        elif not options.recorded:
+            raise UpgradeRefused(str(lost[node.op]))
+    model = view.model.copy() if idle else view.model
+    for proto in walk.nodes(model.proto.graph) if idle else ():
+        if (result := next(iter(proto.output), "")) in idle:
+            proto.CopyFrom(helper.make_node("Identity", [idle[result]], [result], name=proto.name))
+    return upgrade_opset(model, opset)
+
+
+def _lost_kernel(op: str, policy: Policy, current: int, opset: int) -> str | None:
+    if "." in op or (defs.has(op, opset) and defs.get_schema(op, opset).deprecated):  # its successor takes its place
+        return None
+    if runs_on_cpu(op, current) and not runs_on_cpu(op, opset):
+        return f"onnxruntime has no kernel for {op} there"
+    for dtype in ("fp32", policy.fmt.name):
+        if policy.target.has_kernel(op, dtype, current) and not policy.target.has_kernel(op, dtype, opset):
+            return f"{policy.target.name} has no {dtype} kernel for {op} there"
+    return None

@@ -46,6 +46,8 @@ class PassOptions:
     """The rewrites that did not give the original's results."""
     barred_ops: frozenset[str] = frozenset()
     """The fused ops that an earlier attempt found the target unable to run."""
+    fp32_ops: frozenset[str] = frozenset()
+    """The ops that an earlier attempt raised the opset for, and then left in fp32."""
     most_rewrites: int | None = None
     """Only so many rewrites are made, the first ones, to find the one that is to blame."""
     refuted: frozenset[Assumption] = frozenset()
@@ -108,6 +110,8 @@ class Prepared:
     """The clean-ups and the fusions, in the order in which they were chosen."""
     faster_with: frozenset[Padding] = frozenset()
     """The values of --padding that would have opened a faster form."""
+    opset_is_for: frozenset[str] = frozenset()
+    """The ops that take the 16-bit format only at this opset, for which it was raised."""
 
     def after(self, model: Model, record: Preparation) -> Prepared:
         return replace(self, view=self.view if model is self.view.model else View(model), record=record)

@@ -16,7 +16,7 @@ from amp.model.model import Model
 from amp.plan.migration import VERSION, migrated_metadata
 from amp.plan.plan import Plan
 from amp.plan.reasons import Rule, Why
-from amp.policy.targets import Target
+from amp.policy.targets import Target, shipped_targets
 from amp.prepare.record import Preparation
 from amp.version import __version__
 
@@ -88,6 +88,14 @@ def read_stamp(model: Model) -> Stamp | None:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{model.label}: its metadata entry {_PLAN_KEY!r} is damaged: {error}") from error
     return record
+
+
+def stated_target(model: Model) -> str:
+    """The name of the target that amp converted a model for, or of the default one."""
+    found = read_stamp(model)
+    if found and found.target not in shipped_targets():
+        raise InputError(f"{model.label}: it was converted for the target {found.target!r}; pass its file to --target")
+    return found.target if found else "onnx"
 
 
 def stated_assumptions(model: Model) -> tuple[str, ...]:

@@ -41,14 +41,38 @@ _CORRUPT = (
 
 def samples_in(folder: Path) -> list[Path]:
     """The files, or folders of .pb files, that are the samples in a folder."""
-    if any(folder.glob("input_*.pb")):
-        return [folder]
     # Hidden files are passed over: macOS leaves a "._" twin beside each file on foreign disks.
     visible = [child for child in folder.iterdir() if not child.name.startswith(".")]
-    found = [child for child in visible if child.is_dir() and child.name.startswith("test_data_set_")]
-    for suffixes in (_SUFFIXES[:2], _SUFFIXES[2:]):
-        found = found or [child for child in visible if child.suffix.lower() in suffixes and child.is_file()]
+    found = [folder] if any(folder.glob("input_*.pb")) else []
+    found += [child for child in visible if child.is_dir() and child.name.startswith("test_data_set_")]
+    found += [child for child in visible if child.suffix.lower() in (".npz", ".npy") and child.is_file()]
+    found = found or [child for child in visible if child.suffix.lower() == ".json" and child.is_file()]
     return sorted(found, key=lambda child: re.sub(r"\d+", lambda digits: digits[0].zfill(12), child.name))
+
+
+def others_in(folder: Path, inputs: Sequence[ValueInfoProto]) -> tuple[list[Path], dict[str, list[str]]]:
+    """Beside `samples_in`: the JSON files that name the model's inputs, and all the rest, by why it is not read."""
+    known, samples, unread = {*samples_in(folder), folder / SOURCE_FILE}, [], dict[str, list[str]]()
+    for child in sorted(set(folder.iterdir()) - known):
+        if child.name.startswith(".") or (folder in known and re.fullmatch(r"(in|out)put_\d+\.pb", child.name)):
+            continue
+        if child.suffix.lower() == ".json" and {value.name for value in inputs}.intersection(_arrays_named_in(child)):
+            samples.append(child)
+        else:
+            why = "a folder within is read only if it is given too" if child.is_dir() else f"samples are {_KINDS}"
+            unread.setdefault(why, []).append(child.name)
+    return samples, unread
+
+
+def _arrays_named_in(path: Path) -> list[str]:
+    """The names in a JSON file's first feed; none if it holds no arrays, as a report or a configuration does."""
+    try:
+        stored = files.parse(path, json.loads)
+    except InputError:
+        return []
+    first = stored[0] if isinstance(stored, list) and stored else stored
+    is_feed = isinstance(first, dict) and not any(isinstance(value, str) for value in first.values())
+    return list(first) if is_feed else []
 
 
 def sample_paths(path: Path) -> list[Path]:
@@ -69,7 +93,7 @@ def files_of_samples(path: Path) -> list[Path]:
     if not files.is_folder(path):
         return [path]
     found = [child for child in path.rglob("*") if child.suffix.lower() in (".npz", ".npy", ".pb")]
-    found += path.rglob(SOURCE_FILE)
+    found += [*path.rglob(SOURCE_FILE), *filter(_arrays_named_in, path.glob("*.json"))]
     with suppress(InputError):
         found += sample_paths(path)
     return found

@@ -152,12 +152,13 @@ class Prober:
 def _starts(samples: Samples) -> list[Values]:
     """The smallest sample for each setting of the switches, such as the one that picks a merged decoder's branch."""
     smallest: dict[tuple[bool, ...], tuple[int, int]] = {}
-    for index in range(len(samples)):
+    order = samples.order
+    for place, index in enumerate(order):
         arrays = [value for value in samples[index].values() if isinstance(value, np.ndarray)]
         switches = tuple(bool(array.item()) for array in arrays if array.dtype == bool and array.size == 1)
-        found = sum(array.size for array in arrays), index
+        found = sum(array.size for array in arrays), place
         smallest[switches] = min(found, smallest.get(switches, found))
-    return [samples[index] for _, index in sorted(smallest.values())[:_MOST_STARTS]]
+    return [samples[order[place]] for _, place in sorted(smallest.values())[:_MOST_STARTS]]
 
 
 def _sizes_for(size: int, taken: Collection[int], *, is_batch: bool) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,11 @@ from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 
 from amp.choices import Origin
 from amp.errors import InputError, one_line
-from amp.files import PathLike
+from amp.files import PathLike, is_folder
 from amp.model.formats import FLOAT_TYPES, Array
 from amp.model.model import Model
 from amp.samples.archives import MAX_BYTES, UNNAMED
-from amp.samples.files import read_samples
+from amp.samples.files import others_in, read_samples
 from amp.samples.recordings import Source, recordings_in, samples_for
 from amp.samples.spool import Spool, Values
 
@@ -31,7 +32,10 @@ class Samples:
         self.origin = origin
         self.labels: list[str] = []
         self.shapes: list[dict[str, tuple[int, ...]]] = []
+        self.unread: list[str] = []
+        """A sentence for the files among them that are no samples."""
         self._model, self._spool = model, Spool()
+        self._marks: list[list[int]] = []
 
     def __len__(self) -> int:
         return len(self._spool)
@@ -39,10 +43,17 @@ class Samples:
     def __getitem__(self, index: int) -> Values:
         return self._spool[index]
 
+    @property
+    def order(self) -> list[int]:
+        """The samples by their contents, so that nothing depends on how the user has ordered or named them."""
+        return sorted(range(len(self)), key=self._marks.__getitem__)
+
     def add(self, label: str, sample: Mapping[str, Any]) -> None:
         feeds = fit_sample(self._model, label, sample)
         self._spool.append(feeds)
         self.labels.append(label)
+        arrays = (value for value in feeds.values() if isinstance(value, np.ndarray) and value.dtype != object)
+        self._marks.append(sorted(zlib.crc32(array.tobytes()) for array in arrays))
         shapes = {name: value.shape for name, value in feeds.items() if isinstance(value, np.ndarray)}
         if shapes not in self.shapes and len(self.shapes) < _SHAPES_REPORTED:
             self.shapes.append(shapes)
@@ -50,7 +61,12 @@ class Samples:
 
 def load_samples(model: Model, sources: Iterable[Data], origin: Origin = Origin.GIVEN) -> Samples:
     samples = Samples(model, origin)
-    for source in _with_own_recordings(model, sources):
+    sources = list(_with_own_recordings(model, sources))
+    for folder in [source for source in sources if isinstance(source, Path) and is_folder(source)]:
+        more, unread = others_in(folder, required_inputs(model)) if os.access(folder, os.R_OK) else ([], {})
+        sources += more
+        samples.unread += [f"not read in {folder}, as {why}: {', '.join(names)}" for why, names in unread.items()]
+    for source in sources:
         before = len(samples)
         for label, sample in _labelled(model, source):
             samples.add(label, sample)
@@ -113,12 +129,11 @@ def _described(recording: Path) -> str:
 def _labelled(model: Model, data: Data) -> Iterator[tuple[str, Mapping[str, Any]]]:
     if isinstance(data, str | os.PathLike):
         return read_samples(Path(data), required_inputs(model))
-    if isinstance(data, np.ndarray):
-        return iter([("the sample", {UNNAMED: data})])
     if not isinstance(data, Iterable):
         raise InputError(f"data is a path, a dict or an iterable of dicts, not {type(data).__name__}")
-    given = [data] if isinstance(data, Mapping) else data
-    return ((f"sample {index}", sample) for index, sample in enumerate(given))
+    given = [data] if isinstance(data, Mapping | np.ndarray) else data
+    named = ({UNNAMED: sample} if isinstance(sample, np.ndarray) else sample for sample in given)
+    return ((f"sample {index}", sample) for index, sample in enumerate(named))
 
 
 def _fit(name: str, value: Any, declared: TypeProto) -> Any:

@@ -52,7 +52,7 @@ class Focus:
 @contextmanager
 def open_trials(switchable: Switchable, plan: Plan, reference: Reference, focus: Focus, work: int) -> Iterator[Trials]:
     with open_runner(switchable.model, reference.harness.cpu, plan.preparation.loss_scaling) as runner:
-        yield Trials(runner, switchable, plan.fmt.tolerance, reference, focus, work)
+        yield Trials(runner, switchable, reference.harness.criteria.default_tolerance(plan.fmt), reference, focus, work)
 
 
 class Trials:

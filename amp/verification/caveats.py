@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from amp.graph.nodes import Node
+from amp.graph.ops import DOT_PRODUCTS
 from amp.graph.view import View
+from amp.graph.work.census import precision_of
 from amp.model.formats import FLOAT_TYPES, LOW_TYPES, Array
 from amp.samples.samples import Samples
 from amp.samples.spool import Values
@@ -36,6 +38,12 @@ def unrun_nodes(converted: View, graphs_run: Collection[int]) -> list[Node]:
     return [node for scope in scopes for node in scope.nodes if matters(node)]
 
 
+def starved_nodes(converted: View, sizes: Mapping[str, int]) -> list[Node]:
+    """The 16-bit matmuls that had only empty tensors, as an expert has to which no token was sent."""
+    matmuls = (node for node in converted.nodes if node.op in DOT_PRODUCTS and sizes.get(node.outputs[0]) == 0)
+    return [node for node in matmuls if precision_of(converted, node) in LOW_TYPES]
+
+
 def idle_samples(samples: Samples, expected: Expected, helpers: Collection[str]) -> Iterator[str]:
     """`helpers` names the inputs that may well hold a single value, such as masks and state."""
     blank: str | None = None
@@ -62,13 +70,13 @@ def idle_samples(samples: Samples, expected: Expected, helpers: Collection[str])
 
 def barely_differ(samples: Samples) -> bool:
     """Whether all rows of all samples are next to the first, as the frames of a still video are."""
-    first, rows = samples[0], 0
-    for index in range(len(samples)):
+    first, rows = samples[samples.order[0]], 0
+    for place, index in enumerate(samples.order):
         for name, value in samples[index].items():
             like = first.get(name)
             if not (isinstance(value, np.ndarray) and isinstance(like, np.ndarray) and _is_near(value, like)):
                 return False
-            rows = max(rows, index + (len(value) if value.ndim > 1 else 1))
+            rows = max(rows, place + (len(value) if value.ndim > 1 else 1))
     return rows > 1
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 from amp.choices import OutputKind
 from amp.errors import InputError, one_line, unknown
+from amp.model.formats import Format
 from amp.policy.policy import matches
 from amp.settings import Judging
 
+_TOLERANCES_BY_BITS: dict[int | None, float] = {8: 0.05, 4: 0.25}
 _Value = TypeVar("_Value")
 Run = Callable[[Mapping[str, Any]], dict[str, Any]]
 Metric = Callable[[Run], float]
@@ -28,14 +30,22 @@ class Bound:
     """atol and rtol."""
     inexact: float | None = None
     """The share of a float output's whole numbers, such as ids, that may differ; None for any."""
+    margin: float | None = None
+    """For choices: how clear a lead of the original's may be overturned. It takes the place of the tolerance."""
+    on_average: bool = False
+    """Whether scores over classes are also judged over all their vectors, as is usual for quantised weights."""
 
 
 class Criteria:
-    def __init__(self, judging: Judging) -> None:
-        self.judging = judging
+    def __init__(self, judging: Judging, bits: int | None = None) -> None:
+        """`bits` is the fewest that a weight has, if any is quantised."""
+        self.judging, self.bits = judging, bits
         self.metric: Metric | None = _imported(judging.metric) if isinstance(judging.metric, str) else judging.metric
         self._tolerances = dict(judging.tolerance)
         self._kinds = dict(judging.judge)
+
+    def default_tolerance(self, fmt: Format) -> float:
+        return max(fmt.tolerance, _TOLERANCES_BY_BITS.get(self.bits, 0.0))
 
     def check_names(self, outputs: Sequence[str]) -> None:
         for flag, patterns in (("--tolerance", self._tolerances), ("--judge", self._kinds)):
@@ -70,9 +80,11 @@ class Criteria:
                 bounds[name] = Bound(tolerance, (atol or 0.0, rtol or 0.0))
             elif tolerance is not None or by_metric:
                 bounds[name] = Bound(tolerance, inexact=inexact)
+            elif is_float[name]:
+                bounds[name] = Bound(default, inexact=inexact)
             else:
-                bounds[name] = Bound(default if is_float[name] else 0.0, inexact=inexact)
-        return bounds
+                bounds[name] = Bound(0.0, margin=self._tolerances.get("*", default))
+        return {name: replace(bound, on_average=self.bits is not None) for name, bound in bounds.items()}
 
     def metric_score(self, original: float, converted: float) -> float:
         """How much worse the metric got, in units of what is allowed."""

@@ -1,8 +1,8 @@
 """Matching detections as a set, so that near ties may swap.
 
 The outputs are read as one table, with a row for each detection. Each of the original's rows gets the
-nearest converted one. Matched rows are then compared like any tensor. A row without a match costs what it
-was worth: little if its score is low, or if it only just made the cut.
+nearest converted one. Matched rows are then compared like any tensor. A row without a match costs the
+margin by which it made the cut.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ import numpy as np
 
 from amp.model.formats import Array
 from amp.samples.spool import Values
-from amp.verification.scales import LEAST_CHANCE
+from amp.verification.scales import LEAST_PROBABILITY
 from amp.verification.selection import ChosenRows
 
 BOX = 4  # columns
-SAME_ROW = 0.1  # of a column's largest value: rows that differ by more in any column are different detections
+_SAME_ROW = 0.1  # of a column's largest value: rows that differ by more in any column are different detections
 _IN_PLACE = 0.01  # rows this close need no search
 _CONFIDENT = 0.25  # of the best score on any sample; weaker rows are not counted as boxes
 _LEAST_BOX = 0.05  # nor are rows below this score
@@ -91,7 +91,7 @@ def find_layout(values: Values, names: Sequence[str], *, chosen: bool) -> BoxLay
     return layout if layout.fits(values) else None
 
 
-def least_confident(best: float) -> float:
+def _least_confident(best: float) -> float:
     """The score from which a row counts as a box, given the best score on any sample."""
     return max(_CONFIDENT * best, _LEAST_BOX)
 
@@ -104,7 +104,7 @@ def beyond_ties(boxes: int, matched: int) -> float:
 class Detections:
     def __init__(self, layout: BoxLayout, samples: Iterable[Values], selection: ChosenRows, *, may_move: bool) -> None:
         """Learns from the original's results which columns hold scores and ids."""
-        self.layout, self._thresholds, self._may_move = layout, (0.0, *selection.thresholds), may_move
+        self.layout, self._thresholds, self._may_move = layout, selection.thresholds, may_move
         self._suppression = selection.suppression
         self._widths: list[int] = []
         extremes = []
@@ -119,7 +119,7 @@ class Detections:
         below, above, fractions = np.max(extremes, 0)
         self._ids = fractions == 0
         self._scores = self._score_columns((below == 0) & (above <= 1) & ~self._ids)
-        self._best = max(float(above[self._scores].max()), LEAST_CHANCE) if self._scores.any() else 1.0
+        self._best = max(float(above[self._scores].max()), LEAST_PROBABILITY) if self._scores.any() else 1.0
         self._sizes = np.where(self._scores, self._best, np.maximum(np.maximum(below, above), 1e-30))
 
     def match(self, expected: Values, actual: Values, leads: Array | None, riders: Sequence[str]) -> Pairing | None:
@@ -135,9 +135,11 @@ class Detections:
         lost, boxes, matched, pairs = 0.0, 0, 0, []
         for item, (ours, theirs) in enumerate(zip(want, got, strict=True)):
             lead = None if leads is None else leads.reshape(len(want), -1)[item]
-            our_worth, their_worth = self._worth(ours, lead), self._worth(theirs, lead)
+            # Where as many rows come out, one that is new has pushed out the last.
+            last = [self._score(ours).min()] if lead is None and len(ours) == len(theirs) > 0 else []
+            our_worth, their_worth = (self._worth(rows, lead, last) for rows in (ours, theirs))
             first, second = self._pairs(ours, theirs)
-            confident = self._score(ours) >= least_confident(self._best)
+            confident = self._score(ours) >= _least_confident(self._best)
             boxes, matched = boxes + int(confident.sum()), matched + int(confident[first].sum())
             # Two different rows of little worth may lie near each other. That must cost no more than losing both.
             worth = np.maximum(our_worth[first], their_worth[second])
@@ -182,9 +184,9 @@ class Detections:
     def _score(self, rows: Array) -> Array:
         return np.asarray(rows[:, self._scores].max(1)) if self._scores.any() else np.full(len(rows), self._best)
 
-    def _worth(self, rows: Array, lead: Array | None) -> Array:
+    def _worth(self, rows: Array, lead: Array | None, last: Sequence[float]) -> Array:
         worth = np.ones(len(rows))
-        for threshold in self._thresholds if self._scores.any() else ():
+        for threshold in (*self._thresholds, *last) if self._scores.any() else ():
             worth = np.minimum(worth, np.abs(self._score(rows) - threshold) / self._best)
         return worth if lead is None else np.minimum(worth, lead)
 
@@ -214,14 +216,14 @@ class Detections:
         partner = np.full(len(ours), -1)
         settled = np.flatnonzero(in_place <= _IN_PLACE)
         if not self._may_move or max(len(ours), len(theirs)) - len(settled) > _MOST_SEARCHED:
-            settled = np.flatnonzero(in_place <= SAME_ROW)
+            settled = np.flatnonzero(in_place <= _SAME_ROW)
             return settled, settled
         partner[settled] = settled
         free = np.delete(np.arange(len(theirs)), settled)
         candidates = []
         for row in np.flatnonzero(partner < 0):
             distances = self._distance(ours[row], theirs[free])
-            candidates += [(distances[near], row, free[near]) for near in np.flatnonzero(distances <= SAME_ROW)]
+            candidates += [(distances[near], row, free[near]) for near in np.flatnonzero(distances <= _SAME_ROW)]
         taken = set()
         for _, row, other in sorted(candidates):
             if partner[row] < 0 and other not in taken:

@@ -19,7 +19,6 @@ from amp.verification.pieces import cut_up
 from amp.verification.scales import Scales
 
 _SCORES = (OutputKind.TENSOR, OutputKind.LOGITS, OutputKind.PROBABILITIES)
-_CLEAR_WINNER = 4  # times the size of the scores
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,14 @@ class Difference:
     figures: tuple[Figure, ...] = ()
     """A rule may come several times, once for each piece."""
     max_abs: float = 0.0
+    totals: tuple[Figure, ...] = ()
+    """Sums over its vectors, for the rules that take a mean over all samples."""
     cosine: float | None = None
     decibels: float | None = None
     rows: int = 0
     agreeing_rows: int = 0
+    zeroed: Array | None = None
+    """For each place along the last axis, whether all its values have become 0."""
     new_nonfinite: int = 0
     inexact: float = 0.0
     """The share of its whole numbers that differ."""
@@ -52,8 +55,6 @@ class Yardstick:
         self.reading = reading
         self.scales = [Scales(reading, piece, varies=varies) for piece in range(len(reading.probabilities))]
         self.loudest = self.peak = 0.0
-        self.sums_to_one = all(reading.probabilities)
-        """Whether the last axis holds a distribution."""
 
     def learn(self, value: Any, labels: Array | None = None) -> None:
         """Take in one of the output's values, with the labels of its pieces."""
@@ -61,7 +62,6 @@ class Yardstick:
             if array.size and array.dtype.kind == "f":
                 tensor = np.atleast_1d(array.astype(np.float64))
                 tensor = tensor if (far := far_values(tensor)) is None else np.where(far, 0, tensor)
-                self.sums_to_one &= tensor.shape[-1] > 1 and np.allclose(tensor.sum(-1), 1, atol=1e-3)
                 for piece, (own,) in cut_up(labels, tensor):
                     self.scales[piece].learn(own)
         self.loudest, self.peak = max(each.loudest for each in self.scales), max(each.peak for each in self.scales)
@@ -138,8 +138,9 @@ def _compare(expected: Array, actual: Array, yardstick: Yardstick, labels: Array
     far, reading = far_values(want), yardstick.reading
     if (far is not None or not np.isfinite(got).all()) and (broken := _changed_finiteness(want, got)):
         return broken
-    added, rows, agreeing = _top1(want, got, yardstick)
-    excess = far_gap = 0.0
+    is_ranked = reading.kind in _SCORES and not reading.is_state and want.ndim <= 3 and want.shape[-1] > 1
+    kept = want.argmax(-1) == got.argmax(-1) if is_ranked else np.array([])
+    added, excess, far_gap, whole = [], 0.0, 0.0, (want, got)
     if far is not None:
         finite = far & np.isfinite(want)
         if huge := far_error(want[finite], got[finite], reading.mask_levels):
@@ -150,21 +151,24 @@ def _compare(expected: Array, actual: Array, yardstick: Yardstick, labels: Array
 
     change = got - want
     figures, inexact = [], []
-    for piece, (ours, wrong, *is_mask) in cut_up(labels, want, change, *([] if far is None else [far])):
-        scales, is_logits = yardstick.scales[piece], reading.kind is OutputKind.LOGITS
+    for piece, (ours, wrong, *rest) in cut_up(labels, want, change, *whole, *([] if far is None else [far])):
+        scales = yardstick.scales[piece]
         found = [rules.size(ours, wrong, scales)]
         if bound.tolerance is not None:
-            found += rules.by_parts(ours, wrong, next(iter(is_mask), None), scales, is_logits=is_logits)
+            found += rules.by_parts(ours, wrong, None if far is None else rest[2], scales)
+            found += rules.by_choices(rest[0], rest[1], scales)
         figures += found if labels is None else [_within(figure, reading.packing.sources[piece]) for figure in found]
         inexact.append(scales.whole_numbers(wrong) != 0)
     changed = np.concatenate(inexact)
     return Difference(
         figures=(*figures, *added),
         max_abs=max(float(change.max()), -float(change.min()), far_gap),
+        totals=tuple(rules.totals(*whole, yardstick.scales[0])) if bound.on_average and is_ranked else (),
         cosine=_cosine(want, got, reading.kind),
         decibels=_decibels(want, change, yardstick),
-        rows=rows,
-        agreeing_rows=agreeing,
+        rows=kept.size,
+        agreeing_rows=int(np.count_nonzero(kept)),
+        zeroed=((got == 0) & (np.abs(want) > yardstick.scales[0].negligible)).reshape(-1, want.shape[-1]).all(0),
         inexact=float(changed.mean()) if changed.size else 0.0,
         excess=max(excess, _excess(want, change, bound.elementwise)),
     )
@@ -181,23 +185,6 @@ def _changed_finiteness(want: Array, got: Array) -> Difference | None:
 
 def _within(figure: Figure, piece: str) -> Figure:
     return replace(figure, part=", in ".join(filter(None, [figure.part, f"the piece {piece!r}"])))
-
-
-def _top1(want: Array, got: Array, yardstick: Yardstick) -> tuple[list[Figure], int, int]:
-    """The rule for what may be scores, the number of vectors, and how many of them keep their winner."""
-    reading = yardstick.reading
-    if want.ndim > 3 or want.shape[-1] < 2 or reading.is_state or reading.kind is OutputKind.DETECTIONS:
-        return [], 0, 0
-    want, got = np.atleast_2d(want, got)
-    kept, figures = want.argmax(-1) == got.argmax(-1), []
-    if yardstick.sums_to_one:
-        figures = [rules.top1(want[~kept], got[~kept], None)]
-    elif reading.kind is OutputKind.LOGITS or reading.may_be_scores:
-        height = _CLEAR_WINNER * yardstick.loudest or 1
-        if reading.kind is OutputKind.LOGITS:  # these have a known unit
-            height = min(height, 1)
-        figures = [rules.top1(want[~kept], got[~kept], height)]
-    return (figures, kept.size, int(np.count_nonzero(kept))) if reading.kind in _SCORES else (figures, 0, 0)
 
 
 def _excess(want: Array, change: Array, elementwise: tuple[float, float] | None) -> float:

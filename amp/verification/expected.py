@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from onnx import ValueInfoProto
 
 from amp.choices import OutputKind
 from amp.graph.patterns.state import Pair
+from amp.graph.roles import roles_of
 from amp.graph.view import View
 from amp.model.builder import Builder, Names
 from amp.model.model import Model
 from amp.samples.spool import Spool, Values
 from amp.verification.criteria import Criteria
 from amp.verification.detections import BOX, BoxLayout, Detections, Pairing, find_layout
-from amp.verification.error import Yardstick, is_float
+from amp.verification.error import Yardstick, arrays_in, is_float
 from amp.verification.kinds import read_output
+from amp.verification.margins import find_choice
 from amp.verification.pieces import add_labels
-from amp.verification.queries import Queries, find_queries
 from amp.verification.selection import ChosenRows, find_selection, leads
 
 _LEADS = "\0leads"
@@ -35,7 +39,8 @@ class Guide:
         self.told = {name: kind for name in names if (kind := criteria.kind_of(name))}
         """The kinds that the user gave."""
         inputs = {pair.output: pair.input for pair in pairs}
-        self.readings = {name: read_output(view, name, self.told.get(name), inputs.get(name)) for name in names}
+        is_stream = bool(inputs) and not roles_of(view).caches
+        self.readings = {n: read_output(view, n, self.told.get(n), inputs.get(n), is_stream) for n in names}
         self.selection = find_selection(view)
         out = Builder(model.proto, model.proto.graph, Names(model.proto.graph))
         self.labels = {}
@@ -45,11 +50,14 @@ class Guide:
                 self.labels[name] = add_labels(out, reading.packing, name)
         top_k = self.selection.top_k
         self._ranking = [out.op("Identity", name) for name in (top_k.inputs[0], top_k.outputs[0])] if top_k else []
-        out.graph.output.extend(ValueInfoProto(name=name) for name in self._ranking)
+        self.choices = {name: choice for name in names if (choice := find_choice(view, name))}
+        self.scores = {name: [out.op("Identity", n) for n in choice.scores] for name, choice in self.choices.items()}
+        """For each output that holds a choice, the added ones that it was made from."""
+        out.graph.output.extend(ValueInfoProto(name=name) for name in chain(self._ranking, *self.scores.values()))
 
     def compact(self, results: Values) -> Values:
         """The results of a run of the edited model, as they are kept."""
-        kept = {name: results[name] for name in self.readings if name in results}
+        kept = {name: results[name] for name in chain(self.readings, *self.scores.values()) if name in results}
         for name in kept.keys() & self.labels.keys():
             pieces = len(self.readings[name].probabilities)
             kept[self.labels[name]] = results[self.labels[name]].astype(np.min_scalar_type(pieces))
@@ -66,6 +74,8 @@ class Expected:
         self.guide, self._beside = guide, beside
         self.varies = True
         """False if the inputs barely differ, so that the spread of the results tells nothing."""
+        self.vectors = Counter[str]()
+        """For each output, how many lie along its last axis in all results."""
         self._spool = Spool()
 
     def __len__(self) -> int:
@@ -76,6 +86,8 @@ class Expected:
 
     def append(self, results: Values) -> None:
         self._spool.append(self.guide.compact(results))
+        for name in results.keys() & self.guide.readings.keys():
+            self.vectors[name] += sum(math.prod(array.shape[:-1]) for array in arrays_in(results[name]))
 
     def paired(self, index: int, actual: Values) -> tuple[Values, Values, Pairing | None]:
         """The outputs with their labels, and another model's, with a detector's rows made comparable."""
@@ -84,45 +96,38 @@ class Expected:
             labels = self.guide.labels
             riders = [labels[name] for name in self.detections.layout.names if name in labels]
             match = self.detections.match(expected, actual, expected.get(_LEADS), riders)
-        elif self._queries:
-            match = self._queries.match(expected, actual)
         return (match.expected, match.actual, match) if match else (expected, actual, None)
 
     @property
     def boxes(self) -> tuple[str, ...]:
         """The outputs that hold detections."""
-        if self.detections:
-            return self.detections.layout.names
-        return self._queries.names[:1] if self._queries else ()
+        return self.detections.layout.names if self.detections else ()
+
+    @cached_property
+    def clear_leads(self) -> dict[str, float]:
+        """For each output that is judged by the margins of its choices, the unit of those."""
+        guide = self.guide
+        return {
+            name: choice.unit([kept[score] for score in guide.scores[name]] for kept in self._all())
+            for name, choice in guide.choices.items()
+            if name not in self.boxes
+        }
 
     @cached_property
     def floats(self) -> dict[str, bool]:
-        """For each output, whether it holds floats."""
-        return {name: is_float(value) for name, value in self[0].items()}
+        """For each output, whether it holds quantities, and not integers or choices."""
+        return {name: is_float(value) and name not in self.clear_leads for name, value in self[0].items()}
 
     @cached_property
     def yardsticks(self) -> dict[str, Yardstick]:
         yardsticks = {}
         for name, reading in self.guide.readings.items():
-            probabilities = reading.probabilities
-            if name in self.boxes and self._queries:  # a Sigmoid keeps them inside the picture
-                probabilities = (False,) * len(probabilities)
             kind = OutputKind.DETECTIONS if name in self.boxes else reading.kind
-            yardsticks[name] = Yardstick(replace(reading, kind=kind, probabilities=probabilities), varies=self.varies)
+            yardsticks[name] = Yardstick(replace(reading, kind=kind), varies=self.varies)
         for kept in self._all():
             for name in yardsticks.keys() & kept.keys():
                 yardsticks[name].learn(kept[name], kept.get(self.guide.labels.get(name, "")))
         return yardsticks
-
-    @cached_property
-    def _queries(self) -> Queries | None:
-        readings = self.guide.readings
-        names = () if self.detections else find_queries(self[0], readings, self.guide.told)
-        return (
-            Queries(names[0], names[1], self._all(), are_logits=not all(readings[names[1]].probabilities))
-            if names
-            else None
-        )
 
     @cached_property
     def detections(self) -> Detections | None:
@@ -131,7 +136,9 @@ class Expected:
         chosen = [name for name in guide.selection.outputs if name not in guide.told or name in told]
         layout = find_layout(first, list(dict.fromkeys(told + chosen)), chosen=bool(chosen))
         if layout and (told or self._holds_boxes(layout, first)):
-            return Detections(layout, self._all(), guide.selection, may_move=True)
+            # Only of what the user calls detections is it known that nobody reads a row with a score near 0.
+            selection = replace(guide.selection, thresholds=(*guide.selection.thresholds, *[0.0] * bool(told)))
+            return Detections(layout, self._all(), selection, may_move=True)
         heads = (self._as_head(name, first) for name in guide.labels if name not in guide.told)
         layout = next(filter(None, heads), None)
         return Detections(layout, self._all(), ChosenRows(), may_move=False) if layout else None

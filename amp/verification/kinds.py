@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 from amp.choices import OutputKind
@@ -10,17 +9,15 @@ from amp.graph.nodes import Node, Scope
 from amp.graph.ops import DOT_PRODUCTS, MOVES, NORMS, REORDERINGS, ROUNDINGS
 from amp.graph.patterns.norms import find_norms
 from amp.graph.patterns.steps import made_by, scalar
+from amp.graph.roles import roles_of
+from amp.graph.shapes.dims import follows_from_inputs
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import Step, View
 from amp.model.formats import FLOAT_TYPES, WIDE_INTEGERS
 from amp.verification.masks import mask_levels
 from amp.verification.pieces import Packing, find_packing
 
-_NAMES = {
-    OutputKind.LOGITS: r"logit",
-    OutputKind.EMBEDDINGS: r"embed|hidden_state|pooler",
-    OutputKind.AUDIO: r"audio|waveform|(?<![a-z])wav(?![a-z])",
-}
-_SQUASHES = frozenset({"Sigmoid", "HardSigmoid", "Softmax"})
+_SQUASHES = frozenset({"Sigmoid", "Softmax"})
 _KEEP_PROBABILITIES = MOVES | {"Cast", "ReduceMax", "ReduceMin", "ReduceMean", "MaxPool", "TopK", "ai.onnx.ml.ZipMap"}
 _STEPS = ROUNDINGS | {"Hardmax", "Sign"}
 _VOCABULARY = 1000  # a matmul this wide, at the end of a model, scores classes or tokens
@@ -32,6 +29,9 @@ class Reading:
     """How one output is read. The default is a plain tensor of which nothing is known."""
 
     kind: OutputKind = OutputKind.TENSOR
+    """One that is inferred only adds checks and figures."""
+    told: OutputKind | None = None
+    """The kind that the user gave, which alone may excuse an error."""
     packing: Packing = Packing(("",))  # noqa: RUF009
     probabilities: tuple[bool, ...] = (False,)
     """For each piece, whether it holds probabilities."""
@@ -44,43 +44,61 @@ class Reading:
     mask_levels: tuple[float, ...] = ()
     """The magnitudes of the graph's masks that can reach the output."""
     is_state: bool = False
-    is_signal: bool = False
-    """Whether the graph or the user says that it is sound or a picture, whose quiet parts matter less."""
+    is_stream: bool = False
+    """Whether it is one frame of many, which are heard or read together."""
     is_behind_norm: bool = False
     may_be_scores: bool = True
-    """Whether its users may pick the largest value of each vector, as far as the graph or the user tells."""
+    """Whether its users may pick or rank its values. A norm's result holds features, whatever they are called."""
+    lengths: tuple[int, ...] = ()
+    """The axes of time or space, which have no channels."""
+    open_axes: tuple[int, ...] = ()
+    """Those whose size the graph leaves open, so that only several samples can show it to be fixed."""
 
 
-def read_output(view: View, name: str, kind: OutputKind | None, fed_back_to: str | None) -> Reading:
-    """`kind` is the user's word, if there is one."""
+def read_output(view: View, name: str, told: OutputKind | None, fed_back_to: str | None, is_stream: bool) -> Reading:
     packing, is_state = find_packing(view, name), fed_back_to is not None
     if fed_back_to in packing.sources:  # a cache: the steps that follow show whether its new piece is good enough
         packing = Packing((name,))
-    probabilities = tuple(source in view.once(_probabilities) for source in packing.sources)
-    if kind not in (None, OutputKind.DETECTIONS):
-        probabilities = (kind is OutputKind.PROBABILITIES,) * len(probabilities)
-    known = kind or (OutputKind.TENSOR if is_state else _inferred(view, name))
-    # A name is weak evidence, so it may add a check, and never decides a scale.
-    may_guess = not (kind or is_state or known is OutputKind.PROBABILITIES)
-    guessed = next((each for each, pattern in _NAMES.items() if may_guess and re.search(pattern, name.lower())), None)
+    is_inferred = told in (None, OutputKind.DETECTIONS)
     makers = [_makers(view, source) for source in packing.sources]
+    shape = symbolic(view).likely(name) or ()
+    open_sizes = {axis: size for axis, size in enumerate(shape) if not isinstance(size, int)}
+    lengths = [axis for axis, size in open_sizes.items() if size is not None and follows_from_inputs(size)]
+    inferred = OutputKind.TENSOR if is_state else _inferred(view, name)
+    are_features = (inferred if told in (None, OutputKind.TENSOR) else told) is OutputKind.EMBEDDINGS
     return Reading(
-        kind=known if known is OutputKind.LOGITS else guessed or known,
+        kind=told or inferred,
+        may_be_scores=not (is_state or are_features or told in (OutputKind.AUDIO, OutputKind.IMAGE)),
+        told=told,
         packing=packing,
-        probabilities=probabilities,
+        probabilities=tuple(is_inferred and holds_probabilities(view, source) for source in packing.sources),
         from_integers=tuple(bool(nodes) and all(_casts_integers(view, node) for node in nodes) for nodes in makers),
         quantised=tuple(any(_quantises(view, node) for node in nodes) for nodes in makers),
         summed=tuple(source in view.once(_summed) for source in packing.sources),
         mask_levels=mask_levels(view, name),
         is_state=is_state,
-        is_signal=known in (OutputKind.AUDIO, OutputKind.IMAGE),
+        is_stream=is_stream,
         is_behind_norm=name in view.once(_behind_norms),
-        may_be_scores=known is OutputKind.TENSOR,
+        lengths=(*lengths, *[len(shape) - 1] * _ends_in_space(view, name, len(shape))),
+        open_axes=tuple(open_sizes),
     )
 
 
+def holds_probabilities(view: View, name: str) -> bool:
+    return name in view.once(_probabilities)
+
+
+def _ends_in_space(view: View, name: str, rank: int) -> bool:
+    """Whether the last axis is still that along which a convolution slides."""
+    behind = view.upstream([name], lambda step: step.node.op not in (*DOT_PRODUCTS, "Transpose"))
+    last = [node for value in behind if (node := made_by(view, value, *DOT_PRODUCTS, "Transpose"))]
+    if not last or any(node.op not in ("Conv", "ConvTranspose") for node in last):
+        return False
+    return rank > 2 or all(view.shapes.get(node.outputs[0], ())[1:2] == (1,) for node in last)
+
+
 def _inferred(view: View, name: str) -> OutputKind:
-    if name in view.once(_probabilities):
+    if holds_probabilities(view, name):
         return OutputKind.PROBABILITIES
     same = view.upstream([name], lambda step: _keeps_values(view, step))
     if any(value in view.once(_normed) for value in same):
@@ -188,7 +206,8 @@ def _holds_logits(view: View, name: str) -> bool:
         return True
     width = (view.shapes.get(name) or (None,))[-1] or 0
     matmul = _matmul_behind(view, name)
-    return width >= _VOCABULARY and matmul is not None and matmul.op in ("MatMul", "Gemm")
+    is_vocabulary = width >= _VOCABULARY or width in roles_of(view).ids.values()
+    return is_vocabulary and matmul is not None and matmul.op in ("MatMul", "Gemm")
 
 
 def _holds_sound(view: View, name: str) -> bool:

@@ -34,7 +34,7 @@ from amp.verification.error import arrays_in
 from amp.verification.expected import Expected, Guide
 from amp.verification.findings import MetricCheck
 from amp.verification.rollout import Rollout
-from amp.verification.scales import LEAST_CHANCE
+from amp.verification.scales import LEAST_PROBABILITY
 from amp.verification.scorecard import Scorecard
 
 _SAMPLES_FROM_METRIC = 32
@@ -53,6 +53,8 @@ class Harness:
     progress: Progress
     padding: Padding = Padding.ANY
     """What the user states about the inputs, and so what the steps over state keep to."""
+    max_time: float | None = None
+    """For the whole conversion, of which the steps over state get a share."""
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -105,7 +107,7 @@ class Reference:
             self.outputs.varies = not barely_differ(samples)
             if self.pairs and harness.criteria.judging.steps != 0:
                 self.rollout = Rollout(view, self.pairs, samples, self.outputs, harness.criteria, harness.padding)
-                self.rollout.record(runner.run, harness.progress)
+                self.rollout.record(runner.run, harness.progress, harness.max_time)
 
     @classmethod
     def on_made_up_inputs(cls, view: View, shapes: Mapping[str, Sequence[int]], harness: Harness) -> Reference:
@@ -158,8 +160,8 @@ class Reference:
         if not self.outputs.varies:
             spots.append("the samples barely differ, so they cannot show whether the result follows its input")
         for name, yardstick in self.outputs.yardsticks.items():
-            if yardstick.reading.kind is OutputKind.PROBABILITIES and yardstick.peak < LEAST_CHANCE:
-                spots.append(f"{name!r} stays below {LEAST_CHANCE:g}, so no sample shows it saying yes")
+            if yardstick.reading.kind is OutputKind.PROBABILITIES and yardstick.peak < LEAST_PROBABILITY:
+                spots.append(f"{name!r} stays below {LEAST_PROBABILITY:g}, so no sample shows it saying yes")
         return tuple(spots)
 
     def scorecard(self, default_tolerance: float, *, ignoring_metric: bool = False) -> Scorecard:

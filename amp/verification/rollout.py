@@ -37,6 +37,7 @@ Run = Callable[[Values], Values]
 FIXED_STEPS, GROWING_STEPS = 5000, 32
 _FEWEST_STEPS = 4
 _AFFORDABLE_SECONDS = 60.0
+_PASSES = 8  # over the steps, that --max-time must leave room for
 _JUDGED_STEPS, _GLANCES, _WINDOW = 128, 6, 8
 # A nudge as small as fp32's own rounding must not grow this much in so many steps.
 _NUDGE, _CHAOS, _NUDGED_STEPS = 1e-6, 1e-2, 256
@@ -86,7 +87,7 @@ class Rollout:
         self.caveat: str | None = None
         """Why the drift cannot be judged."""
 
-    def record(self, original: Run, progress: Progress) -> None:
+    def record(self, original: Run, progress: Progress, max_time: float | None) -> None:
         """Run the original, and keep the script."""
         feeds, planned, to_judge = self._start, 1, {1}
         window, early_feeds, unjudged = _Window(), None, None
@@ -106,7 +107,7 @@ class Rollout:
             inputs = self._stepper.after(self.steps, feeds, outputs)
             feeds = inputs | fed_back(self._pairs, feeds, outputs)
             if self.steps == 1:
-                planned = self._planned(feeds)
+                planned = self._planned(feeds, max_time)
                 to_judge = _steps_to_judge(planned, in_windows=self._windowed is not None)
             if self._grows:
                 self._script.append(inputs)
@@ -195,7 +196,7 @@ class Rollout:
         if self._decoder and self._grows and self._decoder.logits not in self._expected.guide.labels:
             self._windowed = self._decoder.logits
 
-    def _planned(self, second_step: Values) -> int:
+    def _planned(self, second_step: Values, max_time: float | None) -> int:
         shapes = {name: value.shape for name, value in second_step.items() if isinstance(value, np.ndarray)}
         traffic = count_traffic(self._view, shapes, guess=True)
         assert traffic.bytes_moved is not None
@@ -203,7 +204,8 @@ class Rollout:
         self.step_seconds = 2e-4 + traffic.kernels * 1e-5 + traffic.bytes_moved / 5e9 + self._view.model.size() / 1e9
         told = self._criteria.judging.steps
         self._wanted = told or (GROWING_STEPS if self._grows else FIXED_STEPS)
-        return told or min(self._wanted, max(_FEWEST_STEPS, int(_AFFORDABLE_SECONDS / self.step_seconds)))
+        seconds = _AFFORDABLE_SECONDS if max_time is None else min(_AFFORDABLE_SECONDS, max_time / _PASSES)
+        return told or min(self._wanted, max(_FEWEST_STEPS, int(seconds / self.step_seconds)))
 
     def _stop(self, error: RunError) -> None:
         if self.steps > 1:

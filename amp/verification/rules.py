@@ -1,4 +1,4 @@
-"""The rules that every float output is held to. docs/outputs.md has each as a line of numpy."""
+"""The rules that every float output is held to. docs/outputs.md has the main ones as lines of numpy."""
 
 from __future__ import annotations
 
@@ -7,16 +7,28 @@ from operator import attrgetter
 
 import numpy as np
 
-from amp.model.formats import Array
+from amp.choices import OutputKind
+from amp.model.formats import FP16, Array
 from amp.verification.findings import Figure
-from amp.verification.scales import MANY, Scales, by_channel
+from amp.verification.scales import MANY, NOISE, Scales, by_channel
 
 _TIMES_TOLERANCE = {"spread": 10, "vector": 15, "position": 4}
 """The worst of many channels or vectors lies well above their average. Any other rule's limit is the tolerance."""
+CLEAR_LEAD = 4
+"""A lead of so many times the scores' own size is as clear as any. A near tie is the tolerance's share of that."""
+_FAR = 10  # times less is next to nothing, and so many times the usual error is no rounding
 
 
 def limit_of(rule: str, tolerance: float | None) -> float | None:
+    if tolerance is not None and rule == "kl":  # which is of second order in the error
+        return round(2 * tolerance**2, 15)
     return None if tolerance is None else round(tolerance * _TIMES_TOLERANCE.get(rule, 1), 15)
+
+
+def log_odds(probabilities: Array) -> Array:
+    """0.999 and 0.9999 are as far apart as 0.5 and 0.9, for whoever ranks them."""
+    bounded = np.clip(probabilities.astype(np.float64), NOISE, 1 - NOISE)
+    return np.asarray(np.log(bounded / (1 - bounded)))
 
 
 def size(want: Array, change: Array, scales: Scales) -> Figure:
@@ -24,10 +36,10 @@ def size(want: Array, change: Array, scales: Scales) -> Figure:
     return Figure("size", float(_errors(change, want, want, want.size, scales)[0, 0]))
 
 
-def by_parts(want: Array, change: Array, is_mask: Array | None, scales: Scales, *, is_logits: bool) -> Iterator[Figure]:
+def by_parts(want: Array, change: Array, is_mask: Array | None, scales: Scales) -> Iterator[Figure]:
     """The errors that one norm over the whole would hide. Both tensors have two axes or more."""
     # Logits may average -68, which tells their reader nothing. So a wide vector's size is taken without its mean.
-    is_wide = want.shape[-1] >= MANY and not scales.is_probability
+    is_wide = want.shape[-1] >= MANY and not scales.is_absolute
     signal, contrast = (_centred(want, is_mask), _centred(change, is_mask)) if is_wide else (want, change)
     if want[0].size >= MANY:
         errors = _errors(contrast, signal, want, want[0].size, scales)
@@ -36,23 +48,87 @@ def by_parts(want: Array, change: Array, is_mask: Array | None, scales: Scales, 
     errors = _errors(change, signal, want, want.shape[-1], scales)
     place = [int(index) for index in np.unravel_index(errors.argmax(), want.shape[:-1])]
     yield Figure("vector", float(errors.max()), part=f"the vector at {place}" if errors.size > 1 else None)
-    if is_logits and is_wide:  # a decoder's caller reads one position alone
+    if scales.reading.kind is OutputKind.LOGITS and is_wide:  # a decoder's caller reads one position alone
         errors = _errors(contrast, signal, want, want.shape[-1], scales).max(0)
         yield Figure("position", float(errors.max()), part=f"position {errors.argmax()}" if len(errors) > 1 else None)
+    yield _lost(want, want + change, scales)
 
 
-def top1(ours: Array, theirs: Array, least_height: float | None) -> Figure:
-    """For rows of scores whose winner changed: how clearly the new one had lost in the original, at worst.
+def by_choices(want: Array, got: Array, scales: Scales) -> Iterator[Figure]:
+    """Where a winner or an order has changed: by how clear a lead the original had decided it."""
+    reading, in_odds = scales.reading, scales.is_probability and not scales.is_absolute
+    if not reading.may_be_scores:
+        return
+    clear = 1.0 if scales.is_absolute else CLEAR_LEAD * scales.loudest or 1.0
+    axes = {want.ndim - 1, *filter(None, scales.channel_axes(want.shape))}
+    # With one axis beside the batch, the values are a row's scores for some classes or candidates.
+    is_table = sum(length > 1 for length in want.shape[1:]) <= 1
+    if is_table:
+        axes, want, got = {1}, want.reshape(len(want), -1), got.reshape(len(got), -1)
+    for axis in (axis for axis in sorted(axes) if want.shape[axis] > 1):
+        ours, theirs = (np.moveaxis(each, axis, -1) for each in (want, got))
+        is_winner = theirs == theirs.max(-1, keepdims=True)
+        changed = (is_winner & (ours < ours.max(-1, keepdims=True))).any(-1)
+        ours, is_winner = ours[changed], is_winner[changed]
+        yield _top1(ours, is_winner, min(clear, 1) if reading.kind is OutputKind.LOGITS else clear)
+        if in_odds and is_table:
+            yield _top1(log_odds(ours), is_winner, CLEAR_LEAD)
+    if is_table and len(want) > 1 and want.shape[1] < MANY:
+        spreads = (each for each in scales.spreads.values() if len(each) == want.shape[1])
+        yield _order(want, got, CLEAR_LEAD * next(spreads, scales.spreads[None]))
+        if in_odds:
+            yield _order(log_odds(want), got, CLEAR_LEAD * np.maximum(log_odds(want).std(0), 1))
 
-    Without `least_height`, the rows are distributions.
+
+def totals(want: Array, got: Array, scales: Scales) -> Iterator[Figure]:
+    """Summed over vectors of scores: the KL divergence, and the winners that changed though they were no near tie."""
+    ours, theirs = (each.reshape(-1, each.shape[-1]).astype(np.float32) for each in (want, got))
+    if scales.is_probability and np.allclose(ours.sum(-1), 1, atol=1e-3):
+        ours, theirs = (np.log(np.maximum(each, NOISE**2)) for each in (ours, theirs))
+    elif scales.reading.kind is not OutputKind.LOGITS:
+        return
+    ours, theirs = (np.maximum(each - each.max(-1, keepdims=True), -100) for each in (ours, theirs))
+    weights, their_total = np.exp(ours), np.exp(theirs).sum(-1, dtype=np.float64)
+    total = weights.sum(-1, dtype=np.float64)
+    divergences = (weights * (ours - theirs)).sum(-1, dtype=np.float64) / total + np.log(their_total / total)
+    yield Figure("kl", float(np.maximum(divergences, 0).sum()))
+    leads = -np.take_along_axis(ours, theirs.argmax(-1)[:, None], -1)
+    yield Figure("top-1 changes", float(np.count_nonzero(leads > CLEAR_LEAD * FP16.tolerance)))
+
+
+def _top1(scores: Array, is_winner: Array, least_height: float) -> Figure:
+    """Beside the old winner's height above the crowd, which a mask's values do not move."""
+    best = scores.max(-1, keepdims=True)
+    lead = best - np.where(is_winner, scores, np.inf).min(-1, keepdims=True)
+    crowd = np.median(np.maximum(scores, best - 100), -1, keepdims=True) if len(scores) else best
+    clarity = np.nan_to_num(lead / np.maximum(best - crowd, least_height), posinf=1)
+    return Figure("top-1", float(clarity.max(initial=0)), part="its top-1 choice")
+
+
+def _order(scores: Array, got: Array, clear_leads: Array) -> Figure:
+    """In each column, the largest lead of one row over another that has been reversed, or has become a tie."""
+    ranked = np.take_along_axis(scores, np.lexsort((-scores, got), axis=0), 0)
+    leads = np.nan_to_num(np.maximum.accumulate(ranked) - ranked).max(0) / clear_leads
+    return Figure("order", float(leads.max()), part="the order of its rows")
+
+
+def _lost(want: Array, got: Array, scales: Scales) -> Figure:
+    """1 if a vector, a slice along any axis, or a single probability has gone to nothing, and else 0.
+
+    A few values, or those behind a Relu, may do so by rounding, unless they stand far above the usual error.
     """
-    rows, best = np.arange(len(ours)), ours.max(-1)
-    lead = best - ours[rows, theirs.argmax(-1)]
-    if least_height is None:  # a reversal counts as far as both models are sure of their choice
-        clarity = lead * (theirs.max(-1) - theirs[rows, ours.argmax(-1)])
-    else:  # beside the winner's height above the crowd, which a mask's values do not move
-        clarity = lead / np.maximum(best - np.median(np.maximum(ours, best[:, None] - 100), -1), least_height)
-    return Figure("top-1", float(np.nan_to_num(clarity, posinf=1).max(initial=0)), part="its top-1 choice")
+    before, after = np.square(want), np.square(got)
+    if scales.is_probability and not scales.is_absolute and ((want > NOISE) & (got == 0)).any():
+        return Figure("lost", 1.0, part="a rare probability")
+    error = np.square(got - want).sum() / max(np.count_nonzero(before + after), 1)
+    is_dense = not scales.is_absolute and want.all()
+    parts = {f"the slice {{}} of axis {axis}": tuple({*range(want.ndim)} - {axis}) for axis in range(want.ndim)}
+    for words, axes in {"the vector at {}": (want.ndim - 1,), **parts}.items():
+        energy, count = before.sum(axes), np.count_nonzero(want, axes)
+        least = np.maximum(np.where(is_dense & (count >= MANY), 0, _FAR**2 * error), scales.negligible**2)
+        if (is_lost := (after.sum(axes) * _FAR**2 < energy) & (energy > least * count)).any():
+            return Figure("lost", 1.0, part=words.format(np.argwhere(is_lost)[0].tolist()))
+    return Figure("lost", 0.0)
 
 
 def _errors(change: Array, signal: Array, want: Array, values: int, scales: Scales) -> Array:

@@ -94,7 +94,8 @@ class Runs:
     ) -> Run:
         """With so many steps over state, or with all. `watch` sees the outputs that are judged."""
         reference, progress, rollout = self.reference, self.reference.harness.progress, self.reference.rollout
-        card, scores = reference.scorecard(self.fmt.tolerance), dict[int | None, float]()
+        tolerance = reference.harness.criteria.default_tolerance(self.fmt)
+        card, scores = reference.scorecard(tolerance), dict[int | None, float]()
         index, where, metric, drift = only, "", None, None
 
         def on_judged(step: int, outputs: Values) -> None:
@@ -110,7 +111,7 @@ class Runs:
             on_samples, index, where = tuple(scores.values()), None, "with its state fed back"
             # A broken output may not even fit its input.
             if only is None and steps != 0 and rollout and math.isfinite(max(on_samples)):
-                drift = rollout.judge(runner.run, self.fmt.tolerance, up_to=steps, on_judged=on_judged)
+                drift = rollout.judge(runner.run, tolerance, up_to=steps, on_judged=on_judged)
             where = "on an input from the metric"
             metric = reference.metric_check(runner) if only is None else None
         except RunError as error:

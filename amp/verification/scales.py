@@ -2,7 +2,7 @@
 
 A part of an output is held against its own size, or its own spread, with three exceptions. A few values may be
 near zero by chance, so they borrow from what is usual. Values that are zero, or only fp32's own noise, take the
-usual size outright. And a probability matters in absolute terms.
+usual size outright. And what the user calls sound, a picture or a probability, and a stream, has a floor.
 """
 
 from __future__ import annotations
@@ -11,17 +11,19 @@ from functools import cached_property
 
 import numpy as np
 
+from amp.choices import OutputKind
 from amp.model.formats import Array
 from amp.verification.kinds import Reading
 
 MANY = 16
 """So many values are not all near zero by chance, and a vector of so many is read as one thing."""
-LEAST_CHANCE = 0.01
+LEAST_PROBABILITY = 0.01
 """Probabilities that never reach this all mean "no"."""
+NOISE = 1e-6
+"""Of a value's size: what fp32 itself may get wrong."""
 _FLOOR = 1e-4  # of the size on the loudest sample
 _SILENCE = 0.03  # the same for sound and pictures; also how much of a fixed pattern a change must be to matter
 _BEHIND_NORM = 0.02  # a norm gives values of size 1, so a smaller change in them drowns in any 16-bit model
-_NOISE = 1e-6  # of a value's size: what fp32 itself may get wrong
 _LARGEST_ID = 2**23  # beyond this, every fp32 value is whole
 
 
@@ -35,12 +37,10 @@ class Scales:
 
     def __init__(self, reading: Reading, piece: int, *, varies: bool) -> None:
         """`varies` is False where the samples barely differ, so that their spread tells nothing."""
-        self._reading, self._piece, self._varies, self.is_probability = (
-            reading,
-            piece,
-            varies,
-            reading.probabilities[piece],
-        )
+        self.reading, self._piece, self._varies = reading, piece, varies
+        self.is_probability = reading.probabilities[piece]
+        self.is_absolute = reading.told is OutputKind.PROBABILITIES
+        """Whether a small probability matters only in absolute terms, which is for the user to say."""
         self.peak = self.loudest = 0.0
         self.around = 0.0
         """The size of the loudest piece of the same output."""
@@ -52,22 +52,33 @@ class Scales:
 
     def learn(self, tensor: Array) -> None:
         if not self._shape:
-            self._shape, is_sequence = tensor.shape, tensor.ndim == 3 and tensor.shape[1] > tensor.shape[2]
-            self._channels = dict.fromkeys([None, tensor.ndim - 1] + [1] * (not is_sequence), np.array(0))
+            self._shape, self._channels = tensor.shape, dict.fromkeys([None, 1, tensor.ndim - 1], np.array(0))
         terms = (np.ones_like(tensor, bool), tensor != 0, tensor != np.rint(tensor), tensor, np.square(tensor))
         self._channels = {
             axis: self._channels[axis] + np.array([by_channel(term, axis) for term in terms])
-            for axis in self.channel_axes(tensor.shape)
+            for axis in self._steady_axes(tensor.shape)
         }
         self._sizes.append(float(np.sqrt(np.vdot(tensor, tensor) / (np.count_nonzero(tensor) or 1))))
         self.loudest, self.peak = max(self.loudest, self._sizes[-1]), max(self.peak, tensor.max(), -tensor.min())
 
     @property
     def floor(self) -> float:
-        return self.loudest * (_SILENCE if self._reading.is_signal else _FLOOR)
+        return self.loudest * (_SILENCE if self.reading.told in (OutputKind.AUDIO, OutputKind.IMAGE) else _FLOOR)
+
+    @property
+    def negligible(self) -> float:
+        """A value this small may be lost."""
+        return LEAST_PROBABILITY if self.is_absolute else self._noise
 
     def channel_axes(self, shape: tuple[int, ...]) -> list[int | None]:
-        """An axis whose size differs between samples is a length, and has no channels."""
+        """A length has no channels. Nor has the longer of two fixed axes in [batch, tokens, features]."""
+        reading, axes = self.reading, self._steady_axes(shape)
+        lengths = {*reading.lengths, *(reading.open_axes if len(self._sizes) < 2 else ())}
+        axes = [axis for axis in axes if axis not in lengths]
+        is_sequence = len(shape) == 3 and 2 in axes and shape[1] > shape[2]
+        return [axis for axis in axes if not (is_sequence and axis == 1)]
+
+    def _steady_axes(self, shape: tuple[int, ...]) -> list[int | None]:
         same_rank = len(shape) == len(self._shape)
         return [axis for axis in self._channels if axis is None or (same_rank and shape[axis] == self._shape[axis])]
 
@@ -75,20 +86,21 @@ class Scales:
         """The norms to divide by, for parts that have these norms, and so many values each."""
         few = np.minimum(self._usual * np.sqrt(nonzero), norms * _by_chance(nonzero, norms.size))
         scale = np.where(norms > self._noise * values**0.5, np.maximum(norms, few), self._usual * values**0.5)
-        least = max(self.peak, LEAST_CHANCE) if self.is_probability else 0.0
-        return np.asarray(np.maximum(scale, max(self.floor * values**0.5, least)))
+        floor = float(np.sqrt(np.mean(np.square(self._sizes or [0])))) if self.reading.is_stream else self.floor
+        least = max(self.peak, LEAST_PROBABILITY) if self.is_absolute else 0.0
+        return np.asarray(np.maximum(scale, max(floor * values**0.5, least)))
 
     def whole_numbers(self, tensor: Array) -> Array:
         """Those of its values that the original always gives as whole numbers, such as class ids."""
-        reading, piece, last = self._reading, self._piece, tensor.ndim - 1
+        reading, piece, last = self.reading, self._piece, tensor.ndim - 1
         if reading.from_integers[piece]:
             return tensor.ravel()
-        is_table = tensor.shape[-1] <= MANY and last in self.channel_axes(tensor.shape)
+        is_table = tensor.shape[-1] <= MANY and last in self._steady_axes(tensor.shape)
         values, nonzero, fractions, total, squares = self._channels[last if is_table else None]
         is_whole = (fractions == 0) & (nonzero < squares) & (squares < values * _LARGEST_ID**2)  # and not only 0 and 1
         if reading.summed[piece]:  # ids may still be among its columns, but one value, or all columns, prove nothing
             is_whole &= (total**2 < values * squares) & fractions.any()
-        is_whole &= not (self.is_probability or reading.quantised[piece])
+        is_whole &= not reading.quantised[piece]
         return tensor.reshape(-1, len(is_whole))[:, is_whole].ravel()
 
     @cached_property
@@ -99,7 +111,7 @@ class Scales:
     def _spread(self, values: Array, nonzero: Array, _: Array, total: Array, squares: Array) -> Array:
         mean, size = total / values, np.sqrt(squares / values)
         spread = np.sqrt(np.maximum(size**2 - mean**2, 0))
-        spread = np.where(self._varies & (spread > 10 * _NOISE * size), spread, size)
+        spread = np.where(self._varies & (spread > 10 * NOISE * size), spread, size)
         count, is_real = nonzero if self._varies else np.ones(len(size)), size > self._noise
         has_peers = is_real.any() and not self._is_sparse
         usual = np.quantile(spread[is_real], 0.5, method="lower") if has_peers else self._usual
@@ -109,13 +121,13 @@ class Scales:
             borrowed = np.minimum(usual, spread * _by_chance(count - 1, len(size)))
         scale = np.where(is_real, np.maximum(spread, borrowed), usual)
         scale = np.where(size < self.floor, np.maximum(scale, self.floor), scale)
-        if self._reading.is_behind_norm:
+        if self.reading.is_behind_norm:
             scale = np.maximum(scale, _BEHIND_NORM * np.minimum(size, 1))
-        return np.asarray(np.maximum(scale, LEAST_CHANCE * self.is_probability))
+        return np.asarray(np.maximum(scale, LEAST_PROBABILITY * self.is_absolute))
 
     @property
     def _noise(self) -> float:
-        return _NOISE * min(max(self.around, self.loudest), 10)
+        return NOISE * min(max(self.around, self.loudest), 10)
 
     @cached_property
     def _usual(self) -> float:

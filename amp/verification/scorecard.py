@@ -5,8 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from amp.choices import OutputKind
+from amp.model.formats import Array
 from amp.samples.spool import Values
 from amp.verification.criteria import Bound
 from amp.verification.detections import Pairing, beyond_ties
@@ -19,7 +23,11 @@ from amp.verification.rules import limit_of
 class Scorecard:
     def __init__(self, expected: Expected, bounds: Mapping[str, Bound]) -> None:
         self._expected = expected
-        self._tallies = {name: _Tally(bound, is_float=expected.floats[name]) for name, bound in bounds.items()}
+        self._tallies = {}
+        for name, bound in bounds.items():
+            by_margin = bound.margin is not None and name in expected.clear_leads
+            bound = replace(bound, tolerance=None) if by_margin else replace(bound, margin=None)
+            self._tallies[name] = _Tally(bound, expected, name)
         self._charged = [name for name in expected.boxes if expected.floats[name]] or list(expected.boxes)
         """The outputs that answer for lost detections."""
 
@@ -31,11 +39,22 @@ class Scorecard:
             if name not in expected:
                 continue
             yardstick, own_labels = self._expected.yardsticks[name], expected.get(labels.get(name, ""))
-            differences = compare(expected[name], actual[name], yardstick, own_labels, tally.bound)
+            if name in self._expected.clear_leads:
+                differences = self._of_choices(name, expected, actual[name])
+            else:
+                differences = compare(expected[name], actual[name], yardstick, own_labels, tally.bound)
             if match and name in self._charged:
                 differences = [tally.with_match(differences[0], match)]
             scores += [tally.add(index, difference) for difference in differences]
         return max(scores, default=0.0)
+
+    def _of_choices(self, name: str, expected: Values, got: Any) -> list[Difference]:
+        guide, want = self._expected.guide, expected[name]
+        if (found := compare(want, got)[0]).broken or not want.size:
+            return [found]
+        margin = guide.choices[name].margin([expected[score] for score in guide.scores[name]], want, got)
+        flipped = Figure("margin", margin / self._expected.clear_leads[name], part="a changed choice")
+        return [Difference((Figure("size", float(np.mean(want != got))), flipped), found.max_abs)]
 
     def checks(self) -> tuple[OutputCheck, ...]:
         yardsticks = self._expected.yardsticks
@@ -57,8 +76,11 @@ def _share_of(amount: float, allowed: float | None) -> float:
 class _Tally:
     """One output over all samples."""
 
-    def __init__(self, bound: Bound, *, is_float: bool) -> None:
-        self.bound, self._is_float = bound, is_float
+    def __init__(self, bound: Bound, expected: Expected, name: str) -> None:
+        self.bound, self._is_float, self._vectors = bound, expected.floats[name], expected.vectors[name]
+        self._samples = len(expected) if expected.varies else 0
+        self._means: dict[str, float] = {}
+        self._zeroed: list[Array] = []
         self._worst, self._worst_sample, self._score = Difference(), 0, 0.0
         self._figures = {"size": Figure("size", 0.0, bound.tolerance)}
         self._max_abs = 0.0
@@ -78,8 +100,12 @@ class _Tally:
     def add(self, index: int, found: Difference) -> float:
         """Returns the difference in units of what is allowed: up to 1 passes."""
         score = math.inf if found.broken else max(_share_of(found.inexact, self.bound.inexact), found.excess)
-        for measured in (Figure("size", math.inf),) if found.broken else found.figures:
-            figure = replace(measured, limit=limit_of(measured.rule, self.bound.tolerance), sample=index)
+        for total in found.totals:  # a mean only grows on its way through the samples, so their order is of no account
+            self._means[total.rule] = self._means.get(total.rule, 0.0) + total.value / self._vectors
+        figures = (*found.figures, *self._dead_channel(found), *(Figure(*mean) for mean in self._means.items()))
+        for measured in (Figure("size", math.inf),) if found.broken else figures:
+            limit = self.bound.margin if measured.rule == "margin" else limit_of(measured.rule, self.bound.tolerance)
+            figure = replace(measured, limit=limit, sample=index)
             self._figures[figure.rule] = max(self._figures.get(figure.rule, figure), figure, key=_severity)
             score = max(score, _severity(figure)[0])
         if (score, found.error) > (self._score, self._worst.error):
@@ -91,6 +117,14 @@ class _Tally:
         self._agreeing += found.agreeing_rows
         self._nonfinite += found.new_nonfinite
         return score
+
+    def _dead_channel(self, found: Difference) -> list[Figure]:
+        """A small value may round to 0 in one sample or two, but not in every one of more."""
+        self._zeroed += [] if found.zeroed is None else [found.zeroed]
+        if len(self._zeroed) != self._samples or self._samples < 3 or len(set(map(len, self._zeroed))) > 1:
+            return []
+        dead = np.flatnonzero(np.all(self._zeroed, 0))
+        return [Figure("lost", 1.0, part=f"channel {dead[0]} of the last axis")] if dead.size else []
 
     def check(self, name: str, kind: OutputKind) -> OutputCheck:
         passed, figures = self._score <= 1, self._figures.values()
@@ -111,13 +145,20 @@ class _Tally:
             decibels=self._decibels,
             boxes=self._boxes,
             matched_boxes=self._matched_boxes,
-            figures=tuple(self._figures.values()) if self._is_float else (),
+            figures=tuple(self._figures.values()) if self._is_float or self.bound.margin else (),
         )
 
     def _problem(self, figure: Figure) -> str:
         worst, tolerance = self._worst, self.bound.tolerance
         if worst.broken:
             return worst.broken
+        if figure.rule == "lost":
+            return f"has lost {figure.part}"
+        if figure.rule == "margin":
+            return (
+                f"differs in {worst.error:.2%} of its elements, and not only at near ties: the original's margin is "
+                f"up to {figure.value:.3g}, and the limit {figure.limit:g}"
+            )
         if not self._is_float and figure.rule == "size":
             allowed = f"the tolerance is {tolerance:g}" if tolerance else "it must match unless given a tolerance"
             return f"differs in {worst.error:.2%} of its elements; {allowed}"

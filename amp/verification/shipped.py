@@ -55,7 +55,7 @@ def check_file(
         verification = replace(verification, blind_spots=(*verification.blind_spots, spot))
     if examined.run.error:
         return replace(verification, faults=(_failure(examined), *verification.faults))
-    return _with_results_of(examined.run, verification) if compare else verification
+    return _with_results_of(examined.run, verification, reference.harness.criteria.bits) if compare else verification
 
 
 def file_faults(original: View, converted: View) -> tuple[str, ...]:
@@ -109,10 +109,10 @@ class _Examination:
         return Examined(run, optimised=True)
 
 
-def _with_results_of(run: Run, verification: Verification) -> Verification:
+def _with_results_of(run: Run, verification: Verification, bits: int | None) -> Verification:
     """Where the file is clearly worse than its twin, its figures are the ones to report."""
     of_file = {check.name: check for check in run.checks}
-    outputs = tuple(_worse(check, of_file[check.name]) for check in verification.outputs)
+    outputs = tuple(_worse(check, of_file[check.name], bits) for check in verification.outputs)
     metric, faults = run.metric if run.metric and not run.metric.passed else verification.metric, verification.faults
     if run.score > 1:
         where = "onnxruntime's CPU provider" + " at ORT_ENABLE_EXTENDED" * run.extended
@@ -121,7 +121,9 @@ def _with_results_of(run: Run, verification: Verification) -> Verification:
     return replace(verification, outputs=outputs, metric=metric, faults=faults)
 
 
-def _worse(twin: OutputCheck, file: OutputCheck) -> OutputCheck:
+def _worse(twin: OutputCheck, file: OutputCheck, bits: int | None) -> OutputCheck:
+    if bits and twin.passed and file.error > twin.error:  # only the file rounds the inputs of a quantised matmul
+        return file
     figures = {figure.rule: figure.value for figure in twin.figures}
     beyond_noise = any(
         each.value > max(BY_CHANCE * figures.get(each.rule, 0), (each.limit or 0) / 10) for each in file.figures

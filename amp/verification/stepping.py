@@ -30,13 +30,14 @@ def fed_back(pairs: Sequence[Pair], feeds: Values, outputs: Values) -> Values:
 
 
 def first_step(samples: Samples, pairs: Sequence[Pair], roles: Roles, padding: Padding) -> Values:
-    """The earliest of the samples with the smallest state, which for a decoder is a prompt."""
+    """The sample with the smallest and emptiest state, which for a decoder is a prompt."""
 
-    def state_size(index: int) -> int:
+    def state_size(index: int) -> tuple[int, int]:
         sample = samples[index]
-        return sum(np.size(sample[pair.input]) for pair in pairs if isinstance(sample.get(pair.input), np.ndarray))
+        state = [sample[pair.input] for pair in pairs if isinstance(sample.get(pair.input), np.ndarray)]
+        return sum(map(np.size, state)), sum(map(np.count_nonzero, state))
 
-    start = samples[min(range(len(samples)), key=state_size)]
+    start = samples[min(samples.order, key=state_size)]
     if padding is not Padding.RIGHT:
         return start
     # New tokens would follow the padding, which then is no longer on the right. So it counts as tokens.
@@ -92,7 +93,7 @@ class Stepper:
         # A sample can follow the first if it has the same batch, and where a cache grows the same length too.
         fixed = [name for name in start if name not in (*self._state, *roles.masks)] if grows else self._state
         self._alike = []
-        for index in range(len(samples)):
+        for index in samples.order:
             sample = samples[index]
             if all(_shape(sample.get(name)) == _shape(start.get(name)) for name in fixed):
                 self._alike.append(index)

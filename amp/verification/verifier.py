@@ -23,7 +23,7 @@ from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import Runner, emulated, open_runner
 from amp.runtime.sessions import CPU, RunError
 from amp.samples.spool import Values
-from amp.verification.caveats import no_detections, unrun_nodes
+from amp.verification.caveats import no_detections, starved_nodes, unrun_nodes
 from amp.verification.faults import interface_faults, state_faults
 from amp.verification.findings import ProviderRun, Verification
 from amp.verification.reference import Reference
@@ -124,6 +124,7 @@ class Verifier:
             blank = replace(blank, arithmetic=both, blind_spots=self._blind_spots(by_twin=True))
 
         measures, untried = watcher.measures(), unrun_nodes(self._view, watcher.graphs_run)
+        untried += starved_nodes(self._view, measures.sizes) if any(measures.sizes.values()) else []
         faults = state_faults(reference.view, self._view, reference.pairs)
         faults += self._inner_overflows(measures) if by_twin else ()
         found = replace(
@@ -194,7 +195,7 @@ class Verifier:
             caveats.append("the inputs were made up; real ones may reach other ranges")
         if untried:
             caveats.append(
-                f"a branch that no sample ran works on rounded values, "
+                f"a part that no sample reached works on rounded values, "
                 f"in {untried[0].op} {untried[0].label!r}" + f" and {len(untried) - 1} more nodes" * (len(untried) > 1)
             )
         untyped = [name for node in view.nodes for name in node.outputs if name and name not in view.types]

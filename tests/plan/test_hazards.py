@@ -130,10 +130,12 @@ def test_overflow_inside_a_loop_is_found_at_any_step():
     assert result.report.rescaled_nodes[0].name == "a2"
 
 
-def test_a_loop_that_takes_no_step_is_inconclusive():
-    body = """y = Loop(n, , x) <body = b (int64 i, bool c, float[2,4] a) => (bool c2, float[2,4] a2) {
+@pytest.mark.parametrize(("width", "verdict", "low"), [(4, "passed", []), (64, "inconclusive", ["MatMul"])])
+def test_a_loop_that_takes_no_step_stays_fp32_or_is_inconclusive(width, verdict, low):
+    body = """y = Loop(n, , x) <body = b (int64 i, bool c, float[2,W] a) => (bool c2, float[2,W] a2) {
         c2 = Identity(c) a2 = MatMul(a, w) }>"""
-    assert converted(model(body, n=0)).report.verdict == "inconclusive"
+    result = converted(model(body, f"(float[2,{width}] x) => (float[2,{width}] y)", n=0, w=np.eye(width)))
+    assert (result.report.verdict, low_ops(result.model)) == (verdict, low)
 
 
 def test_a_float_loop_counter_stays_fp32():
@@ -147,9 +149,9 @@ def test_a_float_loop_counter_stays_fp32():
 def test_attention_that_overflows_inside_is_found_and_fails_verification_when_forced():
     graph = model("q = MatMul(x, w) y = Attention(q, q, q)", "(float[1,1,3,4] x) => (float[1,1,3,4] y)", 23)
     data = samples(graph, scale=900)
-    assert "a product inside it reaches" in reasons(converted(graph, data=data))["y"]
+    assert "a matmul inside it reaches" in reasons(converted(graph, data=data))["y"]
     assert "Attention" in low_ops(converted(graph).model)
-    with pytest.raises(amp.VerificationError, match=r"a product inside 'y.*' reaches"):
+    with pytest.raises(amp.VerificationError, match=r"a matmul inside 'y.*' reaches"):
         amp.convert(graph, data=data, force_low="y")
 
 

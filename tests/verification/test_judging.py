@@ -226,8 +226,10 @@ def test_judge_sets_the_kind_and_its_units(kind, decibels):
 
 
 def test_the_command_line_shows_the_kind_and_refuses_unknown_names(cli):
-    assert "y: audio, error" in cli("convert", "model.onnx", "--data", "data", "--judge", "y=audio").out
-    assert " dB" in cli("verify", "model.onnx", "model.fp16.onnx", "--data", "data", "--judge", "audio").out
+    assert "y: audio, error" in cli("convert", "model.onnx", "--data", "data", "--judge", "y=audio", "--verbose").out
+    assert (
+        " dB" in cli("verify", "model.onnx", "model.fp16.onnx", "--data", "data", "--judge", "audio", "--verbose").out
+    )
     assert cli("convert", "model.onnx", "--judge", "z=audio").code == 2
     assert cli("convert", "model.onnx", "--judge", "y=sound").code == 2
 
@@ -237,7 +239,7 @@ def test_a_long_prompt_does_not_hide_its_last_position():
     io = "(float[1,500,8] x) => (float[1,500,32] logits)"
     graph = model("h = MatMul(x, w) logits = Mul(h, k)", io, w=normal(8, 32), k=scale.copy())
     scale[0, -1] = 0.8
-    check = only_check(judged(graph, edited(graph, k=scale)))
+    check = only_check(judged(graph, edited(graph, k=scale), judge="logits"))
     assert (check.passed, check.worst_part) == (False, "position 499")
 
 

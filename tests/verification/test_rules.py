@@ -87,16 +87,15 @@ def garbles_a_vector(outputs):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_broken_copies_fail_under_any_name_and_the_true_conversion_passes(kind):
+def test_broken_copies_fail_and_the_true_conversion_passes(kind):
     graph = KINDS[kind]()
     data = samples(graph, 3)
     result = converted(graph, data=data)
     assert (result.report.verdict, result.report.census.work_share > 0.3) == ("passed", True)
     originals, results = (np.stack([run(each, x)[0] for x in data]) for each in (graph, amp.twin(result.model)))
-    for name in ("y", "logits", "embeddings", "audio"):
-        assert judged(originals, results, name).verdict == "passed", name
-        for mutation in (gives_the_mean, swaps_rows, zeroes_a_channel, garbles_a_vector):
-            assert judged(originals, mutation(results), name).verdict == "failed", (name, mutation.__name__)
+    assert judged(originals, results).verdict == "passed"
+    for mutation in (gives_the_mean, swaps_rows, zeroes_a_channel, garbles_a_vector):
+        assert judged(originals, mutation(results)).verdict == "failed", mutation.__name__
 
 
 @pytest.mark.parametrize("shape", [(4, 1), (4, 1, 1), (1, 8), (1, 1, 8), (2, 1, 3, 4, 4), (2, 1, 1, 300)])
@@ -108,7 +107,10 @@ def test_a_constant_fails_whatever_the_shape(shape):
 def test_one_column_that_ignores_its_input_fails_beside_others_that_vary_more():
     table = normal(2, 40, 3) * [500, 500, 1] + [0, 0, 288]
     report = judged(table, np.where([False, False, True], 288, table))
-    assert (failed_rules(report), report.verification.outputs[0].worst_part) == ({"spread"}, "channel 2 of axis 1")
+    assert (failed_rules(report), report.verification.outputs[0].worst_part) == (
+        {"spread", "order"},
+        "channel 2 of axis 1",
+    )
 
 
 @pytest.mark.parametrize("width", [8, 32])
@@ -123,12 +125,11 @@ def test_logits_with_a_large_mean_are_judged_without_it():
     assert "row" in failed_rules(judged(logits, logits + 0.05 * normal(64, seed=1)))
 
 
-@pytest.mark.parametrize("name", ["output", "embedded_symbols"])
-def test_a_symbol_that_is_never_chosen_fails_without_the_name_logits(name):
+def test_a_symbol_that_is_never_chosen_fails():
     scores = normal(2, 1, 1500, 29) - 4
     scores[..., 0] = 10
     scores[:, :, 700, 28] = 11.5
-    assert failed_rules(judged(scores, np.minimum(scores, [10] + [8.5] * 28), name)) == {"top-1"}
+    assert failed_rules(judged(scores, np.minimum(scores, [10] + [8.5] * 28))) == {"top-1"}
 
 
 def test_a_nearly_empty_output_is_held_against_its_loudest_value():
@@ -154,28 +155,6 @@ def test_samples_that_barely_differ_fail_nothing_and_are_a_blind_spot():
     assert (report.verdict, report.tuning) == ("passed", None)
     assert "barely differ" in report.verification.blind_spots[-1]
     assert not any("barely" in spot for spot in converted(mlp()).report.verification.blind_spots)
-
-
-def detector(logits, boxes):
-    body = "scores = Mul(l, x) raw = Mul(b, x) where = Sigmoid(raw)"
-    return model(body, "(float[1] x) => (float[1,50,6] scores, float[1,50,4] where)", l=logits, b=boxes)
-
-
-@pytest.mark.parametrize("has_background", [True, False])
-@pytest.mark.parametrize(
-    ("query", "move", "rise", "verdict"),
-    [(9, 2, 0, "passed"), (9, 0, 0.5, "passed"), (0, 0.3, 0, "failed"), (9, 0, 14, "failed"), (0, 0, -14, "failed")],
-)
-def test_a_querys_box_matters_as_far_as_its_score_does(has_background, query, move, rise, verdict):
-    logits, boxes = normal(1, 50, 6) / 2 - 8, normal(1, 50, 4, seed=1) / 2
-    logits[..., -1] += 8 * has_background
-    logits[0, :2, 1] = 5
-    other_logits, other_boxes = logits.copy(), boxes.copy()
-    other_logits[0, query, 1] += rise
-    other_boxes[0, query] += move
-    report = amp.verify(detector(logits, boxes), detector(other_logits, other_boxes), data={"x": [1.0]})
-    check = report.verification.outputs[1]
-    assert (report.verdict, check.kind, check.boxes) == (verdict, "detections", 2)
 
 
 @pytest.mark.parametrize("widths", [(2, 3, 2), (3, 20, 1), (20, 2, 40)])

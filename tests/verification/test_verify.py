@@ -150,13 +150,10 @@ def test_tolerances_per_output_and_elementwise():
 
 
 def test_integer_outputs_must_match_unless_given_a_tolerance():
-    io = "(float[2,4] x) => (float[2,4] h, int64[2,1] y)"
-    graph, data = (
-        model("h = MatMul(x, w) y = ArgMax<axis = 1>(h)", io, w=np.eye(4)),
-        {"x": [[1, 1.0001, 0, 0], [0, 0, 1, 0]]},
-    )
-    half = converted(graph, verify=False).model
-    assert "differs in 50.00% of its elements" in amp.verify(graph, half, data=data, tolerance=0.9).problems[0]
+    io, data = "(float[2,4] x) => (float[2,4] h, int64[2,4] y)", {"x": [[0.9999, 0.9999, 0, 0], [0, 0, 2, 0]]}
+    graph = model("h = MatMul(x, w) y = Cast<to = 7>(h)", io, w=np.eye(4))
+    half = converted(graph, verify=False, force_low="h").model
+    assert "differs in 25.00% of its elements" in amp.verify(graph, half, data=data, tolerance=0.9).problems[0]
     assert amp.verify(graph, half, data=data, tolerance={"y": 0.5}).verdict == "passed"
 
 

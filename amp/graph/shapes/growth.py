@@ -26,6 +26,10 @@ USUAL_LIMIT = 4096
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+_SCATTERS = frozenset({"ScatterElements", "ScatterND"})
+ACCUMULATIONS = SUMS | _SCATTERS | {"CumSum", "Loop", "Scan"}
+"""Beside matmuls, the ops whose results may grow with an axis."""
+
 _ENDS = BOUNDED | RECURRENT | {"Log", "LogSoftmax", "ArgMax", "ArgMin", "Shape"}
 _KEEP_WEIGHTS = MOVES | {"Cast", "Mul", "Dropout"}
 _POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0, "ReduceSumSquare": 2.0}
@@ -53,6 +57,7 @@ class Growth:
         self.axes: set[str] = set()
         """The inputs' axes with which something grows."""
         self._sampled: dict[str, int] = {}
+        self._stated: dict[str, int] = {}
         self.limits: dict[str, int] = {}
         """For each dynamic axis of the inputs, the length that the factors are for."""
         if any(None in view.shapes.get(name, ()) for name in measures.input_shapes):
@@ -61,8 +66,13 @@ class Growth:
             self._stated = self._symbolic.lengths(max_shapes)
             unstated = max([USUAL_LIMIT, *self._stated.values()])
             for axis, length in self._sampled.items():
-                self.limits[axis] = max(length, self._stated.get(axis, unstated))
+                self.limits[axis] = max(length, self._stated.get(axis, max(unstated, 2 * length)))
             self._scope(view.root)
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether something grows with an axis whose largest length the user has not stated."""
+        return not self.axes <= self._stated.keys()
 
     def factor(self, name: str) -> float:
         return max(1.0, self._factors.get(name, 1.0))
@@ -120,6 +130,8 @@ class Growth:
         if op in SUMS or op == "CumSum":
             terms = self._more_terms(node)
             return float(factors[0] ** _POWERS.get(op, 1.0) * (math.sqrt(terms) if op == "ReduceL2" else terms))
+        if op in _SCATTERS and attribute(node.proto, "reduction") == b"add":
+            return max(factors[0], factors[2] * self._more_scattered(node))
         if op in ("Mul", "Div"):
             return factors[0] * factors[1] if op == "Mul" else factors[0] / factors[1]
         if op in _POWERS or op == "Pow":
@@ -165,6 +177,19 @@ class Growth:
         # A sum over frames is far shorter than the audio that they come from.
         is_open_ended = any(self._longest_origin(dim) not in self._stated for dim in dims)
         return max(factor, USUAL_LIMIT / terms) if is_open_ended and terms else factor
+
+    def _more_scattered(self, node: Node) -> float:
+        """At worst, all updates go to one place, as a graph's edges may. What NonZero finds has no place twice."""
+        view, ranges, (_, places, updates) = self._view, self._measures.ranges, node.inputs
+        sources = view.upstream([places], lambda step: step.node.op in MOVES and step.source == step.node.inputs[0])
+        dim = self._dim(updates, attribute(node.proto, "axis", 0))
+        if isinstance(dim, int) or any(made_by(view, name, "NonZero") for name in sources):
+            return 1.0
+        stretch, total = self._stretch(dim), ranges.get(node.outputs[0])
+        terms = evaluated(dim, self.limits) if dim is not None else None
+        if not (terms and total and total.largest and updates in ranges):
+            return stretch
+        return terms * ranges[updates].largest / total.largest
 
     def _only_selects(self, node: Node) -> bool:
         """Whether a product with zeros and ones picks single terms, as an alignment of tokens to frames does."""

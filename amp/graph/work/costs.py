@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from amp.graph.nodes import Node
 from amp.graph.ops import LOOKUPS, OPS, SHAPE_READERS, VIEWS
@@ -48,9 +47,14 @@ class Measures:
     """Whether amp invented the inputs."""
 
 
+def launch_bytes(view: View) -> int:
+    """What a kernel's launch is worth. Size counts too: a Cast pays if it makes the file a hundredth smaller."""
+    return min(_LAUNCH_BYTES, max(_CHEAPEST_LAUNCH, view.model.size() // 100))
+
+
 class Costs:
     def __init__(self, view: View, measures: Measures) -> None:
-        self.view, self.measures = view, measures
+        self.view, self.measures, self.launch = view, measures, view.once(launch_bytes)
         self._known = symbolic(view)
         self._lengths = self._known.lengths(measures.input_shapes)
         self._sizes = self._sizes_by_shape() | measures.sizes
@@ -61,11 +65,6 @@ class Costs:
                 if name not in self._sizes and name:  # it is taken to be as large as the data that it is made from
                     data = (self.size(read) for read in node.inputs if read and read not in view.constants)
                     self._sizes[name] = max(data, default=_GUESSED_SIZE) if node.op not in LOOKUPS else _GUESSED_SIZE
-
-    @cached_property
-    def launch(self) -> int:
-        """In bytes. Size counts too: a Cast is always worth its launch if it makes the file a hundredth smaller."""
-        return min(_LAUNCH_BYTES, max(_CHEAPEST_LAUNCH, self.view.model.size() // 100))
 
     def size(self, name: str) -> int:
         return self._sizes.get(name, _GUESSED_SIZE)

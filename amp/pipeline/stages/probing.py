@@ -1,9 +1,9 @@
-"""The original's results on the probes, and holding another fp32 graph against them."""
+"""The original's results on the probes, and holding another graph against them."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -20,7 +20,9 @@ from amp.runtime.sessions import RunError
 from amp.samples.padding import cache_length
 from amp.samples.probes import Prober
 from amp.samples.spool import Spool, Values
+from amp.verification.masks import far_values
 from amp.verification.reference import Reference
+from amp.verification.scales import MANY
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +31,15 @@ _NOT_EMPTY = Assumption(Assumed.NOT_EMPTY)
 
 
 class Probes:
-    def __init__(self, reference: Reference, assumptions: Collection[Assumption], padding: Padding) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        assumptions: Collection[Assumption],
+        padding: Padding,
+        limits: Mapping[str, float] | None = None,
+    ) -> None:
+        """With `limits`, the graphs round: only these outputs are compared, each row of the batch as a whole."""
+        self._limits = limits
         self._view, self._roles = reference.view, roles_of(reference.view)
         self.labels: list[str] = []
         self.ignored: set[int] = set()
@@ -79,10 +89,11 @@ class Probes:
             return f"the model does not run on {label} ({one_line(error)})"
         has_loose_rows = any(assumption.kind is Assumed.MASKED_ROWS for assumption in assumes)
         for name, expected in self._expected[index].items():
-            if not isinstance(expected, np.ndarray):
+            if not isinstance(expected, np.ndarray) or (self._limits is not None and name not in self._limits):
                 continue
             counts = self._real_tokens(name, expected.shape, feeds) if has_loose_rows else True
-            if np.shape(actual[name]) != expected.shape or _differs(expected, actual[name], counts):
+            limit = self._limits[name] if self._limits else None
+            if np.shape(actual[name]) != expected.shape or _differs(expected, actual[name], counts, limit):
                 return f"{name!r} differs from the original's on {label}"
         return ""
 
@@ -112,16 +123,22 @@ def _can_vary(view: View) -> bool:
     return any(None in view.shapes.get(name, ()) or view.elem(name) not in FLOAT_TYPES for name in inputs)
 
 
-def _differs(expected: Array, actual: Array, counts: Array | bool) -> bool:
+def _differs(expected: Array, actual: Array, counts: Array | bool, limit_of_rows: float | None) -> bool:
     """Whether some vector along the last axis is off, against its own size or, if that is larger, the median size."""
     if expected.dtype.kind != "f":
         return bool(np.any((expected != actual) & counts))
     counts = np.isfinite(expected) & counts  # where the original has no number, it sets no standard
+    if limit_of_rows is not None and expected.size and (far := far_values(expected)) is not None:
+        counts &= ~far
     if not np.any(counts):
         return False
     with np.errstate(all="ignore"):
         wanted = np.atleast_1d(np.where(counts, expected, 0)).astype(np.float64)
-        errors = np.linalg.norm(np.where(counts, actual, 0) - wanted, axis=-1)
+        change = np.where(counts, actual, 0) - wanted
+        if limit_of_rows is not None:
+            rows = len(wanted) if wanted[0].size >= MANY else 1
+            wanted, change = wanted.reshape(rows, -1), change.reshape(rows, -1)
+        errors = np.linalg.norm(change, axis=-1)
         sizes = np.linalg.norm(wanted, axis=-1)
         usual = np.median(sizes[sizes > 0]) if np.any(sizes) else 1.0
-        return not np.all(errors <= _TOLERANCE * np.maximum(sizes, usual))
+        return not np.all(errors <= (limit_of_rows or _TOLERANCE) * np.maximum(sizes, usual))

@@ -33,7 +33,7 @@ def with_scaled_streams(prepared: Prepared, measures: Measures, options: PassOpt
 
 
 def without_bad_fused_ops(prepared: Prepared, conversion: Conversion, options: PassOptions) -> PassOptions | None:
-    """A fused op may turn out to be a bad choice only once its precision is known."""
+    """A fused op, or a later opset, may turn out to be a bad choice only once its precision is known."""
     sites, target, opset = conversion.facts.sites, options.policy.target, prepared.view.model.opset
     in_fp32 = {sites.all[key].node.op for key in conversion.plan.fp32} & {made.op for made, _ in prepared.record.fused}
     stranded = {op for op in in_fp32 if not target.has_kernel(op, "fp32", 1 if "." in op else opset)}
@@ -42,6 +42,9 @@ def without_bad_fused_ops(prepared: Prepared, conversion: Conversion, options: P
     if stranded - options.barred_ops:
         notes = (f"{op} is not used: it would be fp32, which {target.name} lacks" for op in sorted(stranded))
         return replace(options, barred_ops=options.barred_ops | stranded).noting(*notes)
+    low_ops = {sites.all[key].node.op for key in conversion.plan.low}
+    if prepared.opset_is_for and prepared.opset_is_for.isdisjoint(low_ops):
+        return replace(options, fp32_ops=options.fp32_ops | prepared.opset_is_for)
     if conversion.unrepaired and prepared.rewrites:
         return replace(options, most_rewrites=0).noting(f"nothing was fused: with fusions, {conversion.unrepaired}")
     return None
