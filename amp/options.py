@@ -106,6 +106,12 @@ def count(given: Any) -> int:
     return int(value)
 
 
+def bits(given: Any) -> int:
+    if str(given) not in ("8", "4"):
+        raise ValueError("expected 8 or 4")
+    return int(given)
+
+
 def share(given: Any) -> float:
     match = _AMOUNT.fullmatch(str(given).lower())
     if match and match[2] in _SHARE_UNITS:

@@ -145,7 +145,7 @@ class Judging(Section):
     tolerance: Annotated[
         Pairs[float],
         Option(
-            "relative error (default: 2e-2 in fp16, 8e-2 in bf16)",
+            "relative error (default: 0.02 in fp16, 0.08 in bf16, 0.05 with --bits 8, 0.25 with --bits 4)",
             "[NAME=]X",
             parse.pairs(parse.margin, bare="*"),
             repeats=True,
@@ -210,12 +210,19 @@ class Gates(Section):
     ] = None
     strict: Annotated[bool, Option("exit 3 if the verdict is inconclusive", needs_verifying=True)] = False
 
+    def most_bytes(self, original_size: int) -> float | None:
+        return self.max_size * original_size if self.max_size is not None and self.max_size <= 1 else self.max_size
+
 
 @dataclass(frozen=True)
 class Converting(Section):
     title = "converting"
     commands = ("convert",)
 
+    bits: Annotated[
+        int | None,
+        Option("quantise the weights, each to as few bits as it bears, and to no fewer than this", "8|4", parse.bits),
+    ] = None
     verify: Annotated[bool, Option("verify the result (default)")] = True
     eval_data: Annotated[
         tuple[Any, ...],

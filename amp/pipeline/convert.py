@@ -24,6 +24,7 @@ from amp.pipeline.result import Result
 from amp.pipeline.stages.answers import with_answers
 from amp.pipeline.stages.conversion import Conversion, first_plan, rewritten, tuned
 from amp.pipeline.stages.fusion_check import FusionCheck
+from amp.pipeline.stages.quantising import quantised
 from amp.pipeline.stages.repair import repaired
 from amp.pipeline.stages.replaying import check_fits, replayed
 from amp.pipeline.stages.retries import with_scaled_streams, without_bad_fused_ops, without_contradicted_assumptions
@@ -49,6 +50,10 @@ def convert(source: ModelSource, request: Request) -> Result:
 
         # Fuse, calibrate, plan and rewrite, until the result is right on the samples or nothing more can be done.
         prepared, conversion = converted(original, references, request)
+
+        # With --bits: round the large weights with the samples, and give each as few bits as it bears.
+        if request.bits:
+            conversion = quantised(conversion, original, references, request)
 
         # Judge the result on the held-out samples, run the file itself, and ask the target's builder.
         outcome = _verified(conversion, references, request)
@@ -155,7 +160,9 @@ def _verified(conversion: Conversion, references: References, request: Request) 
     verifier = Verifier(reference, conversion.view, conversion.plan.fmt, conversion.plan.preparation.loss_scaling)
     if outcome is None or reference is not references.for_trials:
         outcome = verifier.run()
-    return sized_conversion(verifier.conclude(outcome, trace=request.wants_trace), conversion)
+    outcome = sized_conversion(verifier.conclude(outcome, trace=request.wants_trace), conversion)
+    caveats = (*outcome.verification.doubts, *references.caveats)
+    return replace(outcome, verification=replace(outcome.verification, doubts=caveats))
 
 
 def _report(

@@ -9,18 +9,24 @@ from amp.choices import Origin, Padding
 from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
 from amp.pipeline.request import Request
+from amp.quantise.splitting import split
 from amp.samples.padding import check_padding
 from amp.samples.samples import Samples, load_samples
+from amp.verification.criteria import Criteria
 from amp.verification.reference import Reference
 
 
 class References:
-    def __init__(self, original: View, request: Request, padding: Padding | None = None) -> None:
-        """`padding` is what a finished model states about its inputs."""
+    def __init__(
+        self, original: View, request: Request, padding: Padding | None = None, bits: int | None = None
+    ) -> None:
+        """`padding` is what a finished model states about its inputs, and `bits` the fewest that its weights have."""
         settings, model = request.settings, original.model
         stated = request.saved.preparation.padding if request.saved else settings.preparing.padding
         self._original, self._verify = original, settings.converting.verify
         self.harness = replace(request.harness, padding=padding or stated, max_time=settings.converting.max_time)
+        if bits:
+            self.harness = replace(self.harness, criteria=Criteria(settings.judging, bits))
         self.harness.criteria.check_names([value.name for value in original.root.graph.output])
         self.state = find_pairs(original, settings.judging.state)
         self._tunes = settings.converting.tune and not settings.converting.plan
@@ -28,10 +34,18 @@ class References:
         data, held_out = settings.running.data, settings.converting.eval_data
         self._given = load_samples(model, data) if data else None
         self._held_out = load_samples(model, held_out, Origin.HELD_OUT) if held_out else None
+        self.unread = [note for samples in (self._given, self._held_out) if samples for note in samples.unread]
+        self._to_try, self.for_rounding = self._given, None
+        if request.bits and self._given:
+            parts = split(model, self._given, holds_out=not self._held_out)
+            self._given, self._to_try, self.for_rounding = parts.calibration, parts.search, parts.rounding
+            self._held_out = self._held_out or parts.verdict
 
     @property
-    def unread(self) -> list[str]:
-        return [note for samples in (self._given, self._held_out) if samples for note in samples.unread]
+    def caveats(self) -> tuple[str, ...]:
+        if self.for_rounding and not self._held_out:
+            return ("the rounding has seen the only sample, so the error on other inputs may be larger",)
+        return ()
 
     def check_padding(self) -> None:
         for samples in filter(None, (self._given, self._held_out)):
@@ -40,14 +54,14 @@ class References:
     @property
     def samples(self) -> Samples | None:
         """What calibration may see. Nothing is made up for a conversion that is not verified."""
-        return self.for_tuning.samples if self.for_tuning else self._given
+        return self._given or (self.for_tuning.samples if self.for_tuning else None)
 
     @cached_property
     def for_tuning(self) -> Reference | None:
         if not self._verify:
             return None
         if self._given or self.harness.criteria.metric:  # without data, the metric's own inputs are the samples
-            return Reference(self._original, self._given or Samples(self._original.model), self.harness)
+            return Reference(self._original, self._to_try or Samples(self._original.model), self.harness)
         return Reference.on_made_up_inputs(self._original, self._shapes, self.harness)
 
     @property
@@ -59,7 +73,7 @@ class References:
     def for_fusions(self) -> Reference:
         """Fusions are checked whenever there are samples, even if the result is not verified."""
         assert self.samples is not None
-        return self.for_tuning or Reference(self._original, self.samples, self.harness)
+        return self.for_tuning or Reference(self._original, self._to_try or self.samples, self.harness)
 
     @cached_property
     def for_verdict(self) -> Reference | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from amp.choices import Dtype
+from amp.choices import Dtype, FileLayout, Level
 from amp.errors import InputError, unknown
 from amp.model.formats import FORMATS
 from amp.plan.planfile import SavedPlan, read_plan
@@ -14,6 +14,7 @@ from amp.policy.lists import load_lists
 from amp.policy.loss_scaling import LossScaling
 from amp.policy.policy import Policy
 from amp.policy.targets import Target, load_target, shipped_targets
+from amp.policy.weight_formats import HOLD_THEIR_WEIGHTS
 from amp.prepare.prepared import PassOptions
 from amp.runtime.backends import all_backends
 from amp.runtime.backends.ort import Provider
@@ -55,15 +56,34 @@ class Request:
         if path is None:
             return None
         saved = read_plan(path)
-        fixed = {"dtype": saved.dtype, "level": saved.level, "padding": saved.preparation.padding}
+        fixed = {"dtype": saved.dtype, "level": saved.level, "bits": saved.bits, "padding": saved.preparation.padding}
         for name, recorded in fixed.items():
             if (value := self._given.values.get(name, recorded)) != recorded:
-                raise InputError(f"{path}: the plan is for --{name} {recorded}, not {value}")
+                raise InputError(f"{path}: the plan is for --{name} {recorded or 16}, not {value}")
         return saved
 
     @property
     def dtype(self) -> str:
         return self.settings.op_lists.dtype or (self.saved.dtype.value if self.saved else Dtype.FP16)
+
+    @property
+    def bits(self) -> int | None:
+        """The fewest that a weight may get, if weights are quantised."""
+        return self.saved.bits if self.saved else self.settings.converting.bits
+
+    @property
+    def level(self) -> Level:
+        """With --bits, arithmetic is fp32 where the target says so, and in the Hub's q8, which any CPU runs."""
+        if self.saved:
+            return self.saved.level
+        is_q8 = self.bits == 8 and self.settings.writing.layout is FileLayout.HUB
+        in_fp32 = is_q8 or (self.bits and self.target.quantised.computes_in_fp32)
+        return Level.WEIGHTS if in_fp32 and not self.settings.has("level") else self.settings.precision.level
+
+    @property
+    def variant(self) -> str:
+        """What the name of the result says, such as "fp16" or "q4"."""
+        return f"q{self.bits}" if self.bits else self.dtype
 
     @cached_property
     def target(self) -> Target:
@@ -74,7 +94,8 @@ class Request:
             if named not in shipped_targets():
                 path = self.settings.converting.plan
                 raise InputError(f"{path}: the plan is for the target {named!r}; pass its file to --target")
-        target, builders = load_target(named or "onnx"), [Provider.name, *all_backends()]
+        usual = "webgpu" if self.settings.writing.layout is FileLayout.HUB else "onnx"
+        target, builders = load_target(named or usual), [Provider.name, *all_backends()]
         if target.builder not in (None, *builders):
             raise unknown("builder", str(target.builder), builders, where=str(named))
         return target
@@ -83,9 +104,10 @@ class Request:
         settings, fmt = self.settings, FORMATS[dtype]
         lists = load_lists(dtype, settings.op_lists)
         if not self.saved:
-            policy = Policy(fmt, lists, self.target, settings.precision)
-            return PassOptions(policy, settings.preparing, scaling=LossScaling.of(settings.scaling))
-        policy = Policy(fmt, lists, self.target, Precision(level=self.saved.level))
+            policy = Policy(fmt, lists, self.target, replace(settings.precision, level=self.level), self.bits)
+            barred = HOLD_THEIR_WEIGHTS if self.bits else frozenset()
+            return PassOptions(policy, settings.preparing, LossScaling.of(settings.scaling), barred_ops=barred)
+        policy = Policy(fmt, lists, self.target, Precision(level=self.level), self.bits)
         return PassOptions.replaying(policy, self.saved.preparation, self.saved.unfusable)
 
     @cached_property
@@ -96,7 +118,7 @@ class Request:
         runtime = Runtime(self.staging, backend, provider, options, custom_ops)
         if runtime.provider != CPU:
             check_provider(replace(runtime, custom_ops=()))
-        return Harness(Criteria(judging), self.target, runtime, judging.provider is not None, self.progress)
+        return Harness(Criteria(judging, self.bits), self.target, runtime, judging.provider is not None, self.progress)
 
     @property
     def wants_trace(self) -> bool:

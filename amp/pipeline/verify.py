@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from amp.graph.shapes.growth import check_max_shapes
 from amp.graph.view import View
+from amp.graph.work.bits import fewest_new_bits
 from amp.graph.work.census import low_format
 from amp.model.formats import FP16
 from amp.model.load import ModelSource
@@ -40,7 +41,10 @@ def _verified(before: View, after: View, request: Request) -> Report:
     max_shapes = dict(request.settings.judging.max_shape)
     check_max_shapes(before, max_shapes)
     fmt, stamp = low_format(after, before) or FP16, read_stamp(after.model)
-    references = References(before, request, stamp.preparation.padding if stamp else None)
+    bits = fewest_new_bits(after, before)
+    if bits and stamp and stamp.bits:  # amp's own file is judged as its conversion was
+        bits = stamp.bits
+    references = References(before, request, stamp.preparation.padding if stamp else None, bits)
     reference = references.for_verdict
     assert reference is not None
     verifier = Verifier(reference, after, fmt, stamp.preparation.loss_scaling if stamp else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from amp.choices import Level
@@ -46,6 +46,10 @@ class Plan:
     """The low sites that the user named, which neither a hazard nor the tuner moves."""
     fp32_sums: frozenset[str] = frozenset()
     """The low products whose sums are fp32, on a target that would otherwise sum in fp16."""
+    fewest_bits: int | None = None
+    """The value of --bits."""
+    bits: Mapping[str, int] = field(default_factory=dict)
+    """Of the weights that are quantised, by name."""
 
     @property
     def fmt(self) -> Format:

@@ -48,12 +48,15 @@ class Entry:
     rescale: Rescale | None = None
     stored_inputs: tuple[int, ...] = ()
     """Which of its inputs are weights that are stored in 16 bits. Their names may change."""
+    bits: Mapping[str, int] = field(default_factory=dict)
+    """For each of its inputs that is a quantised weight, by position."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SavedPlan:
     dtype: Dtype
     level: Level
+    bits: int | None = None
     target: str
     preparation: Preparation
     low_io: frozenset[str]
@@ -69,6 +72,8 @@ class SavedPlan:
         for node in self.nodes:
             if node.precision not in (self.dtype, "fp32", None):
                 raise ValueError(f"the precision of {node.id!r} must be {self.dtype} or fp32")
+            if not {*node.bits.values()} <= {4, 8, 16}:
+                raise ValueError(f"the bits of {node.id!r} must be 4, 8 or 16")
             shifts += node.rescale.shifts[:2] if node.rescale else ()
         if (largest := max(shifts, key=abs, default=0)) not in range(-LARGEST_SHIFT, LARGEST_SHIFT + 1):
             raise ValueError(f"a shift of {largest} is beyond the largest, {LARGEST_SHIFT}")
@@ -93,9 +98,12 @@ class SavedPlan:
         for node in sites.view.nodes:
             if ports := tuple(port for port, name in enumerate(node.inputs) if name in plan.stored_weights):
                 entries.setdefault(ids.get(key_of(node), key_of(node)), {})["stored_inputs"] = ports
+            if bits := {str(port): plan.bits[name] for port, name in enumerate(node.inputs) if name in plan.bits}:
+                entries.setdefault(ids.get(key_of(node), key_of(node)), {})["bits"] = bits
         return cls(
             dtype=Dtype(plan.dtype),
             level=plan.level,
+            bits=plan.fewest_bits,
             target=plan.target,
             preparation=replace(plan.preparation, fused=()),
             low_io=plan.low_io,

@@ -27,6 +27,8 @@ class Policy:
     lists: Lists
     target: Target
     precision: Precision
+    bits: int | None = None
+    """The fewest that a weight may get, if weights are quantised."""
 
     def __post_init__(self) -> None:
         if not self.target.computes_in(self.fmt.name) and not self.stores_weights:
@@ -34,6 +36,16 @@ class Policy:
                 f"target {self.target.name} has no {self.fmt.name} kernels; "
                 "choose another --dtype, or --level weights to store the weights alone in 16 bits"
             )
+        if self.bits and not any(each.bits == self.bits for each in self.target.quantised.formats):
+            raise InputError(
+                f"--bits {self.bits}: the table of target {self.target.name} has no such format that is known to run "
+                "fast there; choose another --target, or add [[quantised.formats]] to a target file of your own"
+            )
+
+    @property
+    def keeps_computation(self) -> bool:
+        """Whether only the way in which weights are stored may change."""
+        return self.level is Level.WEIGHTS and not self.bits
 
     @property
     def level(self) -> Level:

@@ -18,17 +18,19 @@ from amp.policy.fusion import Fusion as Fusion  # Programs import it from here t
 from amp.policy.fusion import read_fusion
 from amp.policy.lists import check_op
 from amp.policy.tables import BUILT_IN, check_keys, check_strings, choose, read_table
+from amp.policy.weight_formats import Quantised, read_quantised
 
-_FORMAT = 3
+_FORMAT = 4
 _KEYS = {
     "name": str,
     "description": str,
     "source": str,
     "store_weights": bool,
+    "folds_casts": bool,
     "builder": str,
     "caches_in_place": bool,
     "assumes": list,
-    **dict.fromkeys(("arithmetic", "inside", "fusion", "releases", "kernels"), dict),
+    **dict.fromkeys(("arithmetic", "inside", "fusion", "releases", "quantised", "kernels"), dict),
 }
 _ARITHMETIC = {"accumulate": str, "terms_at_once": int, "fp32_sums": bool, "flush_subnormals": bool, "tf32": bool}
 _RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})|(\+))?\s*")
@@ -105,6 +107,9 @@ class Target:
     """Whether its attention kernels may write a new cache over the old one."""
     assumes: tuple[str, ...] = ()
     """How the runtime must be set up to compute as this target says, each as a phrase that follows "assumes"."""
+    folds_casts: bool = False
+    """Whether a weight behind a Cast costs no time in a run, so that an fp32 node's weight may be stored in 16 bits."""
+    quantised: Quantised = field(default_factory=Quantised)
 
     def computes_in(self, dtype: str) -> bool:
         return self.kernels is None or bool(self.kernels.get(dtype))
@@ -152,6 +157,8 @@ def load_target(name_or_path: PathLike) -> Target:
         kernels=by_dtype("kernels", _opsets) if "kernels" in table else None,
         fusion=fusion,
         releases=by_dtype("releases", _release),
+        folds_casts=table.get("folds_casts", False),
+        quantised=read_quantised(table.get("quantised", {}), f"{path} [quantised]"),
         caches_in_place=table.get("caches_in_place", False),
         assumes=check_strings(table.get("assumes", []), f"{path}: assumes"),
         builder=table.get("builder"),

@@ -32,7 +32,7 @@ def raise_opset(prepared: Prepared, options: PassOptions) -> Prepared:
     model = prepared.view.model
     if options.recorded is None:
         with_opset = _with_asked_opset if options.preparing.opset else _with_targets_opset
-        prepared = _with_needed_opset(with_opset(prepared, options), options)
+        prepared = _with_opset_for_bits(_with_needed_opset(with_opset(prepared, options), options), options)
     elif model.opset and options.recorded.opset > model.opset:
         note = f"opset raised from {model.opset} to {options.recorded.opset}, as the plan has it"
         prepared = prepared.after(_raised(prepared, options, options.recorded.opset), prepared.record).noting(note)
@@ -117,6 +117,19 @@ def _with_needed_opset(prepared: Prepared, options: PassOptions) -> Prepared:
             prepared = replace(prepared.after(raised, prepared.record), opset_is_for=frozenset(needs[opset] - {"Cast"}))
             return prepared.noting(note, *notes)
     return prepared.noting(*notes)
+
+
+def _with_opset_for_bits(prepared: Prepared, options: PassOptions) -> Prepared:
+    model, bits, formats = prepared.view.model, options.policy.bits, options.policy.target.quantised.formats
+    opset = max((each.first_opset for each in formats if bits and each.bits >= bits), default=0)
+    if not 0 < model.opset < opset:
+        return prepared
+    try:
+        raised = _raised(prepared, options, opset)
+    except UpgradeRefused as refusal:
+        return prepared.noting(f"weights of {bits} bits take opset {opset}, but {refusal}")
+    note = f"opset raised from {model.opset} to {opset}, which weights of {bits} bits need"
+    return prepared.after(raised, prepared.record).noting(note)
 
 
 def _needs(view: View, policy: Policy, fp32_ops: frozenset[str]) -> dict[int, set[str]]:

@@ -7,7 +7,7 @@ from functools import cache
 
 import jinja2
 
-from amp.report import charts, sections, tables, wording
+from amp.report import bit_charts, charts, sections, tables, wording
 from amp.report.escaping import printable
 from amp.report.report import Report
 
@@ -15,6 +15,7 @@ from amp.report.report import Report
 def to_html(reports: Sequence[Report]) -> str:
     return _page().render(
         reports=wording.worst_reports_first(reports),
+        bit_charts=bit_charts,
         charts=charts,
         sections=sections,
         tables=tables,

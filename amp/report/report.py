@@ -10,7 +10,7 @@ from amp.graph.work.census import Census
 from amp.graph.work.traffic import Traffic
 from amp.prepare.prepared import Fused, Unfused
 from amp.runtime.backends.base import Engine
-from amp.verification.findings import Tuning, Verification
+from amp.verification.findings import SizeTrial, Tuning, Verification
 from amp.version import __version__
 
 
@@ -94,6 +94,10 @@ class Report:
     """Those of `notes` that ask nothing of the user, which the summary leaves to the full reports."""
     engine: Engine | None = None
     """What TensorRT's or OpenVINO's builder made of the converted model."""
+    bits: int | None = None
+    """The fewest bits that a weight was allowed, or for `verify` has newly got; None if none was quantised."""
+    size_trials: tuple[SizeTrial, ...] = ()
+    """The choices of bits that the search tried."""
 
     def __repr__(self) -> str:
         from amp.report.terminal import as_printed  # which reads this class

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from amp.graph.work.bits import elements_by_bits
 from amp.graph.work.census import Census
 from amp.report import wording
 from amp.report.report import Report
@@ -94,7 +95,13 @@ def gain_label(report: Report) -> str:
 
 def size_and_work(report: Report) -> str:
     assert report.census is not None
-    return f"{size_change(report.census.size, report.original_size)}; {_work(report.census)}"
+    parts = [size_change(report.census.size, report.original_size)]
+    if counts := elements_by_bits(report.census.weights):
+        shares = (f"{percent(counts[bits] / counts.total())} in {bits}" for bits in sorted(counts))
+        parts.append(f"weights {', '.join(shares)} bits")
+    if report.census.work_share or report.census.quantised_share or not counts:
+        parts.append(_work(report.census))
+    return "; ".join(parts)
 
 
 def _gain(report: Report) -> list[Line]:

@@ -77,6 +77,8 @@ def _of_one(report: Report) -> Iterator[Line]:
         yield Line("size", sections.size_and_work(report))
     if error := _error(report):
         yield Line("error", error)
+    if report.bits and report.verification and report.verification.outputs and not report.problems:
+        yield Line("expect", wording.expectation(report.verification.outputs[0]))
 
 
 def _of_several(reports: Sequence[Report]) -> Iterator[Line]:

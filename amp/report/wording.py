@@ -84,6 +84,9 @@ def is_smaller(report: Report) -> bool:
 
 def number_format(report: Report) -> str:
     """What the model that the report is about holds."""
+    if report.census and (bits := sorted({each.bits for each in report.census.weights if each.bits < 16})):
+        arithmetic = f" and {report.dtype}" if report.census.work_share else ""
+        return f"{'- and '.join(map(str, bits))}-bit weights{arithmetic}"
     if report.command == "inspect" and report.original_traffic:  # only a conversion that was tried out has that
         return "quantised" if report.census and report.census.quantised_share else "fp32"
     return f"{report.dtype} weights" if report.level == Level.WEIGHTS else report.dtype
@@ -180,11 +183,25 @@ def in_users_units(check: OutputCheck) -> list[str]:
     parts = []
     if check.top1_agreement is not None:
         parts.append(f"top-1 {percent(check.top1_agreement)}")
+    parts += [f"KL {number(figure.value)}" for figure in check.figures if figure.rule == "kl"]
     if check.boxes is not None:
         parts.append(f"{check.matched_boxes or 0:,} of {check.boxes:,} boxes matched")
     if check.decibels is not None:
         parts.append(f"{'PSNR' if check.kind is OutputKind.IMAGE else 'SNR'} {check.decibels:.1f} dB")
     return parts
+
+
+def expectation(check: OutputCheck) -> str:
+    """What quantising means for the output's users, in words."""
+    if check.top1_agreement is not None and check.kind in (OutputKind.LOGITS, OutputKind.PROBABILITIES):
+        changed = 1 - check.top1_agreement
+        if not changed:
+            return "the same best choice as the original's, on every sample"
+        often = f"in {percent(changed)} of cases" if changed > 0.5 else f"once in {round(1 / changed):,} times"
+        return f"another best choice than the original's about {often}"
+    if check.kind is OutputKind.EMBEDDINGS:
+        return f"vectors that are up to {percent(check.error)} off; near ties in a search may swap"
+    return f"results that are up to {percent(check.error)} off"
 
 
 def other_rules(check: OutputCheck) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
@@ -21,11 +22,16 @@ from amp.plan.plan import Plan
 from amp.rewrite.axis_names import name_inner_axes
 from amp.rewrite.caches import declare_longer_caches
 from amp.rewrite.naming import Naming
+from amp.rewrite.quantised import Origin, Rounded, quantise
 from amp.rewrite.sums import Widener
 
 
-def apply_plan(sites: Sites, plan: Plan) -> Model:
-    model = _Rewriter(sites, plan).run()
+def apply_plan(sites: Sites, plan: Plan, rounded: Collection[Rounded] = ()) -> Model:
+    """`rounded` has the values of the weights that the plan quantises."""
+    rewriter = _Rewriter(sites, plan)
+    model = rewriter.run()
+    if rounded:
+        quantise(model, rewriter.origins, rounded)
     declare_longer_caches(model)
     return model
 
@@ -52,6 +58,7 @@ class _Rewriter:
                 if shift and name in self._view.constants:
                     self._shifts.setdefault(name, {})[shift] = None
         self._scaled: dict[tuple[str, int], str] = {}
+        self.origins: dict[str, Origin] = {}
         self._widener = Widener(self._view, self._fmt)
         self._guarded = _fusion_inputs(self._view, plan)
 
@@ -191,17 +198,20 @@ class _Rewriter:
         stored = wide and name in self._plan.stored_weights
         if not stored and (wide or not (low or name in self._shifts)):
             kept_name = naming.of(name, False) if wide and tensor.data_type == FLOAT else name
+            self.origins[kept_name] = Origin(name)
             if maker is None:
                 out.graph.initializer.append(tensor)
                 out.graph.initializer[-1].name = kept_name
             else:
                 out.keep(maker).output[0] = kept_name
         if low or stored:
+            self.origins[naming.of(name, True)] = Origin(name)
             self._narrowed(tensor, naming.of(name, True), 0, out, maker)
         if stored:
             out.cast(naming.of(name, True), FLOAT, name)
         for shift in self._shifts.get(name, ()):
             self._scaled[name, shift] = self._names.fresh(f"{name}_scaled")
+            self.origins[self._scaled[name, shift]] = Origin(name, shift)
             self._narrowed(tensor, self._scaled[name, shift], shift, out, maker)
 
     def _sparse(self, weight: SparseTensorProto, graph: GraphProto) -> None:

@@ -35,6 +35,7 @@ class Stamp:
     assumes: tuple[str, ...] = ()
     dtype: str
     level: Level
+    bits: int | None = None
     target: str
     preparation: Preparation
     low_io: frozenset[str]
@@ -62,6 +63,7 @@ def stamp(model: Model, plan: Plan, target: Target) -> None:
         assumes=(*statements(preparation.assumes, preparation.padding), *target.assumes),
         dtype=plan.dtype,
         level=plan.level,
+        bits=plan.fewest_bits,
         target=plan.target,
         # Only a replay needs the names of values, and a large model has thousands.
         preparation=replace(preparation, kept=none, claimed=none, fused=()),

@@ -156,6 +156,17 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class SizeTrial:
+    """One choice of bits, as it did on the samples that the search used."""
+
+    size: int
+    error: float
+    """Of the worst output."""
+    score: float
+    """The worst result by any rule, in units of what is allowed."""
+
+
+@dataclass(frozen=True)
 class Tuning:
     trials: int
     nodes_moved: int

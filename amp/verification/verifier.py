@@ -34,6 +34,7 @@ from amp.verification.trace import with_trace
 
 _FUSED = (DOT_PRODUCTS - SCALABLE) | NORMS | {"Softmax", "Gelu", "BatchNormalization", "GlobalAveragePool"}
 _TIMED_RUNS = 5
+_REAL_FILE = "the file itself, on onnxruntime's CPU provider"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Verifier:
     def run(self) -> Outcome:
         """Compare the results. `conclude` completes the verdict."""
         harness, samples = self._harness, self._reference.samples
-        arithmetic = harness.target.arithmetic.describe(self._fmt)
+        arithmetic = _REAL_FILE if self._is_only_quantised else harness.target.arithmetic.describe(self._fmt)
         blank = Verification(
             f"{harness.runtime.provider}'s own kernels" if harness.on_provider else arithmetic,
             len(samples),
@@ -177,6 +178,13 @@ class Verifier:
             times.append(runner.session.seconds)
         return 1000 * statistics.median(times[1:])  # the first run warms up
 
+    @property
+    def _is_only_quantised(self) -> bool:
+        """With no arithmetic in 16 bits, the CPU hides nothing."""
+        view = self._view
+        computed = (name for node in view.nodes if node.op != "Constant" for name in node.outputs)
+        return bool(self._harness.criteria.bits) and not any(view.elem(name) in LOW_TYPES for name in computed)
+
     def _has(self, fmt: Format) -> bool:
         return any(kind.elem == fmt.elem_type for kind in self._view.types.values())
 
@@ -211,7 +219,7 @@ class Verifier:
         return tuple(caveats)
 
     def _blind_spots(self, *, by_twin: bool) -> tuple[str, ...]:
-        if not by_twin:
+        if not by_twin or self._is_only_quantised:
             return self._reference.blind_spots
         view = self._view
         fused = {n.op for n in view.nodes if (n.op in _FUSED or "." in n.op) and precision_of(view, n) in LOW_TYPES}

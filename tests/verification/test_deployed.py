@@ -100,8 +100,8 @@ def test_a_file_that_the_target_cannot_run_fails(tmp_path):
     for_cuda = converted(graph, target="cuda", save_plan=tmp_path / "plan.json").model
     problem = "tensorrt cannot run com.microsoft.SkipLayerNormalization"
     assert problem in amp.verify(graph, for_cuda, data=samples(graph), target="tensorrt").problems
-    with pytest.raises(amp.VerificationError, match=problem):
-        converted(graph, plan=tmp_path / "plan.json", target="tensorrt")
+    replayed = converted(graph, plan=tmp_path / "plan.json", target="tensorrt")  # which chooses its fusions anew
+    assert (replayed.report.verdict, any(node.domain for node in replayed.model.graph.node)) == ("passed", False)
     assert amp.verify(graph, for_cuda, data=samples(graph), target="directml").verdict == "passed"
 
 

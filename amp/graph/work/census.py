@@ -12,6 +12,7 @@ from amp.graph.nodes import Node
 from amp.graph.ops import INTEGER_PRODUCTS, SHAPE_READERS
 from amp.graph.patterns.fp32_sums import has_fp32_sums
 from amp.graph.view import View
+from amp.graph.work.bits import WeightBits, weight_bits
 from amp.graph.work.costs import Costs, Measures
 from amp.model.formats import FLOAT, FLOAT_TYPES, LOW_TYPES, Format
 
@@ -39,6 +40,8 @@ class Census:
     """The share of multiply-adds done on quantised operands."""
     quantised_to: tuple[str, ...] = ("int8",)
     """The types of those operands, such as int8 and fp8."""
+    weights: tuple[WeightBits, ...] = ()
+    """The bits of each large weight, if any is quantised."""
 
 
 def take_census(view: View, measures: Measures, *, fp32_sums: bool = False) -> Census:
@@ -74,6 +77,7 @@ def take_census(view: View, measures: Measures, *, fp32_sums: bool = False) -> C
         tuple(OpCount(op, counts[True][op], counts[False][op]) for op, _ in ops),
         quantised_work / total if total else 0.0,
         tuple(sorted(quantised_to)),
+        weight_bits(view),
     )
 
 

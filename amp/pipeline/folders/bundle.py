@@ -41,7 +41,7 @@ def of_folder(folder: Path, settings: Settings, own: OwnSettings = lambda model,
     if output and files.is_among(output, [folder]):
         raise files.WouldOverwriteInput(output)
     contents = contents_of(folder, _written_earlier(settings))
-    if settings.writing.layout is FileLayout.HUB:
+    if settings.writing.layout is FileLayout.HUB and not settings.converting.bits:
         contents.models += filter(hub.is_q4, contents.variants)
         contents.variants = [variant for variant in contents.variants if variant not in contents.models]
     if not contents.models:
@@ -80,9 +80,10 @@ def placed_alone(model: Path, settings: Settings, *, by_default: bool) -> Job:
     if output is None or (is_hub and output.suffix != ".onnx"):
         beside = Path(model.name) if output or _cached_repository(model) else model
         if is_hub:
-            output = output / hub.hub_path(beside) if output else hub.hub_path(beside.absolute())
+            dtype = hub.dtype_of(settings)
+            output = output / hub.hub_path(beside, dtype) if output else hub.hub_path(beside.absolute(), dtype)
         else:
-            output = beside.parent / f"{model.stem}.{Request(settings).dtype}.onnx"
+            output = beside.parent / f"{model.stem}.{Request(settings).variant}.onnx"
         if os.path.isfile(output) and not is_converted_model(output):  # noqa: PTH113, which never raises
             raise NotOurs(output, "not a model that amp has written")  # amp chose this name, and not the user
     if not is_hub:
@@ -95,7 +96,8 @@ def default_output(folder: Path, settings: Settings) -> Path:
     named = folder if folder.name not in ("", "..") else folder.resolve()
     if repository := _cached_repository(folder):
         named = Path(repository)
-    return named.parent / f"{named.name}.{settings.op_lists.dtype or 'fp16'}"
+    bits = settings.converting.bits
+    return named.parent / f"{named.name}.{f'q{bits}' if bits else settings.op_lists.dtype or 'fp16'}"
 
 
 def _cached_repository(path: Path) -> str | None:
@@ -169,7 +171,7 @@ def _placed(
             raise InputError(f"--data-file {writing.data_file}: each model needs a data file of its own")
         data_files = {name.parent / data_name for data_name in model.data_names}
         if writing.layout is FileLayout.HUB:
-            name = hub.hub_path(name)
+            name = hub.hub_path(name, hub.dtype_of(job.settings))
             job = replace(job, settings=hub.with_hub_names(job.settings, output / name))
             if writing.data_file != INLINE and Path(hub.CONFIG) not in copies:
                 job = job.with_note(hub.advice_without_config(name))

@@ -65,10 +65,11 @@ def examine(job: Job, progress: Progress) -> Report:
 
 
 def _conversion_of(model: Path, folder: Path, converted: Path) -> Path:
-    """A name that says "16-bit" comes first, since a copy of the original may lie beside it."""
+    """A name that says "converted" comes first, since a copy of the original may lie beside it."""
     name = model.relative_to(folder)
-    endings = (".fp16.onnx", ".bf16.onnx", "_fp16.onnx", "_bf16.onnx")
-    names = [hub.hub_path(name), *(name.with_name(name.stem + ending) for ending in endings)]
+    endings = (".fp16.onnx", ".bf16.onnx", "_fp16.onnx", "_bf16.onnx", ".q8.onnx", ".q4.onnx")
+    names = [hub.hub_path(name, dtype) for dtype in hub.SUFFIXES]
+    names += [name.with_name(name.stem + ending) for ending in endings]
     return next((converted / other for other in names if (converted / other).exists()), converted / name)
 
 

@@ -1,6 +1,7 @@
 """The names under which transformers.js loads a model, and what it has to be told in `config.json`.
 
-It fetches `onnx/NAME_fp16.onnx`, or `onnx/NAME_q4f16.onnx` for a model with 4-bit weights, and the data file beside
+It fetches `onnx/NAME_fp16.onnx`; `NAME_quantized.onnx` for 8-bit weights, which it calls q8; and for 4-bit weights
+`NAME_q4.onnx`, or `NAME_q4f16.onnx` if the arithmetic is fp16. It fetches the data file beside
 it only if `use_external_data_format` says that there is one. Before version 4.2 it takes the cache's type from
 `kv_cache_dtype`, and not from the model.
 """
@@ -15,7 +16,7 @@ from typing import Any
 from onnx import TensorProto
 
 from amp import files
-from amp.choices import Dtype
+from amp.choices import Dtype, Level
 from amp.errors import InputError
 from amp.model.load import data_names_of, parse
 from amp.model.outline import Outline
@@ -26,12 +27,21 @@ from amp.settings import Settings
 CONFIG = "config.json"
 _SECTION = "transformers.js_config"
 _DTYPES = ("fp32", "fp16", "q8", "int8", "uint8", "q4", "q4f16", "bnb4")
+SUFFIXES = {"fp16": "_fp16", "q8": "_quantized", "q4": "_q4", "q4f16": "_q4f16"}
+"""By what transformers.js calls the dtype."""
 
 
-def hub_path(model: Path) -> Path:
+def dtype_of(settings: Settings) -> str:
+    request = Request(settings)
+    if request.bits == 4:
+        return "q4" if request.level is Level.WEIGHTS else "q4f16"
+    return "q8" if request.bits else "fp16"
+
+
+def hub_path(model: Path, dtype: str = "fp16") -> Path:
     """The converted model's place in the repository that holds `model`."""
     folder = model.parent if model.parent.name == "onnx" else model.parent / "onnx"
-    return folder / f"{model.stem}{'f16' if model.stem.endswith('_q4') else '_fp16'}.onnx"
+    return folder / f"{model.stem}{'f16' if model.stem.endswith('_q4') else SUFFIXES[dtype]}.onnx"
 
 
 def is_q4(model: Outline) -> bool:
@@ -59,7 +69,7 @@ def updated_config(path: Path, converted: Sequence[Path]) -> bytes:
     """The configuration at `path`, with what transformers.js has to know of the `converted` models."""
     chunks, cache_types = {}, dict[str, str]()
     for model in converted:
-        proto, dtype = parse(model), model.stem.rpartition("_")[2]
+        proto, dtype = parse(model), model.stem.rpartition("_")[2].replace("quantized", "q8")
         chunks[model.name] = len(data_names_of(proto))
         for value in (value for value in proto.graph.input if value.name.startswith("past_key_values")):
             name = "float16" if value.type.tensor_type.elem_type == TensorProto.FLOAT16 else "float32"

@@ -10,6 +10,7 @@ from amp.choices import Verdict
 from amp.graph.ops import SHAPE_READERS
 from amp.graph.sites import Sites
 from amp.graph.view import View
+from amp.graph.work.bits import fewest_new_bits
 from amp.graph.work.census import take_census
 from amp.graph.work.costs import Measures
 from amp.graph.work.traffic import count_traffic
@@ -55,6 +56,8 @@ def conversion_report(
         census=take_census(conversion.view, measures, fp32_sums=request.target.arithmetic.fp32_sums),
         verification=outcome.verification if outcome else None,
         tuning=conversion.tuning,
+        bits=plan.fewest_bits if plan.bits else None,
+        size_trials=conversion.size_trials,
         fp32_nodes=node_reasons(facts.sites, plan.fp32),
         rescaled_nodes=node_reasons(facts.sites, rescaled),
         ranges=tensor_ranges(facts.view, facts.measures, plan.made_low(facts.sites)),
@@ -79,6 +82,7 @@ def verification_report(original: View, converted: View, fmt: Format, outcome: O
         census=take_census(converted, outcome.measures, fp32_sums=request.target.arithmetic.fp32_sums),
         verification=outcome.verification,
         notes=tuple(verification_notes(converted, fmt, request.target)),
+        bits=fewest_new_bits(converted, original),
     )
     return _concluded(report, original, converted, request)
 

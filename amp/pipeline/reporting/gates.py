@@ -19,7 +19,6 @@ def judge_gates(
     if limits.min_work is not None:
         work = census.work_share
         gates.append(Gate("min-work", limits.min_work, work, work is not None and work >= limits.min_work))
-    if limits.max_size is not None:
-        limit = limits.max_size * original_size if limits.max_size <= 1 else limits.max_size
+    if (limit := limits.most_bytes(original_size)) is not None:
         gates.append(Gate("max-size", limit, census.size, census.size <= limit))
     return tuple(gates)

@@ -10,6 +10,7 @@ from amp.choices import Dtype, IoMode, Level, Origin
 from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS
 from amp.graph.view import View
+from amp.graph.work.bits import weight_bits
 from amp.graph.work.census import precision_of
 from amp.model import walk
 from amp.model.formats import Format
@@ -127,7 +128,7 @@ def _on_reach(conversion: Conversion) -> Iterator[str]:
     plan, sites = conversion.plan, conversion.facts.sites
     fmt = plan.fmt
     products = [key for key, site in sites.all.items() if site.node.op in DOT_PRODUCTS]
-    if plan.stored_weights:
+    if plan.stored_weights or plan.bits:
         return
     if not any(key in plan.low and site.node.op != "Cast" for key, site in sites.all.items()):
         had_low = any(kind.elem == fmt.elem_type for kind in sites.view.types.values())
@@ -137,7 +138,7 @@ def _on_reach(conversion: Conversion) -> Iterator[str]:
 
 
 def verification_notes(converted: View, fmt: Format, target: Target) -> Iterator[str]:
-    if not any(kind.elem == fmt.elem_type for kind in converted.types.values()):
+    if not (weight_bits(converted) or any(kind.elem == fmt.elem_type for kind in converted.types.values())):
         yield "the converted model holds no 16-bit tensor; are the two models in the right order?"
     opsets = walk.opsets(converted.model.proto)
     low = {node.op for node in converted.nodes if precision_of(converted, node) == fmt.elem_type}
@@ -151,7 +152,7 @@ def verification_notes(converted: View, fmt: Format, target: Target) -> Iterator
 
 
 def advice(report: Report, settings: Settings) -> Iterator[str]:
-    found, converting = report.verification, report.command == "convert"
+    found = report.verification
     if found is None:
         yield "nothing was checked: run `amp verify` with real inputs before shipping this model"
         return
@@ -163,8 +164,6 @@ def advice(report: Report, settings: Settings) -> Iterator[str]:
         yield "--steps 0 judges single steps only"
     if any(not check.passed for check in found.outputs) or (found.state and found.state.problems):
         yield _advice_on_failure(report, settings)
-    elif converting and report.level != Level.WEIGHTS and not settings.precision.low_weights and _still_large(report):
-        yield "--low-weights also stores the weights of fp32 nodes in 16 bits"
 
 
 def _advice_on_failure(report: Report, settings: Settings) -> str:
@@ -195,7 +194,3 @@ def _advice_on_failure(report: Report, settings: Settings) -> str:
     if report.level != Level.WEIGHTS:
         ways.append("store only weights: --level weights")
     return "; or ".join(ways) or "keep this model in fp32"
-
-
-def _still_large(report: Report) -> bool:
-    return bool(report.census and report.original_size and report.census.size > 0.6 * report.original_size > 1e6)

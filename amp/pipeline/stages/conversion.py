@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,16 +15,18 @@ from amp.plan.hazard import Facts
 from amp.plan.plan import Plan
 from amp.plan.planner import Planner
 from amp.rewrite.casts import apply_plan
+from amp.rewrite.quantised import Rounded
 from amp.rewrite.stamp import stamp
 from amp.tune.clock import logging_status, now
 from amp.tune.search import Budget
 from amp.tune.trials import Attempt
 from amp.tune.tuner import Tuner, with_stored_weights
-from amp.verification.findings import Tuning
+from amp.verification.findings import SizeTrial, Tuning
 from amp.verification.reference import Reference
 from amp.verification.verifier import Outcome, Verifier
 
 _TRIALS_ON_MADE_UP_INPUTS = 40  # no amount of tuning on those gives a conclusive result
+_LEAST_SAVING = 0.01  # of the file; less is not worth another verification
 _RUNS_AFTER_THE_SEARCH = 3  # the trial that is under way, the try of its result, and the check of the file
 
 
@@ -38,6 +42,7 @@ class Conversion:
     seconds: float = 0.0
     """How long that try took."""
     tuning: Tuning | None = None
+    size_trials: tuple[SizeTrial, ...] = ()
     problem: str | None = None
     notes: tuple[str, ...] = ()
     unrepaired: str | None = None
@@ -53,9 +58,11 @@ class Conversion:
         return Attempt(self.plan, self.view, self.outcome)
 
 
-def rewritten(facts: Facts, plan: Plan, tried_on: Reference | None = None) -> Conversion:
+def rewritten(
+    facts: Facts, plan: Plan, tried_on: Reference | None = None, rounded: Collection[Rounded] = ()
+) -> Conversion:
     """Carry out the plan, and judge the result on the samples if there are any."""
-    start, model = now(), apply_plan(facts.sites, plan)
+    start, model = now(), apply_plan(facts.sites, plan, rounded)
     stamp(model, plan, facts.policy.target)
     view = View(model)
     outcome = Verifier(tried_on, view, plan.fmt, plan.preparation.loss_scaling).run() if tried_on else None
@@ -67,6 +74,11 @@ def first_plan(planner: Planner, *, will_be_tuned: bool) -> Plan:
     policy, plan = planner.facts.policy, planner.plan({})
     stores_now = policy.level is Level.WEIGHTS if will_be_tuned else policy.stores_weights
     return with_stored_weights(planner, plan) if stores_now else plan
+
+
+def _is_worth_storing(plan: Plan, facts: Facts, converted: View) -> bool:
+    saved = 2 * sum(math.prod(facts.view.constants[name].dims) for name in plan.stored_weights)
+    return facts.policy.target.folds_casts and saved > _LEAST_SAVING * converted.model.size()
 
 
 def tuned(conversion: Conversion, planner: Planner, reference: Reference, request: Request) -> Conversion:
@@ -82,8 +94,10 @@ def tuned(conversion: Conversion, planner: Planner, reference: Reference, reques
     tuner, weights_only = Tuner(planner, reference, attempt, budget), facts.policy.level is Level.WEIGHTS
     with logging_status(tuner.status):
         best = tuner.tune_weights(first) if weights_only else tuner.tune_nodes(tuner.tune_sums(first))
-        if not weights_only and facts.policy.stores_weights and best.outcome.score <= 1:
-            stored = tuner.tune_weights(attempt(with_stored_weights(planner, best.plan)))
+        halved = with_stored_weights(planner, best.plan)
+        is_wanted = facts.policy.stores_weights or (not is_made_up and _is_worth_storing(halved, facts, best.view))
+        if not weights_only and is_wanted and best.outcome.score <= 1:
+            stored = tuner.tune_weights(attempt(halved))
             best = stored if stored.outcome.score <= 1 else best
 
     tuning, notes, problem = None, conversion.notes, tuner.problem if best.outcome.score > 1 else None

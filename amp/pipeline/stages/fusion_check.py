@@ -83,9 +83,10 @@ class FusionCheck:
 
     def _checked_while_calibrating(self, prepared: Prepared) -> Trial | None:
         """Calibration runs the prepared model anyway, so it can spare the check a run. None: `_checked` must decide."""
-        if replaces_kernels(prepared.view):
+        reference, harness = self._references.for_fusions, self._harness
+        if replaces_kernels(prepared.view) or reference.samples is not self._references.samples:
             return None
-        reference, harness, probes = self._references.for_fusions, self._harness, self._probes_for(prepared)
+        probes = self._probes_for(prepared)
         card, scores, trials = reference.scorecard(_TOLERANCE, ignoring_metric=True), [], []
         try:
             measures = calibrate(

@@ -59,11 +59,14 @@ def _for_these_sites(saved: SavedPlan, facts: Facts, original: View, where: str)
         forced=frozenset(key for key, entry in low.items() if entry.forced),
         fp32_sums=frozenset(key for key, entry in low.items() if entry.sums == "fp32"),
     )
-    stored = set(_named_weights(saved, plan, facts, where))
+    stored, bits = set(_named_weights(saved, plan, facts, where)), dict[str, int]()
     for node in facts.view.nodes:
         if reader := by_id.get(ids.get(key_of(node), key_of(node))):
             stored.update(name for port, name in enumerate(node.inputs) if port in reader.stored_inputs)
-    return replace(plan, stored_weights=frozenset(stored))
+            for port, name in enumerate(node.inputs):
+                if str(port) in reader.bits:  # an edit that gives one reader more bits gives them to the weight
+                    bits[name] = max(bits.get(name, 0), reader.bits[str(port)])
+    return replace(plan, stored_weights=frozenset(stored), fewest_bits=saved.bits, bits=bits)
 
 
 def _named_weights(saved: SavedPlan, plan: Plan, facts: Facts, where: str) -> frozenset[str]:
