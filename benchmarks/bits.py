@@ -1,6 +1,7 @@
 """Size, error and time of quantised files, beside onnxruntime's quantisers and NNCF: bits.py ZOO [NAME ...]
 
-Every file runs on the CPU provider, and is judged here, without amp, on the held-out inputs. NNCF needs `pip install nncf`.
+Every file runs on the CPU provider, and is judged here, without amp, on the held-out inputs.
+NNCF needs `pip install nncf`.
 """
 
 import logging
