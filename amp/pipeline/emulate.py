@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,11 +19,10 @@ from onnxruntime import InferenceSession, IOBinding, OrtValue, SessionOptions
 
 from amp.errors import InputError
 from amp.files import PathLike
-from amp.graph.view import View
 from amp.model.load import ModelSource, parse
-from amp.policy.targets import Target, load_target, shipped_targets
+from amp.policy.targets import Target, load_target
 from amp.prepare.inlining import open_model
-from amp.rewrite.stamp import read_stamp
+from amp.rewrite.stamp import stated_target
 from amp.runtime.given_weights import GivenWeights, gives_weights
 from amp.runtime.providers import CPU
 from amp.runtime.staging import Staging
@@ -65,6 +65,7 @@ def emulating(target: PathLike | None, tell: Callable[[str], None]) -> Iterator[
         yield
 
 
+_until_exit: list[ExitStack] = []
 _twins: WeakSet[Any] = WeakSet()
 """The sessions that run a twin. They go on doing so after their block."""
 
@@ -98,11 +99,14 @@ class _Emulator:
 
     def _create_twin(self, session: Any, source: Any, options: Any, formats: list[str]) -> None:
         view = open_model(self._with_its_weights(source, options))
-        target = self._target or target_of(view)
+        target = self._target or load_target(stated_target(view.model))
         twin = stand_in(view, target.arithmetic)
         # The weights' temporary file can go at once, as onnxruntime has mapped it into memory.
-        with Staging() as staging, unhooked():
+        with ExitStack() as stack, unhooked():
+            staging = stack.enter_context(Staging())
             content, weights_folder = staging.stage(twin)
+            if sys.platform == "win32":  # a mapped file cannot be removed there, so it goes when this process has ended
+                _until_exit.append(stack.pop_all())
             InferenceSession.__init__(session, content, self._options_for_twin(options, weights_folder), [CPU])
         # Libraries read these to find a model's other files, and `amp.record` to name it.
         is_path = not isinstance(source, bytes)
@@ -194,16 +198,6 @@ def _formats_of(source: Any) -> list[str] | None:
 
 def _parsed(source: Any) -> ModelProto:
     return ModelProto.FromString(source) if isinstance(source, bytes) else parse(Path(source))
-
-
-def target_of(view: View) -> Target:
-    """The one that the model was converted for."""
-    stamp = read_stamp(view.model)
-    if stamp and stamp.target not in shipped_targets():
-        raise InputError(
-            f"{view.model.label}: it was converted for the target {stamp.target!r}; pass its file to --target"
-        )
-    return load_target(stamp.target if stamp else "onnx")
 
 
 def _label(source: Any) -> str:

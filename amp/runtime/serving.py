@@ -79,6 +79,12 @@ def _answer(server: Server, method: str, *arguments: Any) -> Reply:
 
 def _leave_with_parent(parent: int) -> None:
     """A run that never ends would never notice that the pipe has closed."""
+    if sys.platform == "win32":  # there, a process keeps the id of its parent for good
+        import _winapi
+
+        amp = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, int(os.environ["AMP_PARENT"]))
+        _winapi.WaitForSingleObject(amp, _winapi.INFINITE)
+        os._exit(0)
     while os.getppid() == parent:
         time.sleep(_PARENT_CHECK_SECONDS)
     os._exit(0)

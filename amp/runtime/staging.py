@@ -19,9 +19,16 @@ from amp.files import no_temporary_space
 from amp.model.blobs import Blob, FileSpan
 from amp.model.model import Model
 from amp.model.save import link_blobs, write_blobs
+from amp.runtime.worker import OWN_PROCESS_GROUP
 
 # Its input ends when amp does, even if amp is killed and can remove nothing itself.
-_JANITOR = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+_JANITOR = """
+import os, shutil, sys, time
+sys.stdin.read()
+for attempt in range(50):  # on Windows, a file stays until the last process that has mapped it is gone
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    time.sleep(0.1 * os.path.exists(sys.argv[1]))
+"""
 
 
 class _File:
@@ -79,7 +86,9 @@ class Staging(ExitStack):
         self.callback(self._forget, self._folder)
         command = [sys.executable, "-I", "-S", "-c", _JANITOR, str(self._folder)]
         environment = os.environ | {"AMP_SCRIPT": ""}  # `amp emulate` is not for amp's own processes
-        janitor = self.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0))
+        janitor = self.enter_context(
+            subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, **OWN_PROCESS_GROUP)
+        )
         self.callback(janitor.kill)
         return self._folder
 

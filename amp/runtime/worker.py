@@ -31,6 +31,11 @@ _IDLE_SECONDS = 20.0
 _MOST_IDLE = 3
 _TICK_SECONDS = 0.2
 _EXIT_SECONDS = 5.0
+# Ctrl-C is for amp to act on, and must not look like a crash. Each system heeds one of the two.
+OWN_PROCESS_GROUP: dict[str, Any] = {
+    "process_group": 0,
+    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+}
 _READY = "amp's worker is ready"
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from amp.runtime.serving import serve; print({_READY!r}); serve()"
 # numpy computes nothing there, what is printed must be in the log by the time of the reply, and models are private.
@@ -72,8 +77,8 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env=os.environ | _ENVIRONMENT,
-                process_group=0,  # Ctrl-C is for amp to act on, and must not look like a crash
+                env=os.environ | _ENVIRONMENT | {"AMP_PARENT": str(os.getpid())},
+                **OWN_PROCESS_GROUP,
             )
         except OSError as error:
             self._log.close()
