@@ -19,9 +19,9 @@ from amp.model.formats import Array
 from amp.model.load import ModelSource
 from amp.pipeline.convert import convert as run_convert
 from amp.pipeline.destinations import check_together
-from amp.pipeline.emulate import target_of
 from amp.pipeline.folders.bundle import of_folder, placed_alone
 from amp.pipeline.folders.examining import examinations, examine
+from amp.pipeline.folders.fetching import fetched
 from amp.pipeline.folders.jobs import Job, leaving_no_stale_report, run_job, unusable
 from amp.pipeline.folders.staging import convert_bundle
 from amp.pipeline.inspect import inspect as run_inspect
@@ -32,6 +32,7 @@ from amp.policy.targets import load_target
 from amp.prepare.inlining import open_model
 from amp.report.report import Report
 from amp.report.writers import write_reports
+from amp.rewrite.stamp import stated_target
 from amp.runtime.adapters import with_captured_casts_shielded
 from amp.runtime.twin import make_twin
 from amp.settings import OPTIONS, ModelCommand, Progress, Settings
@@ -52,6 +53,7 @@ def convert(
     output: PathLike | None = None,
     target: PathLike | None = None,
     dtype: DtypeName | None = None,
+    bits: Literal[4, 8] | None = None,
     layout: Literal["same", "hub"] | None = None,
     tolerance: float | ByName[float] | None = None,
     strict: bool | None = None,
@@ -107,12 +109,13 @@ def convert(
     fixed_scale: bool | None = None,
     **misspelt: Never,
 ) -> Result:
-    """Convert a model, or a folder of them, to mixed precision, and verify it.
+    """Convert a model, a folder of them, or a repository on Hugging Face, and verify it.
 
     The keywords mirror the flags of `amp convert`. Raises `VerificationError`, with the result attached, if
     the verdict is "failed".
     """
     with _running("convert", model, locals()) as settings:
+        model = _at_hand(model)
         if _is_folder(model):
             bundle = of_folder(_as_path(model), _for_several(settings))
             check_together([job.settings for job in bundle.jobs], bundle.inputs)
@@ -161,6 +164,7 @@ def verify(
     Of two folders, the report with the gravest verdict is returned, and a `report` file covers all the models.
     """
     with _running("verify", original, locals()) as settings:
+        original = _at_hand(original)
         if _is_folder(original) or _is_folder(converted):
             return _examined_folder("verify", [original, converted], settings)
         found = Job(_as_path(original), settings).completed(run_verify(original, converted, Request(settings)))
@@ -197,6 +201,7 @@ def inspect(
     Of a folder, the first model's report is returned, and a `report` file covers all the models.
     """
     with _running("inspect", model, locals()) as settings:
+        model = _at_hand(model)
         if _is_folder(model):
             return _examined_folder("inspect", [model], settings)
         return _written([run_inspect(model, Request(settings))], settings)[0]
@@ -208,7 +213,7 @@ def twin(model: ModelSource, *, target: PathLike | None = None) -> ModelProto:
     The arithmetic is that of `target`, or else of the target that the model was converted for.
     """
     view = open_model(model)
-    arithmetic = (target_of(view) if target is None else load_target(target)).arithmetic
+    arithmetic = load_target(stated_target(view.model) if target is None else target).arithmetic
     return with_captured_casts_shielded(make_twin(view, arithmetic)).to_proto()
 
 
@@ -247,6 +252,10 @@ def _examined_folder(command: ModelCommand, folders: list[ModelSource], settings
     jobs = examinations([_as_path(folder) for folder in folders], _for_several(settings))
     attempts = _Attempts(command, examine, settings)
     return gravest(attempts.reported([attempts.attempt(job) for job in jobs]))
+
+
+def _at_hand(model: ModelSource) -> ModelSource:
+    return fetched(Path(model)) if isinstance(model, str) else model
 
 
 def _is_folder(model: ModelSource) -> bool:

@@ -20,6 +20,10 @@ def unknown(what: str, name: str, choices: Iterable[str], *, where: str = "") ->
     return InputError(f"{prefix}unknown {what} {name!r}{suggestion(name, choices)}")
 
 
+def missing_extra(extra: str, what: str, error: ModuleNotFoundError) -> InputError:
+    return InputError(f'{what} needs {error.name}; install amp with its extra, as in `pip install ".[{extra}]"`')
+
+
 def suggestion(name: str, choices: Iterable[str]) -> str:
     """The end of a message: the nearest choice, or all of them when they are few."""
     by_case = {choice.lower(): choice for choice in choices}

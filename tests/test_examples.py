@@ -47,7 +47,7 @@ def test_loss_scaling():
 @pytest.mark.skipif(not os.environ.get("AMP_TEST_NETWORK"), reason="fetches 90 MB; set AMP_TEST_NETWORK=1")
 def test_minilm(folder, capsys):
     assert printed("minilm.py", capsys).startswith("passed")
-    assert Path("minilm.fp16.onnx").stat().st_size < 47e6
+    assert Path("minilm.fp16/onnx/model.onnx").stat().st_size < 47e6
 
 
 @pytest.mark.own_environment

@@ -16,12 +16,14 @@ from amp.cli.exits import BAD_INPUT, DONE, FAILED, INCONCLUSIVE, INTERNAL, print
 from amp.cli.work import conversions
 from amp.errors import AmpError, one_line
 from amp.pipeline.folders.examining import examinations, examine
+from amp.pipeline.folders.fetching import fetched
 from amp.pipeline.folders.jobs import Job, leaving_no_stale_report, run_job, unusable
 from amp.pipeline.folders.staging import convert_bundle
 from amp.policy.printing import lists_as_toml
 from amp.report import terminal
 from amp.report.json_format import to_json
 from amp.report.report import Report
+from amp.report.summary import short_name
 from amp.report.writers import write_reports
 from amp.settings import Command, ModelCommand, Progress, Settings, options_for
 
@@ -60,7 +62,7 @@ class _Run:
 
     def convert(self, job: Job) -> Report:
         if job.is_one_of_several:
-            say(f"converting {job.model}")
+            say(f"converting {short_name(str(job.model))}")
             gc.collect()  # the last model's weights
         return self.attempt(job.model, job.settings, lambda progress: run_job(job, progress))
 
@@ -144,7 +146,7 @@ def _examine(command: ModelCommand, models: list[Path], flags: Values, config: C
         return Settings.of(overlay(settings.values, listed) | {"report": settings.reporting.report})
 
     run = _Run(command, as_json=settings.reporting.json, verbose=settings.reporting.verbose)
-    for job in examinations(models, settings, own):
+    for job in examinations([fetched(models[0]), *models[1:]], settings, own):
         run.add(run.examine(job), job.settings)
     return run.finish()
 

@@ -11,15 +11,16 @@ from amp.errors import InputError
 from amp.model.outline import outline
 from amp.pipeline.destinations import check_together
 from amp.pipeline.folders.bundle import Bundle, default_output, of_folder, of_models, placed_alone
+from amp.pipeline.folders.fetching import fetched
 from amp.pipeline.folders.jobs import Job, jobs_for
 from amp.settings import Settings
 
 
 def conversions(models: list[Path], flags: Values, config: Config) -> list[Job | Bundle]:
     """Everything that the command reads and writes is known here, and checked before anything is written."""
-    entries = config.entries(models, flags)
+    entries = [Listed(fetched(model), values) for model, values in config.entries(models, flags)]
     if not entries:
-        raise InputError("name a MODEL, or list models under [tool.amp] in pyproject.toml; see `amp convert --help`")
+        raise InputError("name a MODEL, or list models in amp.toml; see `amp convert --help`")
     folders = [entry for entry in entries if files.is_folder(entry.model)]
     if folders and len(models) > 1:
         raise InputError(f"{folders[0].model}: a folder is converted on its own; list several in the configuration")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from amp.choices import Origin, Padding
 from amp.graph.patterns.state import find_pairs
 from amp.graph.view import View
+from amp.pipeline.raw.sources import samples_of
 from amp.pipeline.request import Request
 from amp.quantise.splitting import split
 from amp.samples.padding import check_padding
-from amp.samples.samples import Samples, load_samples
+from amp.samples.samples import Samples
 from amp.verification.criteria import Criteria
 from amp.verification.reference import Reference
 
@@ -32,8 +33,9 @@ class References:
         self._tunes = settings.converting.tune and not settings.converting.plan
         self._shapes = dict(settings.judging.shape)
         data, held_out = settings.running.data, settings.converting.eval_data
-        self._given = load_samples(model, data) if data else None
-        self._held_out = load_samples(model, held_out, Origin.HELD_OUT) if held_out else None
+        read = partial(samples_of, original, harness=self.harness, for_bits=bool(request.bits))
+        self._given = read(data, Origin.GIVEN) if data else None
+        self._held_out = read(held_out, Origin.HELD_OUT) if held_out else None
         self.unread = [note for samples in (self._given, self._held_out) if samples for note in samples.unread]
         self._to_try, self.for_rounding = self._given, None
         if request.bits and self._given:

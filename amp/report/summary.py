@@ -17,7 +17,18 @@ from amp.verification.findings import OutputCheck
 
 MAX_LINES, MAX_WIDTH = 8, 120
 _NAME_WIDTH = 50
-_FIRST_TO_GET_ROOM = ("assumes", "problem", "next", "caveat", "no gain", "no faster", "written", "error", "note")
+_FIRST_TO_GET_ROOM = (
+    "assumes",
+    "problem",
+    "next",
+    "caveat",
+    "no gain",
+    "no faster",
+    "written",
+    "error",
+    "expect",
+    "note",
+)
 _MEANINGS = {
     Verdict.PASSED: "is fit to ship",
     Verdict.FAILED: "is not fit to ship",
@@ -40,8 +51,9 @@ def summary(reports: Sequence[Report], encoding: str = "utf-8") -> list[Line]:
     head = _of_one(reports[0]) if len(reports) == 1 else _of_several(reports)
     lines = [Line(label, log_text(text, encoding)) for label, text in (*head, *_conditions(reports))]
     width = MAX_WIDTH - 2 - max(len(label) for label, _ in lines)
-    if len(lines) > MAX_LINES and len(reports) == 1:
-        lines = [line for line in lines if line.label != "note"]
+    for spare in ("note", "expect"):
+        if len(lines) > MAX_LINES and len(reports) == 1:
+            lines = [line for line in lines if line.label != spare]
 
     # Each gets one line, and what room is left goes to those that matter most.
     wanted = [_wrapped(text, width) for _, text in lines]
@@ -71,7 +83,8 @@ def _wrapped(text: str, width: int) -> list[str]:
 
 def _of_one(report: Report) -> Iterator[Line]:
     meaning = "is right, but no smaller" if report.verdict == "passed" and _gains_nothing(report) else ""
-    name = _name(report.output if report.command == "verify" and report.output else report.model)
+    name = short_name(report.output if report.command == "verify" and report.output else report.model)
+    name = clipped(name, _NAME_WIDTH)
     yield Line(report.verdict, f"{name} {meaning or _MEANINGS[report.verdict]}: {_setting(report)}{_evidence(report)}")
     if report.census:
         yield Line("size", sections.size_and_work(report))
@@ -174,9 +187,10 @@ def _assumptions(texts: Sequence[str]) -> str:
     return "; ".join([*unusual, *([f"ordinary inputs: {', '.join(ordinary)}"] if ordinary else [])])
 
 
-def _name(model: str) -> str:
+def short_name(model: str) -> str:
     """A model from the Hub goes by its repository's name."""
-    return clipped(_IN_THE_HUBS_CACHE.sub(r"\1/\2", model).removesuffix("/onnx/model.onnx"), _NAME_WIDTH)
+    name = _IN_THE_HUBS_CACHE.sub(r"\1/\2", model)
+    return name.removesuffix("/onnx/model.onnx") if name != model else model
 
 
 def _common_folder(paths: list[str]) -> str:

@@ -20,6 +20,7 @@ from onnx import ValueInfoProto, numpy_helper
 from amp import files
 from amp.errors import InputError, one_line
 from amp.samples.archives import member_name, read_arrays, read_npy
+from amp.samples.raw_files import medium_of
 
 SOURCE_FILE = "source.json"
 """Beside recorded samples: which model they are for."""
@@ -84,7 +85,7 @@ def sample_paths(path: Path) -> list[Path]:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     if not found:
-        raise InputError(f"{path}: no samples here; expected {_KINDS}")
+        raise InputError(f"{path}: no samples here; expected texts, pictures, sounds, {_KINDS}")
     return found
 
 
@@ -92,7 +93,7 @@ def files_of_samples(path: Path) -> list[Path]:
     """The files that may be read when `path` is given, so that none of them is overwritten."""
     if not files.is_folder(path):
         return [path]
-    found = [child for child in path.rglob("*") if child.suffix.lower() in (".npz", ".npy", ".pb")]
+    found = [child for child in path.rglob("*") if child.suffix.lower() in (".npz", ".npy", ".pb") or medium_of(child)]
     found += [*path.rglob(SOURCE_FILE), *filter(_arrays_named_in, path.glob("*.json"))]
     with suppress(InputError):
         found += sample_paths(path)
@@ -118,7 +119,7 @@ def _read(path: Path, inputs: Sequence[ValueInfoProto]) -> list[dict[str, Any]]:
     if path.is_dir():
         return [_test_data_set(path, inputs)]
     if path.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"{path}: not a kind of sample that amp reads; use {_KINDS}")
+        raise InputError(f"{path}: not a kind of sample that amp reads; use .txt, pictures, sounds, {_KINDS}")
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty")
     if path.suffix.lower() == ".json":
