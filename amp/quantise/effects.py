@@ -114,8 +114,12 @@ def _squared_error(want: Array, got: Array, is_logits: bool) -> float:
     change = got - want if counts.all() else np.where(counts, got - want, 0)
     if not is_logits or not want.ndim or want.shape[-1] < 2:
         return float(np.vdot(change, change) / (np.square(want[counts]).sum() or 1))
-    # For small changes, their variance under the original's distribution is twice the KL divergence.
+    # Logits are judged without their mean, and by their KL divergence, so both count, each in units of the tolerance.
+    signal = np.where(counts, want, 0)
+    signal, change = signal - signal.mean(-1, keepdims=True), change - change.mean(-1, keepdims=True)
+    centred = np.vdot(change, change) / (np.vdot(signal, signal) or 1)
+    # For small changes, their variance under the original's distribution is twice that divergence.
     probabilities = np.exp(want - want.max(-1, keepdims=True))
     probabilities /= probabilities.sum(-1, keepdims=True)
     change -= np.einsum("...i,...i", probabilities, change)[..., None]
-    return float(np.einsum("...i,...i,...i", probabilities, change, change).mean() / 4)
+    return float(centred + np.einsum("...i,...i,...i", probabilities, change, change).mean() / 4) / 2

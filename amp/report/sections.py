@@ -97,7 +97,8 @@ def size_and_work(report: Report) -> str:
     assert report.census is not None
     parts = [size_change(report.census.size, report.original_size)]
     if counts := elements_by_bits(report.census.weights):
-        shares = (f"{percent(counts[bits] / counts.total())} in {bits}" for bits in sorted(counts))
+        by_bits = {bits: percent(counts[bits] / counts.total()) for bits in sorted(counts)}
+        shares = (f"{share} in {bits}" for bits, share in by_bits.items() if share != "0%")
         parts.append(f"weights {', '.join(shares)} bits")
     if report.census.work_share or report.census.quantised_share or not counts:
         parts.append(_work(report.census))

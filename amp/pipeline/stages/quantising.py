@@ -30,11 +30,11 @@ from amp.rewrite.quantised import Rounded
 from amp.runtime.noise import with_fixed_draws
 from amp.runtime.runner import emulated, open_runner
 from amp.runtime.sessions import RunError
-from amp.tune.tuner import MARGIN
 from amp.verification.findings import SizeTrial
 from amp.verification.reference import Reference
 from amp.verification.runs import Run, Runs
 
+_MARGIN = 0.7  # of the tolerance; the rest is for inputs that neither the rounding nor the search has seen
 _STEPS = 8  # over state, in a trial; the verdict takes them all
 
 
@@ -117,10 +117,10 @@ class _Search:
             return self.fewest, None
         if limit is None:
             score = self._score(self.fewest)
-            if score <= MARGIN or request.deadline.has_passed:
+            if score <= _MARGIN or request.deadline.has_passed:
                 return self.fewest, None
             ladder = self._ladder(request)
-            return ladder.at(self._rung_within_tolerance(ladder, (self.fewest, score), request)), None
+            return ladder.at(self._rung_within_tolerance(ladder, (ladder.at(0), score), request)), None
 
         ladder = self._ladder(request)
         choice = self._within(ladder, limit)
@@ -128,9 +128,9 @@ class _Search:
         size = self._size(choice)
         if score <= 1 and size <= limit:
             return choice, None
-        if score > MARGIN:
+        if score > 1:
             size = self._size(ladder.at(self._rung_within_tolerance(ladder, (choice, score), request)))
-        needs = "the tolerance needs" if score > MARGIN else f"with --bits {request.bits}, the smallest model has"
+        needs = "the tolerance needs" if score > 1 else f"with --bits {request.bits}, the smallest model has"
         share = math.ceil(1000 * size / original_size) / 1000
         return choice, f"{needs} a size of {share:g} ({size / 1e6:.3g} MB), which is more than --max-size allows"
 
@@ -183,7 +183,7 @@ class _Search:
     def _rung_within_tolerance(self, ladder: Ladder, failed: tuple[Choice, float], request: Request) -> int:
         """Quantising may always add a little to what the 16-bit arithmetic has used up."""
         used = self._floats.outcome.score if self._floats.outcome else 0.0
-        goal = max(MARGIN, (1 + min(used, 1)) / 2 if used > MARGIN else 0)
+        goal = max(_MARGIN, (1 + min(used, 1)) / 2 if used > _MARGIN else 0)
 
         def score_at(rung: int) -> float:
             return math.inf if request.deadline.has_passed else self._score(ladder.at(rung))
