@@ -74,9 +74,9 @@ def test_it_is_folded_for_every_target_and_replayed(target, tmp_path):
             "it is a group norm",
         ),
         (
-            "m = ReduceMean(x, last) q = Mul(x, x) mq = ReduceMean(q, last) mm = Mul(m, m) v = Sub(mq, mm) "
-            "e = Add(v, eps) r = Sqrt(e) d = Sub(x, m) y = Div(d, r)",
-            "it is not spelled as",
+            "m = ReduceMean(x, last) q = Mul(x, x) mq = ReduceMean(q, last) v = Sub(mq, m) "
+            "e = Max(v, eps) r = Sqrt(e) d = Sub(x, m) y = Div(d, r)",
+            "it is not x / sqrt",
         ),
         ("q = Mul(x, x) m = ReduceMean(q, inner) e = Add(m, eps) r = Sqrt(e) y = Div(x, r)", "the last axis alone"),
     ],

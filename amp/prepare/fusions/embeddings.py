@@ -26,7 +26,7 @@ _OP = "com.microsoft.EmbedLayerNormalization"
 def embedding_lowerings(view: View, norm: Norm) -> Iterator[Lowering]:
     nodes = _sum_of_lookups(view, norm.source, list(norm.nodes))
     lookups = sorted((node for node in nodes if node.op == "Gather"), key=lambda node: -_rows(view, node))
-    if len(lookups) not in (2, 3) or not (norm.gamma and norm.beta):
+    if len(lookups) not in (2, 3) or any(len(view.shapes.get(name or "", ())) != 1 for name in (norm.gamma, norm.beta)):
         return
     shapes = symbolic(view).shapes
     full, width = shapes.get(norm.source, ())[:-1], shapes[lookups[0].inputs[0]][1]

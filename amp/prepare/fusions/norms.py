@@ -8,12 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import numpy_helper
 
 from amp.graph.nodes import Node
 from amp.graph.ops import LAYER_NORMS
 from amp.graph.patterns.norms import Norm, after_statistic, find_norms, mean_axes
-from amp.graph.patterns.steps import made_by, readers_of, scalar
+from amp.graph.patterns.steps import is_read_only_by, made_by, readers_of, scalar
 from amp.graph.shapes.dims import Dims
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.types import FP32
@@ -23,38 +22,42 @@ from amp.model.formats import FLOAT
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.biases import split_bias
 from amp.prepare.fusions.embeddings import embedding_lowerings
+from amp.prepare.fusions.norm_spellings import REDUCTIONS, norm_around
 from amp.prepare.match import Kind, Lowering, Match, Obstacle
 from amp.prepare.record import LoweringId
 
 
 def find(view: View) -> Iterator[Match]:
     whole = [_as_norm(view, node) for node in view.nodes if node.op in LAYER_NORMS]
-    for norm in (*find_norms(view), *filter(None, whole)):
-        nodes = norm.nodes[::-1]
-        try:
-            yield Match(Kind.NORM, norm.result, nodes, _lowerings(view, norm))
-        except Obstacle as obstacle:
-            yield Match(Kind.NORM, norm.result, nodes, obstacle=str(obstacle))
-    yield from _near_misses(view)
+    yield from (_match(view, norm) for norm in (*find_norms(view), *filter(None, whole)))
 
-
-def _near_misses(view: View) -> Iterator[Match]:
-    """Where the formula does not fit, though a tensor is divided by the root of a statistic."""
     known = {node for norm in find_norms(view) for node in norm.nodes}
     for node in view.nodes:
         if node.op == "InstanceNormalization" and (reshape := made_by(view, node.inputs[0], "Reshape")):
             why = "it is a group norm, and onnxruntime has no op for one that runs on both a GPU and a CPU"
             yield Match(Kind.NORM, node.outputs[0], [node, reshape], obstacle=why)
-        elif node.op in ("ReduceMean", "ReduceSum", "ReduceSumSquare") and node not in known:
-            chain = after_statistic(view, node)
-            exponents = [
-                0.5 if each.op == "Sqrt" else scalar(view, each.inputs[-1])
-                for each in chain
-                if each.op in ("Sqrt", "Pow")
-            ]
-            if -0.5 in exponents or (0.5 in exponents and any(each.op in ("Div", "Reciprocal") for each in chain)):
-                why = "it is not spelled as x / sqrt(mean(x²) + epsilon), with or without its mean taken off"
-                yield Match(Kind.NORM, node.outputs[0], chain, obstacle=why)
+        elif node.op not in (*REDUCTIONS, "ReduceSumSquare") or node in known:
+            continue
+        elif norm := norm_around(view, node):
+            known.update(norm.nodes)
+            yield _match(view, norm)
+        elif _divides_by_root(view, chain := after_statistic(view, node)):
+            why = "it is not x / sqrt(mean(x²) + epsilon) along the last axis, with or without the mean taken off"
+            yield Match(Kind.NORM, node.outputs[0], chain, obstacle=why)
+
+
+def _match(view: View, norm: Norm) -> Match:
+    try:
+        return Match(Kind.NORM, norm.result, norm.nodes[::-1], _lowerings(view, norm))
+    except Obstacle as obstacle:
+        return Match(Kind.NORM, norm.result, norm.nodes[::-1], obstacle=str(obstacle))
+
+
+def _divides_by_root(view: View, chain: list[Node]) -> bool:
+    powers = [
+        0.5 if node.op == "Sqrt" else scalar(view, node.inputs[1]) for node in chain if node.op in ("Sqrt", "Pow")
+    ]
+    return -0.5 in powers or (0.5 in powers and any(node.op in ("Div", "Reciprocal") for node in chain))
 
 
 def _as_norm(view: View, node: Node) -> Norm | None:
@@ -85,13 +88,14 @@ def _checked_width(view: View, norm: Norm) -> int:
         raise Obstacle("it is not taken over the last axis alone")
     for node in norm.nodes[:-1]:
         name = node.outputs[0]
-        if name in view.outputs or any(reader not in norm.nodes for reader in readers_of(view, name)):
+        if not is_read_only_by(view, name, norm.nodes):
             raise Obstacle(f"its inner tensor {name!r} is read elsewhere")
     weights = [view.shapes.get(name) for name in (norm.gamma, norm.beta) if name]
     widths = [shape[-1] for shape in (view.shapes.get(norm.source), shapes.get(norm.source)) if shape]
     widths += [shape[-1] for shape in weights[:1] if shape and shape[-1] != 1]
     width = next((size for size in widths if isinstance(size, int)), None)
-    if not width or any(shape != (width,) for shape in weights):
+    rank = len(shapes.get(norm.source, (width,)))
+    if not width or any(shape not in [(1,) * ones + (width,) for ones in range(rank)] for shape in weights):
         raise Obstacle("its weights are no vectors of a known length")
     return width
 
@@ -103,19 +107,20 @@ def _ends_at_last_axis(view: View, norm: Norm) -> bool:
     return bool(means) and all(mean_axes(view, mean) == last for mean in means)
 
 
+def _vector(out: Emitter, name: str | None) -> str:
+    """A weight may be stored with axes of 1 before its own."""
+    return out.reshape(name, [-1]) if name and len(out.view.shapes[name]) > 1 else name or ""
+
+
 def _gamma(out: Emitter, norm: Norm, width: int) -> str:
-    if norm.gamma:
-        return norm.gamma
-    name = out.names.fresh(f"{norm.result}_scale")
-    out.graph.initializer.append(numpy_helper.from_array(np.ones(width, np.float32), name))
-    return name
+    return _vector(out, norm.gamma) or out.constant(np.ones(width, np.float32))
 
 
 def _alone(norm: Norm, width: int) -> Lowering:
     op = "LayerNormalization" if norm.centred else "RMSNormalization"
 
     def build(out: Emitter) -> None:
-        inputs = [norm.source, _gamma(out, norm, width), norm.beta or ""]
+        inputs = [norm.source, _gamma(out, norm, width), _vector(out, norm.beta)]
         out.define(op, inputs, [norm.result], axis=-1, epsilon=norm.epsilon)
 
     return Lowering(LoweringId(op), build, (op,))
@@ -126,7 +131,7 @@ def _skip_op(norm: Norm) -> str:
 
 
 def _weights(out: Emitter, norm: Norm, width: int) -> list[str]:
-    return [_gamma(out, norm, width), norm.beta or ""] if norm.centred else [_gamma(out, norm, width)]
+    return [_gamma(out, norm, width), _vector(out, norm.beta)] if norm.centred else [_gamma(out, norm, width)]
 
 
 def _with_sum(view: View, norm: Norm, width: int) -> Iterator[Lowering]:
