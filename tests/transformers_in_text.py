@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 from graphs import model, run
 
-from amp.graph.assumptions import Assumed, Assumption
 from amp.pipeline.request import Request
 from amp.prepare.inlining import open_model
 from amp.prepare.passes import prepare
@@ -130,7 +130,7 @@ def attention(
 
 
 def feeds(proto, batch, length, padding="none", before=3):
-    """`padding` is none, right, left, or whole: the first row of the batch has no key at all."""
+    """`padding` is none, right, left, holes, or whole: the first row of the batch has no key at all."""
     random = np.random.default_rng(length)
     sizes = {
         "batch": batch,
@@ -148,20 +148,31 @@ def feeds(proto, batch, length, padding="none", before=3):
         sample["position_ids"] = np.tile(np.arange(length), (batch, 1)) + before * ("past_k" in sample)
     if "mask" in sample:
         sample["mask"] = np.ones(sample["mask"].shape, np.int64)
-        masked = {"none": slice(0), "right": slice(-2, None), "left": slice(2), "whole": slice(None)}[padding]
-        sample["mask"][0, masked] = 0
+        places = {"none": slice(0), "right": slice(-2, None), "left": slice(2), "holes": slice(1, None, 2)}
+        sample["mask"][0, slice(None) if padding == "whole" else places[padding]] = 0
     return sample
 
 
-def run_passes(proto, *, exact_rows=False, kernels=None, **options):
-    """The draft that planning would start from, unchecked, so that a wrong fusion is not dropped."""
+def run_passes(proto, *, kernels=None, **options):
+    """The model that planning would start from, unchecked, so that a wrong fusion is not dropped."""
     request = Request(Settings.from_keywords("convert", options))
     request.target = replace(request.target, fusion=replace(request.target.fusion, **kernels or {}))
-    refuted = frozenset([Assumption(Assumed.MASKED_ROWS)] if exact_rows else [])
-    return prepare(open_model(proto), replace(request.pass_options(request.dtype), refuted=refuted))
+    return prepare(open_model(proto), request.pass_options(request.dtype))
 
 
 def assert_same_results(original, prepared, sample, tolerance=2e-5):
     for expected, actual in zip(run(original, sample), run(prepared.view.model.to_proto(), sample), strict=True):
         assert actual.shape == expected.shape
         assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def two_layers(layer):
+    """The layer twice, with one mask and weights of its own for each. The second reads the first one's result."""
+    graph, second = layer.graph, onnx.compose.add_prefix(layer, "second_").graph
+    inputs = {f"second_{value.name}": value.name for value in graph.input} | {"second_x": "first_y"}
+    graph.node[-1].output[0], second.node[-1].output[0] = "first_y", "y"
+    for node in second.node:
+        node.input[:] = [inputs.get(name, name) for name in node.input]
+    graph.node.extend(second.node)
+    graph.initializer.extend(second.initializer)
+    return layer

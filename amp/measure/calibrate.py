@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from amp.choices import Origin
+from amp.graph.patterns.guarded import guarded_ifs, take_fallbacks
 from amp.graph.view import View
 from amp.graph.work.costs import Measures
 from amp.measure.observers import Observers
@@ -38,14 +39,22 @@ def calibrate(
     model, watcher = emulated(view, Arithmetic(inside=inside)), Watcher(view, ranges=True)
     open_fp32_kernels(model, view, inside)
     observers = Observers(model, watcher)
+
+    def measured(runner: Runner, index: int) -> Values:
+        progress("calibrating", index, len(samples))
+        with explained(view, samples.labels[index]):
+            outputs = runner.run(samples[index])
+        watcher.absorb(observers.read(outputs[observers.output]))
+        return outputs
+
     with explained(view), open_runner(model, cpu, scaling) as runner:
         for index in range(len(samples)):
-            progress("calibrating", index, len(samples))
-            with explained(view, samples.labels[index]):
-                outputs = runner.run(samples[index])
-            watcher.absorb(observers.read(outputs[observers.output]))
-            on_outputs(index, outputs)
+            on_outputs(index, measured(runner, index))
         afterwards(runner)
+    if guarded_ifs(view):  # the samples may all take the fast way
+        with explained(view), open_runner(take_fallbacks(model), cpu, scaling) as runner:
+            for index in range(len(samples)):
+                measured(runner, index)
     return replace(watcher.measures(), input_shapes=longest_axes(samples), made_up=samples.origin is Origin.MADE_UP)
 
 

@@ -178,4 +178,4 @@ def _report(
     report = with_answers(report, original, conversion.view, request.target, references.for_trials)
     if report.verdict is Verdict.FAILED or request.saved:
         return report
-    return replace(report, advice=(*report.advice, *speed_advice(original, prepared, conversion, references.samples)))
+    return replace(report, advice=(*report.advice, *speed_advice(original, conversion)))

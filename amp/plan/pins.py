@@ -15,6 +15,7 @@ from amp.graph.ops import MOVES, SHAPE_READERS
 from amp.graph.sites import Site, Sites
 from amp.model import walk
 from amp.plan.reasons import Rule, Why
+from amp.policy.lists import attribute_or_default
 from amp.policy.policy import Policy
 
 # onnxruntime's optimiser refuses 16-bit Q/DQ at some opsets, and SequenceMap's types are its body's.
@@ -64,6 +65,9 @@ def _cannot_run(sites: Sites, site: Site, policy: Policy, opsets: Mapping[str, i
     opset = opsets.get(node.op.rpartition(".")[0], 1)
     if not target.has_kernel(node.op, sites.fmt.name, opset):
         return Why(Rule.TARGET, f"{target.name} has no {sites.fmt.name} kernel for {node.op} at opset {opset}")
+    for name, values in target.refuses.get(sites.fmt.name, {}).get(node.op, {}).items():
+        if (value := attribute_or_default(node.proto, name)) in values:
+            return Why(Rule.TARGET, f"{target.name}'s {sites.fmt.name} kernel for {node.op} refuses {name} = {value}")
     return None
 
 

@@ -10,7 +10,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 
 from amp.graph.nodes import Node
+from amp.graph.ops import DOT_PRODUCTS
 from amp.graph.patterns.activations import find_activations
+from amp.graph.patterns.guarded import guarded_ifs
 from amp.graph.patterns.norms import find_norms
 from amp.graph.work.costs import Costs
 from amp.plan.cut import Placement
@@ -40,7 +42,7 @@ class Planner:
     def plan(self, pinned: Mapping[str, Why], fp32_sums: Collection[str] = ()) -> Plan:
         """`pinned` are the tuner's and the repair's pins. Low matmuls in `fp32_sums` accumulate in fp32."""
         sites, policy = self.sites, self.facts.policy
-        pins = pin(sites, policy, {**pinned, **self._hazards.pins}, self._in_activations)
+        pins = pin(sites, policy, self._in_both_ways({**pinned, **self._hazards.pins}), self._in_activations)
         rescales = {key: rescale for key, rescale in self._hazards.rescales.items() if key not in pins.fp32}
         Placement(sites, self.costs, pins, rescales, self.facts.low_io).run(self.units)
         low = frozenset(key for key in sites.all if key not in pins.fp32)
@@ -57,6 +59,15 @@ class Planner:
             forced=low & pins.forced,
             fp32_sums=low.intersection(fp32_sums),
         )
+
+    def _in_both_ways(self, pins: Mapping[str, Why]) -> Mapping[str, Why]:
+        """The branches of a guarded If share their weights, and the samples may show the error of only one."""
+        mirrored = dict(pins)
+        for node in self.sites.view.once(guarded_ifs):
+            keys = [each.outputs[0] for body in node.bodies for each in body.nodes if each.op in DOT_PRODUCTS]
+            if why := next((pins[key] for key in keys if key in pins), None):
+                mirrored = dict.fromkeys(keys, why) | mirrored
+        return mirrored
 
     def _as_units(self, groups: Iterable[Iterable[Node]]) -> list[list[str]]:
         units = []

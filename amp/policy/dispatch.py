@@ -20,10 +20,10 @@ from amp.policy.tables import check_keys, check_strings, choose
 NEWEST_SM = 999
 FP32_SCORES, UNSCALED_SCORES = "fp32", "16-bit, unscaled"
 _KEYS = {
-    **dict.fromkeys(("name", "when", "when_biased", "scores"), str),
-    **dict.fromkeys(("ops", "dtypes", "refuses", "head_sizes"), list),
+    **dict.fromkeys(("name", "when", "when_biased", "scores", "limit"), str),
+    **dict.fromkeys(("ops", "dtypes", "refuses", "wrong_with", "head_sizes"), list),
     **dict.fromkeys(("from_sm", "to_sm", "head_multiple", "largest_head"), int),
-    **dict.fromkeys(("fused", "sums_in_fp16", "ignores_scale"), bool),
+    **dict.fromkeys(("fused", "sums_in_fp16"), bool),
 }
 _SCORES = (FP32_SCORES, "16-bit", UNSCALED_SCORES)
 
@@ -44,13 +44,15 @@ class AttentionKernel:
     when: str = ""
     """A condition that only the run decides, as a phrase such as "up to 128 keys"."""
     when_biased: str = ""
-    """The same, for an op that has a bias."""
+    """The same, for an op that has a bias and is not known to be aligned."""
+    limit: str = ""
+    """The inputs on which it throws, though the original would not, as a phrase such as "beyond 12,288 keys"."""
     fused: bool = True
     scores: str = FP32_SCORES
     """How it holds the matmul of queries and keys."""
     sums_in_fp16: bool = False
-    ignores_scale: bool = False
-    """Whether it divides by the root of the head's size, whatever the op asks for."""
+    wrong_with: frozenset[Trait] = frozenset()
+    """Calls that it takes, and then gets wrong."""
 
     def takes(self, call: AttentionCall, dtype: str, sm: int) -> bool:
         if call.op not in self.ops or dtype not in self.dtypes or not self.from_sm <= sm <= self.to_sm:
@@ -64,7 +66,8 @@ class AttentionKernel:
         """Empty if it runs every call that it takes."""
         if call.head_size is None and (self.head_multiple > 1 or self.head_sizes):
             return "if it takes the size of the heads"
-        return self.when_biased if self.when_biased and Trait.BIAS in call.traits else self.when
+        is_unaligned = Trait.BIAS in call.traits and Trait.ALIGNED not in call.traits
+        return self.when_biased if self.when_biased and is_unaligned else self.when
 
 
 class Route(NamedTuple):
@@ -106,7 +109,14 @@ def read_kernels(given: Sequence[Any], where: str, spelt: Callable[[str], str]) 
     return tuple(kernels)
 
 
+def _upgraded(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Up to version 3, a kernel could only be wrong about the scale."""
+    upgraded = {key: value for key, value in table.items() if key != "ignores_scale"}
+    return upgraded | {"wrong_with": [Trait.OWN_SCALE]} if table.get("ignores_scale") else upgraded
+
+
 def _read_kernel(table: Mapping[str, Any], where: str, spelt: Callable[[str], str]) -> AttentionKernel:
+    table = _upgraded(table)
     check_keys(table, _KEYS, where)
 
     def words(key: str, choices: Sequence[str], spelt: Callable[[str], str] = str) -> tuple[str, ...]:
@@ -120,6 +130,7 @@ def _read_kernel(table: Mapping[str, Any], where: str, spelt: Callable[[str], st
         "ops": words("ops", sorted(ATTENTIONS), spelt),
         "dtypes": words("dtypes", list(FORMATS)) or tuple(FORMATS),
         "refuses": frozenset(map(Trait, words("refuses", [trait.value for trait in Trait]))),
+        "wrong_with": frozenset(map(Trait, words("wrong_with", [trait.value for trait in Trait]))),
         "head_sizes": tuple(sizes),
         "scores": choose("scores", table.get("scores", FP32_SCORES), _SCORES, where),
     }

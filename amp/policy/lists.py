@@ -34,7 +34,7 @@ class Entry:
     """Whether a file says `own = true`: the entry is the user's even if the built-in lists say the same."""
 
     def holds_for(self, node: NodeProto) -> bool:
-        return all(_attribute_or_default(node, name) in values for name, values in self.when)
+        return all(attribute_or_default(node, name) in values for name, values in self.when)
 
     @property
     def condition(self) -> str:
@@ -158,7 +158,7 @@ def _check_attributes(op: str, names: Iterable[str], where: str) -> None:
             raise unknown(f"attribute of {op}", name, sorted(known), where=where)
 
 
-def _attribute_or_default(node: NodeProto, name: str) -> object:
+def attribute_or_default(node: NodeProto, name: str) -> object:
     value = attribute(node, name)
     if value is None and defs.has(node.op_type, node.domain):
         formal = defs.get_schema(node.op_type, node.domain).attributes.get(name)

@@ -30,7 +30,7 @@ _KEYS = {
     "builder": str,
     "caches_in_place": bool,
     "assumes": list,
-    **dict.fromkeys(("arithmetic", "inside", "fusion", "releases", "quantised", "kernels"), dict),
+    **dict.fromkeys(("arithmetic", "inside", "fusion", "releases", "added", "refuses", "quantised", "kernels"), dict),
 }
 _ARITHMETIC = {"accumulate": str, "terms_at_once": int, "fp32_sums": bool, "flush_subnormals": bool, "tf32": bool}
 _RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})|(\+))?\s*")
@@ -101,6 +101,10 @@ class Target:
     fusion: Fusion
     releases: Mapping[str, Mapping[str, Release]]
     """By dtype and op, the first onnxruntime that runs it as amp expects."""
+    added: Mapping[str, Mapping[str, Mapping[Release, tuple[range, ...]]]]
+    """By dtype and op, the releases that brought its kernel, each with the opsets."""
+    refuses: Mapping[str, Mapping[str, Mapping[str, list[Any]]]]
+    """By dtype and op, the values of attributes that its kernel does not take."""
     builder: str | None = None
     """The runtime that can be asked, with no accelerator, what it makes of a model for this target."""
     caches_in_place: bool = False
@@ -143,11 +147,12 @@ def load_target(name_or_path: PathLike) -> Target:
     if arithmetic.terms_at_once < 1:
         raise InputError(f"{path}: terms_at_once must be at least 1, not {arithmetic.terms_at_once}")
 
-    def by_dtype(key: str, parse: Callable[[object, str], Any]) -> dict[str, dict[str, Any]]:
+    def by_dtype(key: str, parse: Callable[[object, str], Any], *, nested: bool = False) -> dict[str, dict[str, Any]]:
         check_keys(table.get(key, {}), dict.fromkeys(("fp32", *FORMATS), dict), f"{path} [{key}]")
         parsed = {}
         for dtype, ops in table.get(key, {}).items():
-            parsed[dtype] = {spelt(op): parse(value, f"{path}: {op}") for op, value in _flat(ops).items()}
+            entries = ops if nested else _flat(ops)
+            parsed[dtype] = {spelt(op): parse(value, f"{path}: {op}") for op, value in entries.items()}
         return parsed
 
     return Target(
@@ -157,6 +162,8 @@ def load_target(name_or_path: PathLike) -> Target:
         kernels=by_dtype("kernels", _opsets) if "kernels" in table else None,
         fusion=fusion,
         releases=by_dtype("releases", _release),
+        added=by_dtype("added", _added, nested=True),
+        refuses=by_dtype("refuses", _refused, nested=True),
         folds_casts=table.get("folds_casts", False),
         quantised=read_quantised(table.get("quantised", {}), f"{path} [quantised]"),
         caches_in_place=table.get("caches_in_place", False),
@@ -185,6 +192,18 @@ def _release(spelt: object, where: str) -> Release:
         raise InputError(f'{where}: {spelt!r} is no release, such as "1.20"')
     major, minor = spelt.split(".")
     return int(major), int(minor)
+
+
+def _added(given: object, where: str) -> dict[Release, tuple[range, ...]]:
+    if not isinstance(given, dict):
+        raise InputError(f'{where}: {given!r} is no table of releases and opsets, such as {{ "1.25" = "19+" }}')
+    return {_release(release, where): _opsets(opsets, where) for release, opsets in given.items()}
+
+
+def _refused(given: object, where: str) -> dict[str, list[Any]]:
+    if not (isinstance(given, dict) and all(isinstance(values, list) for values in given.values())):
+        raise InputError(f'{where}: {given!r} is no table of attributes and values, such as {{ reduction = ["max"] }}')
+    return given
 
 
 def _flat(table: Mapping[str, object], prefix: str = "") -> dict[str, object]:

@@ -8,7 +8,7 @@ from functools import cache
 
 from onnx import defs
 
-from amp.choices import Level, Padding
+from amp.choices import Padding
 from amp.graph.nodes import Node
 from amp.graph.schemas import runs_on_cpu
 from amp.graph.view import View
@@ -31,8 +31,6 @@ class Chooser:
         self._taken: set[Node] = set()
         self._has = cache(self._has_op)
         self.unfused: list[Unfused] = []
-        self.faster_with: set[Padding] = set()
-        """The values of --padding that would open a faster lowering."""
 
     def fastest(self, matches: Iterable[Match]) -> list[Choice]:
         choices = []
@@ -40,7 +38,7 @@ class Chooser:
             if not self._taken.isdisjoint(match.nodes):
                 continue
             objection = self._objection(match)
-            lowering = None if objection else self._fastest_lowering(match)
+            lowering = None if objection else self._fastest_lowering(match, match.lowerings)
             if lowering:
                 choices.append(self._take(match, lowering))
                 continue
@@ -55,7 +53,7 @@ class Chooser:
         return match, lowering
 
     def _objection(self, match: Match) -> str:
-        if self._policy.level is Level.WEIGHTS:
+        if self._policy.keeps_computation:
             return "--level weights changes no computation"
         if match.kind is Kind.NORM and not self._options.preparing.fuse_norms:
             return "--no-fuse-norms keeps it"
@@ -63,16 +61,15 @@ class Chooser:
             return "its Softmax is fp32 anyway"
         return self._options.users_claim(match.nodes) or match.obstacle
 
-    def _fastest_lowering(self, match: Match) -> Lowering | None:
-        allowed = _PADDINGS[: _PADDINGS.index(self._options.preparing.padding) + 1]
-        usable = (
-            lowering for lowering in match.lowerings if self._is_possible(lowering) and self._is_sound(match, lowering)
-        )
+    def _fastest_lowering(self, match: Match, lowerings: Iterable[Lowering]) -> Lowering | None:
+        usable = (lowering for lowering in lowerings if self._is_possible(lowering) and self._is_sound(match, lowering))
         for lowering in sorted(usable, key=self._slowness):
             if self._taken.isdisjoint(lowering.absorbs) and not self._options.users_claim(lowering.absorbs):
-                if lowering.padding in allowed:
-                    return lowering
-                self.faster_with.add(lowering.padding)
+                whole = (
+                    self._fastest_lowering(match, lowering.with_fallbacks()) if lowering.with_fallbacks else lowering
+                )
+                if whole:
+                    return whole
         return None
 
     def _slowness(self, lowering: Lowering) -> tuple[bool, tuple[int, ...], int]:
@@ -80,11 +77,14 @@ class Chooser:
         return lowering.last_resort, cost, self._ranks[lowering.ops[0]] if lowering.ops else 0
 
     def _is_sound(self, match: Match, lowering: Lowering) -> bool:
-        return (lowering.id, match.result) not in self._options.refused and self._options.refuted.isdisjoint(
-            lowering.assumes
-        )
+        is_refused = (lowering.id, match.result) in self._options.refused
+        return not is_refused and self._options.refuted.isdisjoint(lowering.assumes)
 
     def _is_possible(self, lowering: Lowering) -> bool:
+        stated = self._options.preparing.padding
+        may_branch = stated is Padding.ANY and "If" not in self._options.barred_ops
+        if _PADDINGS.index(lowering.padding) > _PADDINGS.index(stated) or (lowering.branches and not may_branch):
+            return False
         return all(map(self._has, lowering.ops)) and lowering.suits(self._policy.target.fusion)
 
     def _has_op(self, op: str) -> bool:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from onnx import GraphProto, NodeProto, helper
 
 from amp.graph.nodes import Node, Scope
-from amp.graph.shapes.dims import Dims
+from amp.graph.shapes.dims import Dim, Dims
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model import walk
@@ -29,6 +29,8 @@ class Emitter(Builder):
         self.view, self.fmt, self._edited = view, fmt, edited
         self._root = root or self
         self.aliases: dict[str, str] = {}
+        self.nan_reaches: dict[Hashable, set[str]] = {}
+        """For each guard that the user has vouched for, the values that are NaN already if it fails."""
         self._shared: dict[Hashable, str] = {}
 
     def shape(self, name: str) -> Dims:
@@ -50,16 +52,30 @@ class Emitter(Builder):
         node = self.graph.node[-1]
         node.output[0] = output
         if after:
-            if after.proto.name:
-                node.name = after.proto.name
-            node.metadata_props.extend(after.proto.metadata_props)
+            _inherit(node, after)
+
+    def rename(self, known: Mapping[str, str]) -> None:
+        """Let the latest nodes make known values in place of these new ones. The first takes over its maker's name."""
+        waiting, first = set(known), next(iter(known))
+        for node in reversed(self.graph.node):
+            if first in node.output:
+                _inherit(node, self.view.producer[known[first]])
+            waiting -= set(node.output)
+            node.input[:], node.output[:] = (
+                [known.get(name, name) for name in side] for side in (node.input, node.output)
+            )
+            if not waiting:
+                break
 
     def annotate(self, *names: str) -> None:
         """State the shapes of known values, since onnx's inference stops at ops of other domains."""
         for name in names:
             if name in symbolic(self.view).shapes:
-                sizes = [size if isinstance(size, int) else None for size in self.shape(name)]
-                self.graph.value_info.append(helper.make_tensor_value_info(name, FLOAT, sizes))
+                self.declare(name, self.shape(name))
+
+    def declare(self, name: str, shape: Sequence[Dim | None] | None) -> None:
+        sizes = None if shape is None else [size if isinstance(size, int) else None for size in shape]
+        self.graph.value_info.append(helper.make_tensor_value_info(name, FLOAT, sizes))
 
     def weight(self, name: str, dims: Sequence[int], content: Computed, elem_type: int = FLOAT) -> str:
         self._edited.fill(self.graph.initializer.add(name=name, data_type=elem_type, dims=dims), content)
@@ -75,6 +91,12 @@ class Emitter(Builder):
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
+
+
+def _inherit(node: NodeProto, replaced: Node) -> None:
+    if replaced.proto.name:
+        node.name = replaced.proto.name
+    node.metadata_props.extend(replaced.proto.metadata_props)
 
 
 def edit(view: View, fmt: Format, changes: Iterable[tuple[Node, Callable[[Emitter], object]]]) -> Model:
@@ -106,7 +128,7 @@ def edit(view: View, fmt: Format, changes: Iterable[tuple[Node, Callable[[Emitte
                     graph.node.append(proto)
                     if not aliases.keys().isdisjoint(proto.input[:]):
                         graph.node[-1].input[:] = [aliases.get(name, name) for name in proto.input]
-            if node.bodies and node not in replaced:
+            if node.bodies and node not in replaced and unread.isdisjoint(node.outputs):
                 for body, inner in zip(node.bodies, walk.subgraphs(graph.node[-1]), strict=True):
                     rebuild(body, inner)
         _declare(graph, scope.graph, emitters[scope].graph, unread)
@@ -120,8 +142,8 @@ def edit(view: View, fmt: Format, changes: Iterable[tuple[Node, Callable[[Emitte
 def _declare(graph: GraphProto, old: GraphProto, new: GraphProto, unread: set[str]) -> None:
     """Give the graph those of the old and the new weights and annotations that it still needs."""
     gone = unread - {value.name for value in graph.input}
-    declared = {value.name for value in (*graph.value_info, *graph.output)}
-    annotations = [*old.value_info, *(value for value in new.value_info if value.name not in declared)]
+    declared = {value.name for value in (*graph.input, *graph.value_info, *graph.output)}
+    annotations = [*old.value_info, *{each.name: each for each in new.value_info if each.name not in declared}.values()]
     graph.ClearField("initializer")
     graph.ClearField("value_info")
     graph.initializer.extend(tensor for tensor in (*old.initializer, *new.initializer) if tensor.name not in gone)
@@ -133,7 +155,7 @@ def _unread(view: View, replaced: set[Node], placed: dict[Node, list[NodeProto]]
     makers: dict[str, tuple[Sequence[str], Sequence[str]]] = {}
     readings = Counter(view.outputs)
     wiring = [(node.inputs, node.outputs, node.bodies) for node in view.nodes if node not in replaced]
-    wiring += [(tuple(proto.input), tuple(proto.output), ()) for protos in placed.values() for proto in protos]
+    wiring += [(tuple(walk.reads(proto)), tuple(proto.output), ()) for protos in placed.values() for proto in protos]
     for inputs, outputs, bodies in wiring:
         reads = [aliases.get(name, name) for name in inputs]
         readings.update(reads)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from amp.graph.granted import assumptions
+from amp.graph.view import View
+from amp.prepare.branching import move_into_branches
 from amp.prepare.choosing import Choice, Chooser
 from amp.prepare.editing import edit
 from amp.prepare.fusions import activations, attention, batch_norms, masks, norms, rotary
@@ -36,7 +38,7 @@ def fuse(prepared: Prepared, options: PassOptions) -> Prepared:
     chooser = Chooser(prepared.view, options)
     prepared = rewritten(prepared, options, chooser.fastest(matches))
     record = replace(prepared.record, fused=prepared.rewrites[earlier:])
-    return replace(prepared, record=record, unfused=tuple(chooser.unfused), faster_with=frozenset(chooser.faster_with))
+    return replace(prepared, record=record, unfused=tuple(chooser.unfused))
 
 
 def rewritten(prepared: Prepared, options: PassOptions, choices: Sequence[Choice]) -> Prepared:
@@ -50,6 +52,9 @@ def rewritten(prepared: Prepared, options: PassOptions, choices: Sequence[Choice
     view = prepared.view
     lowerings = {view.producer[match.result]: lowering for match, lowering in choices}
     model = edit(view, options.policy.fmt, [(node, lowerings[node].build) for node in view.nodes if node in lowerings])
+
+    if any(lowering.branches for _, lowering in choices):
+        model = move_into_branches(View(model))
 
     counts = Counter((match.kind, str(lowering.id)) for match, lowering in choices if match.kind is not Kind.SHORTCUT)
     assumes = prepared.record.assumes.union(assumptions(view), *(lowering.assumes for _, lowering in choices))

@@ -44,6 +44,10 @@ class Lowering:
     """If a sample contradicts one, the next lowering is taken. Otherwise the result states them."""
     padding: Padding = Padding.ANY
     """What the user must have said of the masks, at the least."""
+    branches: bool = False
+    """Whether it decides at run time, with an If. That is not done once the user has said how inputs are padded."""
+    with_fallbacks: Callable[[], Iterable[Lowering]] | None = None
+    """If it needs a second way for the other inputs: itself with each of those, priced by that way."""
 
 
 @dataclass(frozen=True)

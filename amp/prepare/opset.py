@@ -21,7 +21,7 @@ from amp.policy.policy import Policy
 from amp.prepare.choosing import Chooser
 from amp.prepare.cleaning import clean_up
 from amp.prepare.fusions import attention
-from amp.prepare.fusions.shortcuts import _passed_on
+from amp.prepare.fusions.shortcuts import passed_on
 from amp.prepare.prepared import PassOptions, Prepared
 from amp.prepare.upgrading import UpgradeRefused, upgrade_opset
 
@@ -63,7 +63,7 @@ def _attention_needs_opset(view: View, options: PassOptions) -> bool:
     if not (is_free and options.preparing.fuse and 0 < view.model.opset < _ATTENTION_OPSET):
         return False
     choices = Chooser(view, options, opset=_ATTENTION_OPSET).fastest(attention.find(view))
-    return any(form.id.op == STANDARD for _, form in choices)
+    return any(STANDARD in lowering.ops for _, lowering in choices)
 
 
 def _with_asked_opset(prepared: Prepared, options: PassOptions) -> Prepared:
@@ -171,7 +171,7 @@ def _raised(prepared: Prepared, options: PassOptions, opset: int) -> Model:
     lost = {op: _lost_kernel(op, options.policy, view.model.opset, opset) for op in {node.op for node in view.nodes}}
     for node in (node for node in view.nodes if lost[node.op]):
         has_other_results = any(name in view.readers or name in view.outputs for name in filter(None, node.outputs[1:]))
-        if not has_other_results and (source := _passed_on(view, node)):
+        if not has_other_results and (source := passed_on(view, node)):
             idle[node.outputs[0]] = source
         elif not options.recorded:
             raise UpgradeRefused(str(lost[node.op]))

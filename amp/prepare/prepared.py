@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from amp.choices import Padding
 from amp.graph.assumptions import Assumption
 from amp.graph.nodes import Node
 from amp.graph.view import View
@@ -51,7 +50,7 @@ class PassOptions:
     most_rewrites: int | None = None
     """Only so many rewrites are made, the first ones, to find the one that is to blame."""
     refuted: frozenset[Assumption] = frozenset()
-    """What the samples contradict, so that no form may take it for granted."""
+    """What the samples contradict, so that no lowering may take it for granted."""
     stream_shifts: Mapping[str, int] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     """Why earlier attempts were given up."""
@@ -108,8 +107,6 @@ class Prepared:
     unfused: tuple[Unfused, ...] = ()
     rewrites: tuple[Rewrite, ...] = ()
     """The clean-ups and the fusions, in the order in which they were chosen."""
-    faster_with: frozenset[Padding] = frozenset()
-    """The values of --padding that would have opened a faster form."""
     opset_is_for: frozenset[str] = frozenset()
     """The ops that take the 16-bit format only at this opset, for which it was raised."""
 

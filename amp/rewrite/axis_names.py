@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from onnx import GraphProto, helper
 
 from amp.graph.nodes import Scope
+from amp.graph.patterns.guarded import has_placeholders
 from amp.graph.shapes.dims import Dim, origins
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
@@ -31,7 +32,8 @@ def name_inner_axes(view: View, scope: Scope, graph: GraphProto, versions: Calla
             if dim.dim_param in ambiguous:
                 dim.ClearField("dim_param")
     inner = {name for node in graph.node for name in node.output} - {value.name for value in graph.output}
-    values = [*(value.name for value in view.root.graph.input), *(name for n in scope.nodes for name in n.outputs)]
+    made = (name for node in scope.nodes if not has_placeholders(node) for name in node.outputs)
+    values = [*(value.name for value in view.root.graph.input), *made]
     for original in values:
         shape = shapes.get(original, ())
         if doubted.isdisjoint(origins(*shape)):

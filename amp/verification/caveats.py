@@ -8,6 +8,7 @@ import numpy as np
 
 from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS
+from amp.graph.patterns.guarded import is_guarded
 from amp.graph.view import View
 from amp.graph.work.census import precision_of
 from amp.model.formats import FLOAT_TYPES, LOW_TYPES, Array
@@ -25,6 +26,8 @@ _NEAR = 0.1
 def unrun_nodes(converted: View, graphs_run: Collection[int]) -> list[Node]:
     """The nodes that no sample ran, and that read something rounded or give something to be rounded."""
     scopes = [scope for position, scope in enumerate(converted.scopes) if position not in graphs_run]
+    # Every sample is run on the fallbacks, and amp keeps a fast way only if calibration has reached it.
+    scopes = [scope for scope in scopes if not (scope.owner and is_guarded(scope.owner))]
     if not scopes:
         return []
     low = [name for name, kind in converted.types.items() if kind.elem in LOW_TYPES]

@@ -5,10 +5,12 @@ operator's schema, as onnxruntime matches them, which gives ranges of the model'
 """
 
 import argparse
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import onnx
@@ -20,6 +22,7 @@ DTYPES = {"fp32": "float", "fp16": "float16", "bf16": "bfloat16"}
 DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "com.microsoft."}  # domain -> prefix of its ops
 SOURCE_DOMAINS = {"kOnnxDomain": "", "kMSDomain": "com.microsoft."}  # the same, as the C++ spells them
 OPEN = 2**31 - 1  # how onnxruntime spells the end of "11+"
+NEWEST = onnx.defs.onnx_opset_version()
 
 Span = tuple[int, int]  # first and last opset
 Tables = dict[str, dict[str, str]]  # dtype -> op -> opset ranges
@@ -193,6 +196,29 @@ def render(earlier: str, source: str, tables: Tables) -> str:
     return "\n".join(lines) + "\n"
 
 
+def opsets_in(spans: str) -> set[int]:
+    ends = [re.findall(r"\d+|\+", span) for span in spans.split(",") if span]
+    return {n for end in ends for n in range(int(end[0]), 1 + (NEWEST if end[-1] == "+" else int(end[-1])))}
+
+
+def render_added(releases: Mapping[str, Tables]) -> str:
+    """For each 16-bit kernel that the oldest of these releases lacks, the one since which it has been there."""
+    names = sorted(releases, key=lambda name: [int(part) for part in name.split(".")])
+    lines = []
+    for dtype in ("fp16", "bf16"):
+        lines += ["", f"[added.{dtype}]"]
+        for op, spans in releases[names[-1]][dtype].items():
+            steady, added = opsets_in(spans), {}
+            for earlier, name in reversed(list(pairwise(names))):
+                if new := steady - opsets_in(releases[earlier].get(dtype, {}).get(op, "")):
+                    added[name] = format_spans((opset, OPEN if opset == NEWEST else opset) for opset in new)
+                    steady -= new
+            if added:
+                entries = ", ".join(f'"{name}" = "{opsets}"' for name, opsets in reversed(added.items()))
+                lines.append(f'"{op}" = {{ {entries} }}' if "." in op else f"{op} = {{ {entries} }}")
+    return "\n".join(lines) + "\n"
+
+
 def derive(args: argparse.Namespace) -> tuple[Tables, str]:
     """A target's tables, and what they were derived from."""
     history = [version for version, _ in schema_history()]
@@ -226,7 +252,8 @@ def main() -> None:
     arm.add_argument("provider_source", type=Path, help="cpu_execution_provider.cc")
     arm.add_argument("contrib_source", type=Path, help="cpu_contrib_kernels.cc")
     arm.add_argument("revision", help="the release or commit that the files are from")
-    commands.add_parser("cuda", help="from onnxruntime-gpu, whose CUDA and TensorRT providers must start")
+    cuda = commands.add_parser("cuda", help="from onnxruntime-gpu, over the stand-ins of benchmarks/dry_cuda/build")
+    cuda.add_argument("releases", type=Path, help="a folder that gathers the tables: run each release, the newest last")
     commands.add_parser("webgpu", help="by probing onnxruntime-webgpu, on an adapter with fp16")
     directml = commands.add_parser("directml", help="from onnxruntime's docs/OperatorKernels.md")
     directml.add_argument("doc", type=Path)
@@ -240,7 +267,12 @@ def main() -> None:
     if "fp16" not in tables:
         raise SystemExit(f"Found no fp16 kernels for {args.target} in {source}.")
     path = Path(__file__).with_name(f"{args.target}.toml")
-    path.write_text(render(path.read_text(encoding="utf-8"), source, tables), encoding="utf-8")
+    text = render(path.read_text(encoding="utf-8"), source, tables)
+    if args.target == "cuda":
+        release = onnxruntime.__version__.rpartition(".")[0]
+        (args.releases / f"{release}.json").write_text(json.dumps(tables), encoding="utf-8")
+        text += render_added({file.stem: json.loads(file.read_bytes()) for file in args.releases.glob("*.json")})
+    path.write_text(text, encoding="utf-8")
     print(path.name, *(f"{dtype}: {len(ops)} ops" for dtype, ops in tables.items()), sep="  ")
 
 

@@ -159,11 +159,9 @@ def test_a_sample_that_contradicts_the_padding_is_refused(padding, given, messag
         amp.convert(graph, padding=padding, steps=0, **sources)
 
 
-@pytest.mark.parametrize(("given", "suggested"), [("right", True), ("left", False)])
-def test_padding_is_suggested_and_never_concluded(given, suggested):
+def test_padding_is_never_concluded():
     graph = attention("padding, by arithmetic")
-    report = converted(graph, target="cuda", data=feeds(graph, 2, 5, given)).report
-    assert any("--padding right is faster" in advice for advice in report.advice) == suggested
+    report = converted(graph, target="cuda", data=feeds(graph, 2, 5, "right")).report
     assert not any("--padding" in line for line in report.assumes)
 
 

@@ -3,10 +3,11 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import converted, low_ops, model, ops, run, weights
+from graphs import converted, low_ops, model, ops, weights
 from transformers_in_text import LOWEST, MASKS, assert_same_results, attention, feeds, run_passes
 
 from amp.graph.assumptions import Assumed, Assumption
+from amp.graph.patterns.fused_attention import GROUPED, MULTI_HEAD
 
 TARGETS = {
     "cuda": {"target": "cuda"},
@@ -29,10 +30,6 @@ def forms(prepared):
     return [fused.form for fused in prepared.fused if fused.kind == "attention"]
 
 
-def assumes_rows(prepared):
-    return Assumption(Assumed.MASKED_ROWS) in prepared.record.assumes
-
-
 @pytest.mark.parametrize(
     ("shape", "target"),
     [
@@ -53,17 +50,15 @@ def test_every_mask_is_fused_and_gives_the_same_results(shape, target):
         assert_same_results(graph, prepared, feeds(graph, 3, 6, "right"))
 
 
-@pytest.mark.parametrize("options", [{}, TARGETS["cuda"]], ids=str)
+@pytest.mark.parametrize("options", [{}, TARGETS["cuda"], TARGETS["cuda bf16"], TARGETS["portable"]], ids=str)
 @pytest.mark.parametrize("shape", ["self", "cross", "decoder"])
-def test_a_row_that_is_masked_whole_is_exact_or_stated(shape, options):
+def test_every_position_is_the_originals_even_in_a_row_that_is_masked_whole(shape, options):
     for mask in [mask for mask in MASKS if "mask," in MASKS[mask]]:
         graph = attention(mask, **SHAPES[shape])
-        quick = run_passes(graph, **options)
-        exact = run_passes(graph, exact_rows=True, **options) if assumes_rows(quick) else quick
-        assert shape != "cross" or exact is quick, "an empty sequence of keys must not change another's tokens"
-        for sample in (feeds(graph, 2, 5, "whole"), feeds(graph, 2, 5, "left", before=0)):
-            assert_same_results(graph, exact, sample, 2e-3)  # -1e4 itself leaves a score only three decimals
-            assert np.isfinite(run(quick.view.model.to_proto(), sample)[0]).all()
+        prepared = run_passes(graph, **options)
+        for padding, before in (("whole", 3), ("left", 0), ("holes", 2)):
+            # -1e4 itself leaves a score only three decimals
+            assert_same_results(graph, prepared, feeds(graph, 2, 5, padding, before), 2e-3)
 
 
 @pytest.mark.parametrize(
@@ -71,25 +66,30 @@ def test_a_row_that_is_masked_whole_is_exact_or_stated(shape, options):
     [
         ("none", "self", "any", "com.microsoft.Attention"),
         ("causal", "self", "any", "com.microsoft.Attention (causal)"),
-        ("padding, by arithmetic", "self", "any", "com.microsoft.Attention (bias)"),
-        ("padding, mild", "self", "any", "com.microsoft.Attention (bias, exact rows)"),
+        ("padding, by arithmetic", "self", "any", "com.microsoft.Attention (lengths, with a fallback)"),
         ("padding, by arithmetic", "self", "right", "com.microsoft.Attention (lengths)"),
         ("padding, filled", "self", "none", "com.microsoft.Attention (unpadded)"),
-        ("causal and padding", "self", "right", "com.microsoft.Attention (bias)"),
+        ("causal and padding", "self", "any", "com.microsoft.Attention (causal, unpadded, with a fallback)"),
+        ("causal and padding", "self", "right", "Attention (bias, aligned)"),
         ("causal and padding", "self", "none", "com.microsoft.Attention (causal, unpadded)"),
-        ("padding, by arithmetic", "cross", "any", "Attention (bias, exact rows)"),
-        ("padding, by arithmetic", "cross", "right", "Attention (bias, right padded)"),
-        ("causal", "past", "any", "com.microsoft.MultiHeadAttention (packed, biases, cache, causal)"),
-        ("two triangles", "past", "any", "com.microsoft.MultiHeadAttention (packed, biases, cache, causal)"),
-        ("causal and padding", "decoder", "any", "Attention (packed, rotary, cache, bias)"),
-        ("position bias and padding", "decoder", "none", "Attention (packed, rotary, cache, bias)"),
+        ("padding, by arithmetic", "cross", "any", f"{MULTI_HEAD} (biases, lengths, with a fallback)"),
+        ("padding, by arithmetic", "cross", "right", f"{MULTI_HEAD} (biases, lengths)"),
+        ("causal", "past", "any", f"{MULTI_HEAD} (packed, biases, cache, causal)"),
+        ("two triangles", "past", "any", f"{MULTI_HEAD} (packed, biases, cache, causal)"),
+        (
+            "causal and padding",
+            "decoder",
+            "any",
+            f"{GROUPED} (packed, rotary, cache, causal, unpadded, with a fallback)",
+        ),
+        ("position bias and padding", "decoder", "none", "Attention (packed, rotary, cache, bias, aligned)"),
     ],
 )
-def test_the_form_follows_the_mask_and_the_padding(mask, shape, padding, form):
+def test_the_lowering_follows_the_mask_and_the_padding(mask, shape, padding, form):
     graph = attention(mask, **SHAPES[shape])
     prepared = run_passes(graph, target="cuda", padding=padding)
     assert forms(prepared) == [form]
-    assert_same_results(graph, prepared, feeds(graph, 3, 6, "none" if padding == "none" else "right"))
+    assert_same_results(graph, prepared, feeds(graph, 1, 6, "none" if padding == "none" else "right"))
 
 
 @pytest.mark.parametrize("mask", ["causal and padding", "a window and padding"])
@@ -100,7 +100,7 @@ def test_an_unpadded_decoder_is_one_product_and_one_op(mask, rotary, past):
     prepared = run_passes(graph, target="cuda", padding="none")
     made = ops(prepared.view.model.proto)
     assert (made.count("MatMul"), made.count("GroupQueryAttention")) == (2, 1)
-    assert not {"Transpose", "RotaryEmbedding", "Where"} & set(made)
+    assert not {"Transpose", "RotaryEmbedding", "If"} & set(made)
     for batch, length, before in ((2, 5, 0), (2, 1, 7), (1, 4, 3)):
         assert_same_results(graph, prepared, feeds(graph, batch, length, before=before))
 
@@ -128,7 +128,7 @@ def test_a_product_that_the_model_has_packed_goes_to_the_op_uncut_if_it_is_in_or
     assert_same_results(graph, prepared, feeds(graph, 1, 4))
 
 
-@pytest.mark.parametrize(("padding", "op"), [("any", "Attention"), ("none", "GroupQueryAttention")])
+@pytest.mark.parametrize(("padding", "op"), [("right", "Attention"), ("none", "GroupQueryAttention")])
 def test_a_soft_cap_goes_into_an_op_that_has_one(padding, op):
     graph = attention("causal and padding", softcap=True)
     prepared = run_passes(graph, target="cuda", padding=padding)
@@ -158,15 +158,14 @@ def test_a_mask_may_broadcast_along_any_axis(options):
         assert_same_results(graph, prepared, sample)
 
 
-@pytest.mark.parametrize(("queries", "form"), [(100, "bias, exact sequences"), (96, "bias, exact sequences, key mask")])
-def test_a_bias_that_the_kernel_might_find_misaligned_is_steered_away_from_it(queries, form):
-    graph = encoder_and_decoder(1)
+@pytest.mark.parametrize("queries", [100, 96])
+def test_a_bias_is_aligned_for_the_kernel_that_the_queries_select(queries):
+    graph = attention("position bias and padding", cross=True)
     for value in (graph.graph.input[0], graph.graph.output[0]):
         value.type.tensor_type.shape.dim[1].dim_value = queries
-    for value in graph.graph.input:
-        value.type.tensor_type.shape.dim[0].dim_value = 2
     prepared = run_passes(graph, target="cuda", opset=18)
-    assert forms(prepared)[-1] == f"com.microsoft.MultiHeadAttention (biases, {form})"
+    assert forms(prepared) == [f"{MULTI_HEAD} (bias, aligned)"]
+    assert ops(prepared.view.model.proto).count("Pad") == 3 + (queries == 100)
     assert_same_results(graph, prepared, feeds(graph, 2, 5, "whole"), 1e-4)
 
 
@@ -181,7 +180,7 @@ def test_a_fill_that_is_scaled_afterwards_still_gives_an_empty_row_equal_weights
     fill.input[1:], fill.output[0] = ["product", "mild"], "filled"
     scaling.input[0], scaling.output[0] = "filled", "masked"
     graph.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(-1e4), "mild"))
-    assert_same_results(graph, run_passes(graph, target="cuda", exact_rows=True), feeds(graph, 2, 5, "whole"))
+    assert_same_results(graph, run_passes(graph, target="cuda"), feeds(graph, 2, 5, "whole"))
 
 
 def test_a_bias_that_grows_with_the_length_keeps_its_digits():
@@ -214,8 +213,7 @@ def encoder_and_decoder(layers):
 def test_an_empty_encoder_input_changes_no_token_of_the_decoder(layers):
     graph = encoder_and_decoder(layers)
     prepared = run_passes(graph, target="cuda")
-    assert not assumes_rows(prepared)
-    assert ops(prepared.view.model.proto).count("Split") == (layers > 1)
+    assert ops(prepared.view.model.proto).count("Split") == 1 + 2 * (layers > 1)  # for the fast way and the fallback
     sample = feeds(graph, 3, 4, "whole")
     assert_same_results(graph, prepared, sample, 1e-4)
     for row in (0, 1):  # one encoder row under three beams
@@ -229,7 +227,7 @@ def test_cached_encoder_keys_are_not_copied_for_the_sake_of_a_mask_that_is_only_
     inputs = "float[batch,2,length,8] q, float[rows,2,keys,8] k, int64[rows,keys] mask"
     graph = model(body, f"({inputs}) => (float[batch,2,length,8] y)", axes=[1, 2], ones=[1], zero=0.0, lowest=LOWEST)
     prepared, sample = run_passes(graph, target="cuda"), feeds(graph, 3, 4, "whole")
-    assert {node.op for node in prepared.view.readers["k"]} <= {"Attention", "Shape"}
+    assert {node.op for node in prepared.view.readers["k"]} <= {MULTI_HEAD, "Shape", "Pad"}  # the fallback pads
     for rows in ([0, 1, 2], [0], [1]):
         assert_same_results(graph, prepared, sample | {name: sample[name][rows] for name in ("k", "mask")})
 
@@ -318,13 +316,6 @@ def test_weights_that_are_an_output_stay_computed():
     prepared = run_passes(graph, target="cuda")
     assert [unfused.reason for unfused in prepared.unfused] == ["its inner tensor 'shares' is read elsewhere"]
     assert_same_results(graph, prepared, feeds(graph, 2, 5))
-
-
-def test_samples_with_rows_masked_whole_get_the_exact_form():
-    graph = attention("causal and padding")
-    result = converted(graph, target="cuda", data=[feeds(graph, 2, 6, "left")])
-    assert result.report.verdict == "passed"
-    assert ["exact rows" in form for form in forms(result.report)] == [True]
 
 
 def test_no_fuse_leaves_every_node():

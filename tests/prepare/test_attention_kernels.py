@@ -15,39 +15,44 @@ MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 
 
 @pytest.mark.parametrize(
-    ("mask", "shape", "options", "line"),
+    ("mask", "shape", "options", "lines"),
     [
         (
             "padding, by arithmetic",
             {},
             {},
-            "1 com.microsoft.Attention with a bias: on SM 75 to 89, memory-efficient if the tokens are a multiple "
-            "of 8, otherwise unfused; from SM 90, cuDNN",
-        ),
-        (
-            "padding, by arithmetic",
-            {},
-            {"padding": "right"},
-            "1 com.microsoft.Attention with lengths: on SM 75 to 89, TensorRT's above 384 tokens, "
-            "otherwise unfused; from SM 90, cuDNN",
+            (
+                "1 com.microsoft.Attention with lengths and starts, where the padding allows: "
+                "from SM 75, memory-efficient",
+                f"1 {MULTI_HEAD} with a bias, elsewhere: on SM 75 to 89, memory-efficient; from SM 90, cuDNN",
+            ),
         ),
         (
             "causal and padding",
             {"kv_heads": 2, "past": True},
-            {},
-            "1 Attention with a bias: from SM 75, memory-efficient if the keys are a multiple of 4, otherwise unfused",
+            {"padding": "right"},
+            ("1 Attention with a bias: from SM 75, memory-efficient",),
         ),
         (
             "a window and padding",
             {"kv_heads": 2, "past": True},
             {"padding": "none"},
-            "1 com.microsoft.GroupQueryAttention: on SM 75 to 79, memory-efficient; from SM 80, flash",
+            ("1 com.microsoft.GroupQueryAttention: on SM 75 to 79, memory-efficient; from SM 80, flash",),
+        ),
+        (
+            "none",
+            {"cross": True},
+            {"opset": 18},
+            (
+                f"1 {MULTI_HEAD}: on SM 75 to 79, TensorRT's cross-attention up to 128 keys (which throws from a batch "
+                "of 12,288), otherwise memory-efficient; on SM 80 to 89, flash; from SM 90, cuDNN",
+            ),
         ),
     ],
-    ids=["bias", "lengths", "grouped", "unpadded"],
+    ids=["guarded", "bias", "unpadded", "limited"],
 )
-def test_the_report_names_the_kernel_on_each_card(mask, shape, options, line):
-    assert converted(attention(mask, **shape), target="cuda", verify=False, **options).report.kernels == (line,)
+def test_the_report_names_the_kernel_on_each_card(mask, shape, options, lines):
+    assert converted(attention(mask, **shape), target="cuda", verify=False, **options).report.kernels == lines
 
 
 def test_a_replay_does_without_an_op_that_now_stays_fp32_and_has_no_such_kernel(tmp_path):
@@ -73,13 +78,35 @@ def test_a_target_without_rules_names_no_kernel():
     assert converted(attention(), opset=23, verify=False).report.kernels == ()
 
 
-def test_no_form_can_reach_the_kernel_that_ignores_the_scale():
+@pytest.mark.parametrize(("root", "expected"), [(4, [MULTI_HEAD]), (2, ["Attention"])])
+def test_no_lowering_can_reach_the_kernel_that_ignores_the_scale(root, expected):
     graph = attention(cross=True)
-    root = next(tensor for tensor in graph.graph.initializer if tensor.name == "root")
-    assert low_ops(converted(graph, target="cuda", verify=False).model).count(MULTI_HEAD) == 1
-    root.raw_data = np.float32(2).tobytes()
+    for value in (*graph.graph.input, *graph.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = 2
+    next(tensor for tensor in graph.graph.initializer if tensor.name == "root").raw_data = np.float32(root).tobytes()
     result = converted(graph, target="cuda", data=[feeds(graph, 2, 5)])
-    assert [op for op in low_ops(result.model) if "Attention" in op] == ["Attention"]
+    assert [op for op in low_ops(result.model) if "Attention" in op] == expected
+
+
+def test_a_target_of_version_3_still_names_a_kernel_that_ignores_the_scale(tmp_path):
+    rule = f'[[fusion.kernels]]\nname = "old"\nops = ["{MULTI_HEAD}"]\nignores_scale = true'
+    (tmp_path / "old.toml").write_text(f"format = 3\n{rule}")
+    assert load_target(tmp_path / "old.toml").fusion.kernels[0].wrong_with == {"own scale"}
+
+
+@pytest.mark.parametrize(
+    ("node", "dtype", "release"), [("Pad(a, pads)", "fp16", "1.23"), ("Pad(a, pads)", "bf16", "1.32")]
+)
+def test_the_oldest_runtime_follows_from_the_kernels_that_each_release_has(node, dtype, release):
+    graph = model(f"a = MatMul(x, w) b = {node} y = MatMul(b, w)", pads=[0, 1, 0, -1])
+    assert converted(graph, target="cuda", dtype=dtype).report.oldest_onnxruntime == release
+
+
+def test_a_node_that_the_kernel_refuses_stays_fp32():
+    body = 'a = MatMul(x, w) s = ScatterND<reduction = "max">(a, rows, a) y = MatMul(s, w)'
+    graph = model(body, rows=[[1], [1]])
+    assert "refuses reduction = max" in reasons(converted(graph, target="cuda", dtype="bf16", allow="ScatterND"))["s"]
+    assert "ScatterND" in low_ops(converted(graph, target="cuda", allow="ScatterND").model)
 
 
 def large_scores(node, opset=17):
@@ -122,7 +149,7 @@ def test_the_twin_sums_in_fp16_where_an_older_card_does():
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('refuses = ["integer mask", "cache"]', 'refuses = ["mask"]', "unknown word in refuses 'mask'"),
+        ('refuses = ["bias"]', 'refuses = ["mask"]', "unknown word in refuses 'mask'"),
         ("head_multiple = 8", "head_multiple = 0", "must be positive"),
         ('scores = "16-bit"', 'scores = "half"', "unknown scores 'half'"),
         ('name = "cuDNN"', "", "a table with a name and ops"),

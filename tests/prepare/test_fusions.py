@@ -190,8 +190,8 @@ def test_without_samples_fusions_are_made_and_said_to_be_unchecked():
 
 
 def test_a_report_gives_kernels_bytes_and_the_oldest_runtime():
-    graph = attention("padding, by arithmetic")
-    report = converted(graph, target="cuda", data=feeds(graph, 2, 5, "right"), padding="right").report
+    graph = attention("causal")
+    report = converted(graph, target="cuda", data=feeds(graph, 2, 5)).report
     assert report.traffic.kernels < report.original_traffic.kernels / 2
     assert report.traffic.bytes_moved < report.original_traffic.bytes_moved / 2
     assert report.oldest_onnxruntime

@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto
 
 from amp.choices import Word
 from amp.graph.patterns.steps import made_by
-from amp.graph.shapes.dims import Dim, Dims
+from amp.graph.shapes.dims import Dim, Dims, terms_of
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.model import walk
@@ -22,13 +22,18 @@ STANDARD, JOINED = "Attention", "com.microsoft.Attention"
 MULTI_HEAD, GROUPED = "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQueryAttention"
 BIAS_PORTS = {STANDARD: 3, JOINED: 5, MULTI_HEAD: 5}
 """For each op that `read_attention` reads, the position of the input that it adds to the scores."""
+ALIGNMENT = 8
+"""Fused kernels load 128 bits at a time, which are 8 numbers."""
 
 
 class Trait(Word):
     """What may rule a kernel out. Targets store these spellings."""
 
     BIAS = "bias"
+    ALIGNED = "aligned"
+    """The keys are known to be a multiple of 8, and for onnxruntime's own ops the queries too."""
     LENGTHS = "lengths"
+    STARTS = "lengths and starts"
     INTEGER_MASK = "integer mask"
     CAUSAL = "causal"
     WINDOW = "window"
@@ -40,6 +45,8 @@ class Trait(Word):
     """The keys come with an axis for the heads."""
     UNEVEN_HEADS = "uneven heads"
     """The values' heads differ in size from the keys'."""
+    ODD_HEADS = "odd heads"
+    """Their size is no multiple of 8."""
     OWN_SCALE = "own scale"
     """It is not 1 over the root of the head's size."""
 
@@ -55,8 +62,12 @@ class AttentionCall(NamedTuple):
     def of(cls, op: str, traits: dict[Trait, object], head_size: Dim | None, scale: float | None) -> AttentionCall:
         size = head_size if isinstance(head_size, int) else None
         has_own_scale = scale and size and not math.isclose(scale, size**-0.5, rel_tol=1e-4)
-        present = [trait for trait, holds in {**traits, Trait.OWN_SCALE: has_own_scale}.items() if holds]
-        return cls(op, frozenset(present), size)
+        traits = {**traits, Trait.OWN_SCALE: has_own_scale, Trait.ODD_HEADS: size and size % ALIGNMENT}
+        return cls(op, frozenset(trait for trait, holds in traits.items() if holds), size)
+
+
+def is_aligned(size: Dim | None) -> bool:
+    return size is not None and all(factor % ALIGNMENT == 0 for _, factor in terms_of(size))
 
 
 class KeyMask(Enum):
@@ -66,6 +77,8 @@ class KeyMask(Enum):
     """Booleans that broadcast to the scores."""
     LENGTHS = auto()
     """A length for each row of the batch."""
+    STARTS = auto()
+    """The same, followed by where each row's queries and keys start."""
     ROWS = auto()
     """Integers of shape [batch, keys] or [batch, queries, keys]."""
 
@@ -121,13 +134,18 @@ def read_call(view: View, node: NodeProto) -> AttentionCall | None:
     if attention.weight:
         width = attention.widths[0] * 3 if attention.widths else _shape(view, attention.weight)[-1]
         head_size = value_size = _part(width, 3 * (attention.heads or 0))
-        is_square, keys = True, _shape(view, "")
+        queries = keys = _shape(view, attention.operands[0])
+        is_square = True
     else:
         queries, keys, values = (_shape(view, name) for name in attention.operands)
         head_size = _part(queries[-1], 1 if len(queries) == 4 else attention.heads)
         value_size = _part(values[-1], 1 if len(values) == 4 else attention.key_heads)
         is_square = queries[-2] is not None and queries[-2] == keys[-2]
+    cached = _shape(view, attention.past[0])[-2] if attention.past else 0
+    key_count = None if cached is None or keys[-2] is None else cached + keys[-2]
     traits: dict[Trait, object] = {
+        Trait.ALIGNED: is_aligned(key_count) and (op == STANDARD or is_aligned(queries[-2])),
+        Trait.STARTS: attention.padding is KeyMask.STARTS,
         Trait.BIAS: attention.score_bias or attention.padding is KeyMask.FLAGS,
         Trait.LENGTHS: attention.padding is KeyMask.LENGTHS,
         Trait.INTEGER_MASK: attention.padding is KeyMask.ROWS,
@@ -221,6 +239,8 @@ def _onnxruntimes(view: View, node: NodeProto) -> FusedAttention | None:
 def _padding(view: View, mask: str, query: str) -> KeyMask | None:
     if made_by(view, mask, "com.microsoft.EmbedLayerNormalization") or _counts_keys(view, mask):
         return KeyMask.LENGTHS
+    if _has_starts(view, mask):
+        return KeyMask.STARTS
     if len(view.shapes.get(mask, ())) in (2, 3):
         return KeyMask.ROWS
     shapes = symbolic(view).shapes
@@ -228,6 +248,13 @@ def _padding(view: View, mask: str, query: str) -> KeyMask | None:
     if len(shape) == 1:  # a longer vector holds where the rows start, too
         return KeyMask.LENGTHS if shape == shapes.get(query, ())[:1] else None
     return KeyMask.ROWS if len(shape) in (2, 3) else None
+
+
+def _has_starts(view: View, mask: str) -> bool:
+    """Whether it is the lengths, and the places where the rows of queries and of keys start, as amp joins them."""
+    cast = made_by(view, mask, "Cast")
+    joined = made_by(view, cast.inputs[0], "Concat") if cast else None
+    return joined is not None and [bool(made_by(view, name, "Range")) for name in joined.inputs] == [False, True, True]
 
 
 def _counts_keys(view: View, mask: str) -> bool:

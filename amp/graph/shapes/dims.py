@@ -115,6 +115,12 @@ def smaller(first: Dim, second: Dim) -> Dim:
     return sliced(first, 0, second) if isinstance(first, int) else sliced(second, 0, first)
 
 
+def larger(first: Dim, second: Dim) -> Dim:
+    if not (is_never_negative(first - second) or is_never_negative(second - first)):
+        raise ValueError("it depends on the input")
+    return first if is_never_negative(first - second) else second
+
+
 def divided(dividend: Dim, divisor: Dim) -> Dim:
     """The quotient, rounded towards zero as ONNX has it. Where that cannot be worked out, a symbol."""
     if isinstance(dividend, int) and isinstance(divisor, int):

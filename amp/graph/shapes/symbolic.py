@@ -22,6 +22,7 @@ from amp.graph.assumptions import Assumption
 from amp.graph.nodes import Node, Scope
 from amp.graph.ops import ELEMENTWISE, MOVES, OPS
 from amp.graph.ops.record import Call
+from amp.graph.patterns.guarded import has_placeholders, is_guarded, ways
 from amp.graph.shapes import dims
 from amp.graph.shapes.dims import Dim, Dims, Polynomial, as_symbol, follows_from_inputs, origins, symbol
 from amp.graph.shapes.equations import Equations
@@ -34,7 +35,7 @@ from amp.model.formats import FLOAT_TYPES, Array
 
 _FOLLOWED = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _LONGEST = 16  # elements; a longer tensor is no shape
-_ON_SIZES = {"Div": dims.divided, "Equal": dims.are_equal, "Min": dims.smaller}
+_ON_SIZES = {"Div": dims.divided, "Equal": dims.are_equal, "Min": dims.smaller, "Max": dims.larger}
 
 
 def symbolic(view: View) -> Symbolic:
@@ -165,8 +166,11 @@ class Symbolic:
         condition = self.numbers(node.inputs[0])
         skipped = None if condition is None else attribute(node.proto, "else_branch" if condition else "then_branch")
         for lane in node.lanes:
-            results = [name for name, (body, _) in zip(lane.reads, lane.exits, strict=True) if body.graph != skipped]
-            shapes = set(map(self._shape_here, results))
+            results = {body: name for name, (body, _) in zip(lane.reads, lane.exits, strict=True)}
+            if is_guarded(node):  # both ways give the same, and the fast one shows it best, if it has a result
+                fast, fallback = ways(node)
+                results.pop(fast if has_placeholders(node) else fallback)
+            shapes = {self._shape_here(name) for body, name in results.items() if body.graph != skipped}
             if len(shapes) == 1 and None not in shapes:
                 self.shapes.update(dict.fromkeys(lane.writes, shapes.pop()))
 

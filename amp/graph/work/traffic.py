@@ -10,6 +10,7 @@ from onnx import helper
 
 from amp.graph.ops import SHAPE_READERS, VIEWS, having
 from amp.graph.ops.record import Flow
+from amp.graph.patterns.guarded import guarded_ifs, ways
 from amp.graph.shapes.dims import estimated
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
@@ -39,7 +40,8 @@ def count_traffic(view: View, input_shapes: Mapping[str, tuple[int, ...]], *, gu
         if all(dim is not None and estimated(dim, lengths, 1) == estimated(dim, lengths, 1000) for dim in shape or ()):
             settled.update(names if shape is not None else ())
     kernels, moved, is_guessed = 0, 0, False
-    for node in view.nodes:
+    fallbacks = {ways(node)[1] for node in guarded_ifs(view)}
+    for node in (node for node in view.nodes if node.scope not in fallbacks):
         if node.inputs and not node.bodies and folded.issuperset(filter(None, node.inputs)):
             folded.update(node.outputs)
         elif node.op not in _FREE and not node.bodies and node.outputs and known.value(node.outputs[0]) is None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from amp.graph.assumptions import Assumption
+from amp.graph.patterns.guarded import guarded_ifs, has_placeholders
+from amp.graph.view import View
 from amp.graph.work.costs import Measures
 from amp.pipeline.stages.conversion import Conversion
 from amp.plan.stream_shifts import stream_shifts
@@ -42,9 +44,18 @@ def without_bad_fused_ops(prepared: Prepared, conversion: Conversion, options: P
     if stranded - options.barred_ops:
         notes = (f"{op} is not used: it would be fp32, which {target.name} lacks" for op in sorted(stranded))
         return replace(options, barred_ops=options.barred_ops | stranded).noting(*notes)
+    if _has_unreached_fast_way(prepared.view, conversion.facts.measures):
+        note = "no sample is padded as the fastest attention needs, so every input takes the general one"
+        return replace(options, barred_ops=options.barred_ops | {"If"}).noting(note)
     low_ops = {sites.all[key].node.op for key in conversion.plan.low}
     if prepared.opset_is_for and prepared.opset_is_for.isdisjoint(low_ops):
         return replace(options, fp32_ops=options.fp32_ops | prepared.opset_is_for)
     if conversion.unrepaired and prepared.rewrites:
         return replace(options, most_rewrites=0).noting(f"nothing was fused: with fusions, {conversion.unrepaired}")
     return None
+
+
+def _has_unreached_fast_way(view: View, measures: Measures) -> bool:
+    """Then nothing shows its ranges, or that it is right in 16 bits."""
+    results = [node.lanes[0].reads for node in guarded_ifs(view) if not has_placeholders(node)]
+    return any(sum(name in measures.sizes for name in both) == 1 for both in results)

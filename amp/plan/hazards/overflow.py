@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from amp.graph.masks.reach import mask_fills
-from amp.graph.nodes import Node
+from amp.graph.nodes import Node, Scope
 from amp.graph.ops import MOVES, SHAPE_READERS
 from amp.graph.patterns.fused_attention import BIAS_PORTS
 from amp.graph.patterns.steps import scalar
@@ -43,7 +43,10 @@ def _reaches(facts: Facts) -> dict[str, float]:
     view = facts.view
     reaches = {name: HEADROOM * seen.largest for name, seen in facts.measures.ranges.items()}
     reaches.update({name: extent.largest for name, extent in facts.constants.extents.items() if name in view.constants})
-    for node in view.nodes:
+    for node in _in_running_order(view.root):
+        for lane in node.lanes if node.op == "If" else ():
+            if lane.writes and (known := [reaches[name] for name in lane.reads if name in reaches]):
+                reaches[lane.writes[0]] = max(known)
         result = next(iter(node.outputs), "")
         data = [name for name in node.inputs if view.elem(name) == FLOAT]
         if result not in reaches or node.bodies or not data or not all(name in reaches for name in data):
@@ -56,10 +59,17 @@ def _reaches(facts: Facts) -> dict[str, float]:
             reaches[result] = min(reaches[result], _clipped_to(facts, node))
         elif node.op in ("Add", "Sub"):
             reaches[result] = min(reaches[result], sum(reaches[name] for name in data))
-        elif node.op in MOVES and node.op != "Pad":
+        elif node.op in MOVES:
             reaches[result] = min(reaches[result], max(reaches[name] for name in data))
         reaches[result] = max(reaches[result], facts.largest(result))
     return reaches
+
+
+def _in_running_order(scope: Scope) -> Iterator[Node]:
+    for node in scope.nodes:
+        for body in node.bodies:
+            yield from _in_running_order(body)
+        yield node
 
 
 def _clipped_to(facts: Facts, clip: Node) -> float:

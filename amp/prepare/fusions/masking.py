@@ -12,13 +12,13 @@ from amp.graph.masks.cases import Cases, Element, combined
 from amp.graph.masks.elements import Elements, position
 from amp.graph.masks.reach import MASKING, stays_huge
 from amp.graph.ops import FORMULAS, LOOKUPS
-from amp.graph.patterns.steps import made_by, other_input
+from amp.graph.patterns.steps import other_input
 from amp.graph.shapes.dims import Dims, alternatives
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import Step, View
 from amp.model.formats import BOOL, FLOAT, FP16
 from amp.prepare.editing import Emitter
-from amp.prepare.fusions.scores import ScoreStep, uniform_value
+from amp.prepare.fusions.scores import RESHAPES, ScoreStep, uniform_value
 
 SWALLOWING = -1e8
 """Added to a score in fp32, this leaves nothing of it, so a row that is masked whole is uniform."""
@@ -35,7 +35,7 @@ class Mask:
             is_nothing = (
                 step.node.op in ("Add", "Sub") and uniform_value(view, other_input(step.node, step.scores)) == 0
             )
-            if step.node.op != "Reshape" and not is_nothing and (self.steps or step.is_masking):
+            if step.node.op not in RESHAPES and not is_nothing and (self.steps or step.is_masking):
                 self.steps.append(step)
 
     @cached_property
@@ -78,21 +78,6 @@ class Mask:
     @property
     def may_be_infinite(self) -> bool:
         return self.may_hold(-math.inf, -math.inf)
-
-    @cached_property
-    def masking_cases(self) -> Cases | None:
-        """The table of what masks: of the whole, or of the one term that masks in a sum with biases."""
-        if self.cases or any(step.node.op != "Add" for step in self.steps):
-            return self.cases
-        masking = self._view.once(_possibly_masking)
-        found = [(term, step) for step in self.steps for term in step.node.inputs if term != step.scores]
-        while len(found := [(term, step) for term, step in found if term in masking]) == 1:
-            term, step = found[0]
-            add = made_by(self._view, term, "Add")
-            if add is None:
-                return self._cases_of(term, step)
-            found = [(read, step) for read in add.inputs]
-        return None
 
     @property
     def grows_with_length(self) -> bool:

@@ -15,7 +15,7 @@ from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.masking import SWALLOWING, Mask
-from amp.prepare.fusions.scores import Scores, ScoreStep, all_scores, uniform_value
+from amp.prepare.fusions.scores import RESHAPES, Scores, ScoreStep, all_scores, uniform_value
 from amp.prepare.match import Kind, Lowering, Match
 from amp.prepare.record import LoweringId
 
@@ -37,9 +37,9 @@ def _last_run(view: View, scores: Scores) -> list[ScoreStep]:
         is_soft_fill = step.node.op == "Where" and (_fill(view, step) or 0) > SWALLOWING
         if is_soft_fill or step.node.scope is not reader.scope:
             break
-        if not is_read_only_by(view, step.node.outputs[0], [reader]) or (run and step.node.op == "Reshape"):
+        if not is_read_only_by(view, step.node.outputs[0], [reader]) or (run and step.node.op in RESHAPES):
             break
-        if step.node.op != "Reshape":
+        if step.node.op not in RESHAPES:
             run.insert(0, step)
         reader = step.node
     return run

@@ -18,6 +18,7 @@ from amp.graph.view import View
 from amp.model.builder import attribute
 
 MATMULS = ("MatMul", "Einsum")
+RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _MOST_STEPS = 8
 _SHIFTED = value("scores") - op("ReduceMax", value("scores"))
 
@@ -83,6 +84,12 @@ def scale_factor(view: View, node: Node) -> tuple[str, float] | None:
     return None
 
 
+def has_same_matrices(view: View, first: str, second: str) -> bool:
+    """Whether two shapes of one tensor differ only in how they group its matrices."""
+    shapes = [symbolic(view).shapes.get(name, ()) for name in (first, second)]
+    return min(map(len, shapes)) > 2 and shapes[0][-2:] == shapes[1][-2:]
+
+
 def uniform_value(view: View, name: str) -> float | None:
     """The value of a tensor whose elements are all the same, for every input."""
     cases = view.once(Elements).cases(name)
@@ -105,17 +112,19 @@ def _steps_to(view: View, name: str, most: int) -> list[ScoreStep]:
 
 
 def _possible_steps(view: View, node: Node) -> Iterator[ScoreStep]:
-    scaling, shapes = scale_factor(view, node), symbolic(view).shapes
+    scaling = scale_factor(view, node)
     if scaling:
         yield ScoreStep(node, *scaling)
     elif node.op == "Add" and node.inputs[0] != node.inputs[1]:
         yield from (ScoreStep(node, name) for name in node.inputs)
     elif node.op == "Sub" and node.inputs[0] != node.inputs[1]:
         yield ScoreStep(node, node.inputs[0])
-    elif node.op == "Reshape":
-        before, after = shapes.get(node.inputs[0], ()), shapes.get(node.outputs[0], ())
-        if len(before) > 2 and len(after) > 2 and before[-2:] == after[-2:]:
-            yield ScoreStep(node, node.inputs[0])
+    elif node.op in RESHAPES:
+        source = node.inputs[0]  # a decomposed Einsum passes through other shapes on the way
+        while not has_same_matrices(view, source, node.outputs[0]) and (earlier := made_by(view, source, *RESHAPES)):
+            source = earlier.inputs[0]
+        if has_same_matrices(view, source, node.outputs[0]):
+            yield ScoreStep(node, source)
     elif node.op in ("Where", "Max") and len(node.inputs) == (3 if node.op == "Where" else 2):
         for scores, other in (node.inputs[-2:], node.inputs[:-3:-1]):
             if (uniform_value(view, other) or 0) <= MASKING:

@@ -62,7 +62,7 @@ def equals(view: View, kept: Collection[str]) -> dict[str, str]:
         if len(node.outputs) != 1 or node.bodies or node.op == "Constant" or node.signature is None:
             continue
         name = node.outputs[0]
-        other = _passed_on(view, node) or first.setdefault(_identity(view, node, same), name)
+        other = passed_on(view, node) or first.setdefault(_identity(view, node, same), name)
         if other != name and name not in view.outputs and name not in kept:
             same[name] = same.get(other, other)
     return same
@@ -75,7 +75,7 @@ def _bypass(name: str, other: str) -> Lowering:
     return Lowering(ID, build)
 
 
-def _passed_on(view: View, node: Node) -> str | None:
+def passed_on(view: View, node: Node) -> str | None:
     """The input that the node gives out unchanged."""
     known, source = symbolic(view), next(iter(node.inputs), "")
     if node.op == "Identity" or (node.op == "Dropout" and len(node.inputs) == 1):

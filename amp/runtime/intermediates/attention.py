@@ -174,8 +174,9 @@ def _weights(out: Builder, attention: FusedAttention, scores: str, past_length: 
     if attention.padding is KeyMask.FLAGS:
         hidden.append(out.op("Not", _as_long_as(out, attention, attention.mask, scores)))
     elif attention.padding:
-        if attention.padding is KeyMask.LENGTHS:
-            kept = out.op("Less", out.cast(keys, FLOAT), out.cast(out.reshape(attention.mask, [-1, 1, 1, 1]), FLOAT))
+        if attention.padding is not KeyMask.ROWS:
+            lengths = out.reshape(out.op("Gather", attention.mask, _places(out, scores, 0)), [-1, 1, 1, 1])
+            kept = out.op("Less", out.cast(keys, FLOAT), out.cast(lengths, FLOAT))
         else:
             rows = _shaped(out, attention.mask, out.ints([0, 1, -1]), _size(out, scores, 3))
             kept = out.op("Greater", out.cast(rows, FLOAT), out.constant(0))

@@ -5,6 +5,7 @@ The graph has them only for the new tokens. The tables are made at run time, so 
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy as np
 from amp.graph.ops import VIEWS
 from amp.graph.patterns.steps import made_by, other_input, scalar
 from amp.graph.shapes.dims import Dim
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
-from amp.model.formats import FLOAT, Array
+from amp.model.formats import FLOAT, INTEGERS, Array
 from amp.prepare.editing import Emitter
-from amp.prepare.fusions.attention.mask_inputs import OpSizes
+from amp.prepare.fusions.attention.sizes import OpSizes
 from amp.prepare.fusions.rotary import Rotary
 
 _ARRANGING = VIEWS | {"Cast", "Expand", "Transpose", "Concat"}
@@ -33,7 +35,8 @@ def angle_tables(out: Emitter, rotary: Rotary, sizes: OpSizes, keys: Dim) -> lis
     half = int(rotary.shape[3]) // 2  # type: ignore[arg-type]
 
     def angles(frequencies: str) -> str:
-        positions = out.cast(out.positions(out.reshape(sizes.key_count(), [])), FLOAT)
+        end = out.cast(out.reshape(sizes.key_count(), []), FLOAT)
+        positions = out.op("Range", out.constant(0), end, out.constant(1))
         stored: Array = out.view.model.array(out.view.constants[frequencies])
         return out.op("Mul", out.reshape(positions, [-1, 1]), out.constant(stored.ravel()))
 
@@ -57,6 +60,21 @@ def angle_tables(out: Emitter, rotary: Rotary, sizes: OpSizes, keys: Dim) -> lis
         return out.shared(("whole table", table, keys), lambda: after_empty_rows(table))
 
     return [whole(rotary.cos), whole(rotary.sin)]
+
+
+def position_inputs(view: View, rotary: Rotary, masks: Collection[str]) -> tuple[str, ...] | None:
+    """The inputs that must count on from the cache's length for these tables to be right; None if that is not enough.
+
+    A table that is computed from the masks alone has the same rows for every sequence, once nothing is padded.
+    """
+    shapes, (batch, _, tokens, size) = symbolic(view).shapes, rotary.shape
+    has_one_row = (1, 1, *shapes[rotary.cos])[-4] == 1
+    if has_one_row and not any(_wave(view, table, int(size) // 2) for table in (rotary.cos, rotary.sin)):  # type: ignore[arg-type]
+        return ()
+    sources = view.upstream([rotary.cos, rotary.sin]).difference(masks)
+    given = tuple(value.name for value in view.root.graph.input if value.name in sources)
+    fitting = ((batch, tokens), (1, tokens), (tokens,))
+    return given if all(view.elem(name) in INTEGERS and shapes.get(name) in fitting for name in given) else None
 
 
 def _wave(view: View, table: str, count: int) -> Wave | None:

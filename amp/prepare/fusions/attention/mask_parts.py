@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from amp.graph.shapes.dims import Dim, alternatives, is_never_negative, origins
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.fusions.attention.matching import Attention
-from amp.prepare.fusions.masking import BATCH, HEAD, KEY, QUERY, SWALLOWING
+from amp.prepare.fusions.masking import BATCH, HEAD, KEY, QUERY
 
 _HANDS_ON = (MOVES - {"Concat", "Pad", "If", "Loop", "Scan"}) | {"Cast", "Resize", "Not", "Equal", "Greater"}
 
@@ -76,17 +75,6 @@ def mask_parts(attention: Attention) -> MaskParts | None:
         else:
             return None
     return parts
-
-
-def swallowing_padding(view: View, attention: Attention) -> PaddingFlags | None:
-    """The padding of the keys, if nothing else masks, and if its value leaves nothing of a score in fp32."""
-    cases = attention.mask.masking_cases
-    if cases is None or len(cases.facts) != 1 or not isinstance(fact := cases.facts[0], Element):
-        return None
-    flags = PaddingFlags(fact, keeps_higher=bool(cases.values[-1] == 0))
-    swallows = -math.inf < cases.levels[0] <= SWALLOWING and cases.levels[1:] == (0,)
-    is_padding = len(fact.levels) == 2 and flags.is_of_keys and is_as_large(view, attention, flags)
-    return flags if swallows and is_padding else None
 
 
 def is_as_large(view: View, attention: Attention, flags: PaddingFlags) -> bool:

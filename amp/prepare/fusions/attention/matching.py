@@ -19,7 +19,7 @@ from amp.prepare.fusions.attention.heads import Heads, Stop, follow
 from amp.prepare.fusions.attention.matmuls import Labelled, queries_and_keys, values_and_result
 from amp.prepare.fusions.attention.stretching import Pooling, stretch
 from amp.prepare.fusions.masking import Mask
-from amp.prepare.fusions.scores import MATMULS, Scores, scale_factor
+from amp.prepare.fusions.scores import MATMULS, RESHAPES, Scores, has_same_matrices, scale_factor
 from amp.prepare.match import Obstacle
 
 
@@ -37,13 +37,13 @@ class Attention:
     softcap: float = 0.0
     """If not 0, each scaled score s becomes softcap * tanh(s / softcap), before the mask is added."""
 
-    def arrange_result(self, out: Emitter, name: str, axes: str) -> None:
+    def arranged_result(self, out: Emitter, name: str, axes: str) -> str:
         """Take what a fused op gives, with these axes, to the layout of `result`."""
         sizes, pooling = self.result.layout.sizes, self.queries.pooling
         if pooling:
             seen = {**sizes, **pooling.sizes}
             name = pooling.parted(out, rearranged(out, name, Layout.of(axes, seen), Layout.of(FLAT, seen)))
-        rearranged(out, name, Layout.of(FLAT if pooling else axes, sizes), self.result.layout)
+        return rearranged(out, name, Layout.of(FLAT if pooling else axes, sizes), self.result.layout)
 
 
 def lies_between_matmuls(view: View, softmax: Node) -> bool:
@@ -68,11 +68,12 @@ def core_nodes(view: View, scores: Scores) -> list[Node]:
         )
     steps = [step.node for step in (*scores.capping, *scores.steps)]
     nodes = [matmul, *steps, *scores.shift, scores.softmax, *scores.guard]
-    shapes, weights = symbolic(view).shapes, scores.weights
-    for reader in readers_of(view, weights):
-        if reader.op == "Reshape" and shapes.get(reader.outputs[0], ())[-2:] == shapes.get(weights, (None,))[-2:]:
-            nodes.append(reader)
-            weights = reader.outputs[0]
+    weights = reshaped = scores.weights
+    while view_of := next((node for node in readers_of(view, reshaped) if node.op in RESHAPES), None):
+        reshaped = view_of.outputs[0]
+        if has_same_matrices(view, weights, reshaped):
+            nodes.append(view_of)
+            weights = reshaped
             break
     readers = readers_of(view, weights)
     weighings = [node for node in readers if node.op == "Einsum" or (node.op == "MatMul" and node.inputs[0] == weights)]
@@ -178,15 +179,17 @@ def _check_the_inside(view: View, nodes: list[Node]) -> None:
     shapes, matmul, weighing = symbolic(view).shapes, nodes[0], nodes[-1]
     if any(node.scope is not weighing.scope for node in nodes):
         raise Obstacle("it lies in more than one graph")
+    reshaped = view.upstream((node.outputs[0] for node in nodes), lambda step: step.node.op in RESHAPES)
+    inside = [*nodes, *(view.producer[name] for name in reshaped if made_by(view, name, *RESHAPES))]
     for node in nodes[:-1]:
-        if not is_read_only_by(view, node.outputs[0], nodes):
+        if not is_read_only_by(view, node.outputs[0], inside):
             raise Obstacle(f"its inner tensor {node.outputs[0]!r} is read elsewhere")
     ranks = [len(shapes.get(node.outputs[0], ())) for node in nodes]
     operands = [shapes.get(name, ()) for name in (*matmul.inputs, *weighing.inputs)]
     if not set(ranks) <= {3, 4} or any(len(shape) < 2 for shape in operands):
         raise Obstacle("its tensors are not known to have three or four axes")
     for (before, after), node in zip(pairwise(ranks), nodes[1:], strict=True):
-        if before != after and node.op != "Reshape":
+        if before != after and node.op not in RESHAPES:
             raise Obstacle("its mask or its values have more axes than its scores")
 
 

@@ -125,8 +125,15 @@ def joined_weight(out: Emitter, matmuls: Sequence[Node]) -> str:
     return side_by_side(out, names, [width_of(out.view, matmul) for matmul in matmuls], (rows,))
 
 
-def packed_matmul(out: Emitter, matmuls: Sequence[Node], source: str) -> str:
-    """Their results side by side, from one matmul."""
+def packed_matmul(out: Emitter, matmuls: Sequence[Node], source: str, parts: Sequence[Projection]) -> str:
+    """Their results side by side, from one matmul, with the biases of `parts`. Both branches of an If share it."""
+    packed = out.shared(("packed", source, *matmuls), lambda: _one_matmul(out, matmuls, source))
+    if not any(part.bias for part in parts):
+        return packed
+    return out.shared(("biased", packed), lambda: out.op("Add", packed, joined_bias(out, parts)))
+
+
+def _one_matmul(out: Emitter, matmuls: Sequence[Node], source: str) -> str:
     first = matmuls[0]
     if first.op != QUANTISED:
         return out.op("MatMul", source, joined_weight(out, matmuls))
@@ -141,7 +148,8 @@ def remake_packed(out: Emitter, matmuls: Sequence[Node], *, with_biases: bool) -
     """Make their results anew, with one matmul and a Split. `with_biases` takes along the Adds after them."""
     parts = [_with_its_bias(out.view, matmul) for matmul in matmuls]
     results = [part.nodes[0].outputs[0] if with_biases and part.bias else part.unbiased for part in parts]
-    _split(out, matmuls, matmuls[0].inputs[0], results, with_biases=with_biases)
+    source = matmuls[0].inputs[0]
+    out.shared(("remade", *matmuls), lambda: _split(out, matmuls, source, results, with_biases=with_biases))
     out.annotate(*results)
 
 
@@ -155,9 +163,8 @@ def one_of_packed(out: Emitter, matmul: Node, matmuls: Sequence[Node], source: s
 
 
 def _split(out: Emitter, matmuls: Sequence[Node], source: str, results: list[str], *, with_biases: bool) -> str:
-    packed, parts = packed_matmul(out, matmuls, source), [_with_its_bias(out.view, node) for node in matmuls]
-    if with_biases and any(part.bias for part in parts):
-        packed = out.op("Add", packed, joined_bias(out, parts))
+    parts = [_with_its_bias(out.view, node) for node in matmuls]
+    packed = packed_matmul(out, matmuls, source, parts if with_biases else ())
     widths = [part.width for part in parts]
     if out.opset < 13:
         out.define("Split", [packed], results, axis=-1, split=widths)

@@ -61,7 +61,10 @@ def stretch(view: View, letter: str, own: Dim, wanted: Dim, reader: Node) -> Str
     if isinstance(wanted, int):
         return Stretch(letter, wanted)
     others = (alternatives(wanted) - alternatives(own)) or alternatives(wanted)
-    return Stretch(letter, wanted, tuple(sorted(_first_axis(view, size, reader) for size in others)))
+    places = [place for size in others if (place := first_axis(view, size, reader))]
+    if len(places) < len(others):
+        raise Obstacle("its queries, keys, values and mask only broadcast, to a size that no tensor before it has")
+    return Stretch(letter, wanted, tuple(sorted(places)))
 
 
 def expanded(out: Emitter, name: str, axes: Sequence[str], stretches: Sequence[Stretch]) -> str:
@@ -85,15 +88,16 @@ def _size(out: Emitter, wanted: Stretch) -> str:
     return out.shared(wanted, lambda: reduce(broadcast, [out.sizes(name, [axis]) for name, axis in wanted.measured_at]))
 
 
-def _first_axis(view: View, size: Dim, reader: Node) -> TensorAxis:
+def first_axis(view: View, size: Dim, reader: Node) -> TensorAxis | None:
     """A later tensor of that size might be one that a fusion removes, and reading its shape would keep it."""
     visible = [reader.scope]
     while owner := visible[-1].owner:
         visible.append(owner.scope)
-    for scope, place in view.once(_axes_by_size).get(size, ()):
-        if scope in visible:
-            return place
-    raise Obstacle("its queries, keys, values and mask only broadcast, to a size that no tensor before it has")
+    return next((place for scope, place in view.once(_axes_by_size).get(size, ()) if scope in visible), None)
+
+
+def node_order(view: View) -> dict[Node, int]:
+    return {node: place for place, node in enumerate(view.nodes)}
 
 
 def _axes_by_size(view: View) -> dict[Dim, list[tuple[Scope, TensorAxis]]]:

@@ -13,6 +13,7 @@ from amp.prepare.fusions.attention import projections
 from amp.prepare.fusions.attention.heads import Heads, Operand, flat, split
 from amp.prepare.fusions.attention.matching import Attention
 from amp.prepare.fusions.attention.projections import Projection
+from amp.prepare.fusions.attention.stretching import node_order
 
 Memory = Mapping[str, tuple[Node, ...]]
 """For a tensor such as an encoder's states, the matmuls that make the keys and values of cross-attention from it."""
@@ -66,6 +67,13 @@ class Wiring:
             nodes += part.nodes
         return nodes
 
+    def as_fallback_of(self, fast: Wiring) -> Wiring | None:
+        """This wiring, changed to read the weights as `fast` packs them, so that they are stored once."""
+        packs = self.parts or self.matmuls or self.packed or self.split_matmuls or self.memory
+        if packs or self.caches != fast.caches:
+            return None
+        return replace(self, split_matmuls=fast.matmuls or fast.split_matmuls, memory=fast.memory)
+
     def copies(self, attention: Attention) -> int:
         """How often all the keys are copied on their way to the op: to append to a cache, and to repeat groups."""
         keys = attention.keys
@@ -99,6 +107,7 @@ def wirings(view: View, attention: Attention, memory: Memory) -> Iterator[Wiring
             matmuls = _matmuls_to_split(view, attention, queries, *new, has_cache=bool(caches))
             for rotating in (True, False):
                 must_be_flat = op == GROUPED or (op == MULTI_HEAD and bool(caches))
+                must_be_flat |= op == MULTI_HEAD and keys.sizes["D"] != values.sizes["D"]  # or CUDA refuses them
                 wiring = Wiring(op, _operands(op, queries, new, rotating=rotating, must_be_flat=must_be_flat), caches)
                 for way in _with_projections(view, attention, wiring):
                     if matmuls and not way.matmuls:
@@ -176,7 +185,7 @@ def _with_and_without_cache(
 
 def _can_take_over(view: View, attention: Attention, caches: tuple[Node, ...], needs: list[str]) -> bool:
     """The op cannot make a tensor that its own inputs are made from, even by its shape alone."""
-    order = view.once(_order)
+    order = view.once(node_order)
     first = min(order[node] for node in caches)
     if any(node.scope is not attention.node.scope for node in caches):
         return False
@@ -185,10 +194,6 @@ def _can_take_over(view: View, attention: Attention, caches: tuple[Node, ...], n
         if node.bodies or not dependent.isdisjoint(node.inputs):
             dependent.update(node.outputs)
     return dependent.isdisjoint(needs)
-
-
-def _order(view: View) -> dict[Node, int]:
-    return {node: place for place, node in enumerate(view.nodes)}
 
 
 def _operands(
