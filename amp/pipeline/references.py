@@ -56,7 +56,8 @@ class References:
     @property
     def samples(self) -> Samples | None:
         """What calibration may see. Nothing is made up for a conversion that is not verified."""
-        return self._given or (self.for_tuning.samples if self.for_tuning else None)
+        reference = self.for_tuning  # the original runs first, as its times set the limits of all later runs
+        return self._given or (reference.samples if reference else None)
 
     @cached_property
     def for_tuning(self) -> Reference | None:
