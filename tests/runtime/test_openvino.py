@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import case, converted, error, mlp, model, samples
+from quantised_graphs import tied, token_samples
 from sums_in_text import self_attention
 
 import amp
@@ -104,6 +105,15 @@ def test_a_processor_without_bf16_is_named_and_denies_no_gain(openvino, monkeypa
     report = converted(mlp(), target="openvino", dtype="bf16").report
     assert any("only emulates bf16" in note for note in report.notes)
     assert (report.verdict, bool(report.no_gain)) == ("passed", False)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_weights_run_there_with_the_twins_error(openvino, bits):
+    options = {"data": token_samples(), "target": "openvino", "tolerance": 1}
+    low = amp.convert(tied(), bits=bits, **options).model
+    twin, real = amp.verify(tied(), low, **options), amp.verify(tied(), low, provider="openvino", **options)
+    assert (real.verdict, real.engine.ran) == ("passed", True)
+    assert error(real) == pytest.approx(error(twin), rel=0.3)
 
 
 def test_its_telemetry_is_never_imported(openvino, tmp_path):

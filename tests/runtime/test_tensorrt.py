@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import converted, error, mlp, model, reasons, samples
+from quantised_graphs import tied, token_samples
 from sums_in_text import self_attention
 
 import amp
@@ -62,6 +63,12 @@ def test_logical_and_dequantising_ops_build(builder):
         low = Less(x, s) high = Not(low) both = And(high, high) y = Where(both, a, b)"""
     graph = model(body, opset=21, q=np.arange(16, dtype=np.int8).reshape(4, 4), s=0.1)
     assert converted(graph, target="tensorrt").report.verdict == "passed"
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_weights_build_with_no_matmul_in_fp32(builder, bits):
+    report = amp.convert(tied(), bits=bits, data=token_samples(), target="tensorrt", tolerance=1).report
+    assert (report.verdict, report.engine.products, report.engine.fp32_products) == ("passed", 2, 0)
 
 
 def test_another_tools_file_that_does_not_build_fails(builder):

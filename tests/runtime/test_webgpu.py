@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from graphs import CASES, case, converted, error, mlp, model, samples
+from quantised_graphs import tied, token_samples
 
 import amp
 
@@ -42,6 +43,15 @@ def test_the_target_predicts_the_real_error_within_a_factor_of_two(graph):
     real = amp.verify(graph, result.model, data=samples(graph), provider="webgpu", tolerance=1)
     assert real.verdict == "passed"
     assert 0.5 < error(result.report) / error(real) < 2
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_weights_run_there_with_the_twins_error(bits):
+    options = {"data": token_samples(), "target": "webgpu", "tolerance": 1}
+    low = amp.convert(tied(), bits=bits, **options).model
+    twin, real = amp.verify(tied(), low, **options), amp.verify(tied(), low, provider="webgpu", **options)
+    assert (real.verdict, real.verification.provider.cpu_nodes) == ("passed", ())
+    assert error(real) == pytest.approx(error(twin), rel=0.1)
 
 
 def test_overflow_is_real_there():
