@@ -1,6 +1,5 @@
 """The manual's commands and snippets are run, and its links and flags exist."""
 
-import importlib.util
 import logging
 import os
 import re
@@ -36,7 +35,7 @@ def execute(language, code):
 
 @pytest.fixture
 def exported(tmp_path, monkeypatch):
-    """A model with the quick start's input and output, made without torch, and samples for it."""
+    """A model with the manual's input and output, and samples for it."""
     monkeypatch.chdir(tmp_path)
     weight = np.random.default_rng(0).standard_normal((256, 10))
     graph = model("logits = MatMul(x, v)", "(float[8,256] x) => (float[8,10] logits)", v=weight)
@@ -46,18 +45,28 @@ def exported(tmp_path, monkeypatch):
         np.savez(f"samples/{index}.npz", **sample)
 
 
-@pytest.mark.parametrize("with_torch", [False, True])
-def test_the_quick_start(exported, with_torch):
-    if with_torch and not (importlib.util.find_spec("torch") and importlib.util.find_spec("onnxscript")):
-        pytest.skip("the export needs torch and onnxscript")
-    # .ci/run itself runs the test command, and test_examples the example, of those that make a venv.
-    steps = [block for block in blocks("README.md", "sh", "python") if "venv" not in block[1]]
+@pytest.mark.skipif(not os.environ.get("AMP_TEST_NETWORK"), reason="fetches 90 MB; set AMP_TEST_NETWORK=1")
+def test_the_first_command_prints_what_the_readme_shows(cli):
+    (_, command), (_, shown), *_ = blocks("README.md", "sh", "text")
+    shutil.copytree(ROOT / "examples", "examples")
+    ran = cli(*command.split()[1:])
+    figure = r"\d+\.\d+"  # the last digits differ between processors
+    assert re.sub(figure, "", ran.out) == re.sub(figure, "", shown)
+    found, expected = ([float(each) for each in re.findall(figure, text)] for text in (ran.out, shown))
+    assert found == pytest.approx(expected, rel=0.25)
+
+
+def test_recording_and_gating_as_shown(exported):
     shutil.rmtree("samples")
-    if not with_torch:
-        os.renames("model.onnx", "model/model.onnx")
-    for step in steps[0 if with_torch else 1 :]:
-        execute(*step)
-    for name in ("model.fp16/model.onnx", "model.bf16.onnx", "plans/model.json", "report.html", "junit.xml"):
+    os.renames("model.onnx", "model/model.onnx")
+    Path("app.py").write_text(
+        "import sys, numpy, onnxruntime\n"
+        "for batch in numpy.random.default_rng(0).standard_normal((4, 8, 256), 'float32'):\n"
+        "    onnxruntime.InferenceSession(f'{sys.argv[1]}/model.onnx').run(None, {'x': batch})"
+    )
+    for page in ("docs/samples.md", "docs/ci.md"):
+        execute(*blocks(page, "sh")[0])
+    for name in ("model.fp16/model.onnx", "plans/model.json", "junit.xml"):
         assert Path(name).stat().st_size
 
 
@@ -78,7 +87,7 @@ def test_the_configuration_and_the_gitlab_job_shown(exported):
     import yaml
 
     execute("sh", yaml.safe_load(blocks("docs/ci.md", "yaml")[1][1])["convert"]["script"][1])
-    Path("pyproject.toml").write_text(blocks("docs/ci.md", "toml")[0][1])
+    Path("amp.toml").write_text(blocks("docs/ci.md", "toml")[0][1])
     for name in ("encoder", "decoder"):
         shutil.copy("model.onnx", f"{name}.onnx")
     execute("sh", "amp convert")

@@ -42,6 +42,7 @@ _ORDINARY = {
     r"no negative id in ": "no negative id",
     r"no empty batch": "no empty batch",
 }
+_PLAINLY = "you ignore the outputs at padding that has no token to attend to"
 _IN_THE_HUBS_CACHE = re.compile(r".*models--([^/\\]+?)--([^/\\]+)[/\\]snapshots[/\\]\w+")
 
 
@@ -170,10 +171,8 @@ def _error(report: Report) -> str:
     if found and found.metric:
         parts.append(wording.metric_result(found.metric))
     for check in _checks(report)[:1]:
-        in_its_units = wording.in_users_units(check)
-        if not in_its_units and check.cosine is not None and check.kind == "embeddings":
-            in_its_units = [f"cosine {wording.cosine(check.cosine)}"]
-        parts.append(", ".join([f"{_beside_limit(check)} at worst, in {clipped(check.name, 40)}", *in_its_units]))
+        worst = f"{_beside_limit(check)} at worst, in {clipped(check.name, 40)}"
+        parts.append(", ".join([worst, *wording.in_users_units(check)]))
     if found and found.state and found.state.tokens:
         parts.append(f"{found.state.agreeing_tokens:,} of {count(found.state.tokens, 'generated token')} agree")
     return "; ".join(parts)
@@ -183,6 +182,7 @@ def _assumptions(texts: Sequence[str]) -> str:
     """The unusual ones come first, without their explanations."""
     ordinary = [short for start, short in _ORDINARY.items() if any(re.match(start, text) for text in texts)]
     unusual = [text for text in dict.fromkeys(texts) if not re.match("|".join(_ORDINARY), text)]
+    unusual = [_PLAINLY if "keys are all masked" in text else text for text in unusual]
     unusual = [re.sub(r" \((?!--)[^)]*\)|[:;] .*|, so that .*", "", text) for text in unusual]
     return "; ".join([*unusual, *([f"ordinary inputs: {', '.join(ordinary)}"] if ordinary else [])])
 

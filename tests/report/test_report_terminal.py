@@ -67,7 +67,7 @@ def test_no_summary_is_longer_than_8_lines_of_120_characters(name, verdict):
 def test_every_assumption_has_a_place_in_the_summary():
     assumed = [Assumption(kind, ("attention_mask", "input_ids"), (1, 1)) for kind in Assumed]
     text = " ".join(summary(replace(PASSED, assumes=statements(assumed, Padding.RIGHT))).split())
-    for said in ("--padding right", "keys are all masked", "sizes that match", "0 and 1", "negative", "empty batch"):
+    for said in ("--padding right", "no token to attend to", "sizes that match", "0 and 1", "negative", "empty batch"):
         assert said in text
 
 
