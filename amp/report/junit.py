@@ -45,27 +45,27 @@ def _whole_model(report: Report) -> _Case:
 
 def _checks(report: Report) -> Iterator[_Case]:
     found = report.verification
-    doubts = found.doubts if found else ()
+    caveats = found.doubts if found else ()
     if found:
         for check in found.outputs:
             result = wording.output_result(check)
             message = f"{check.problem}; {result}" if check.problem else result
-            yield _check(f"output {check.name}", check.passed, message, doubts)
+            yield _check(f"output {check.name}", check.passed, message, caveats)
         if found.state and found.state.outputs:
             state, worst = found.state, wording.worst_first(found.state.outputs)[0]
             result = f"{wording.steps_result(state)}; {worst.name}: {wording.output_result(worst)}"
-            yield _check("state", not state.problems, next(iter(state.problems), result), doubts)
+            yield _check("state", not state.problems, next(iter(state.problems), result), caveats)
         if metric := found.metric:
-            yield _check(f"metric {metric.name}", metric.passed, wording.metric_result(metric), doubts)
+            yield _check(f"metric {metric.name}", metric.passed, wording.metric_result(metric), caveats)
     for gate in report.gates:
         # Size and work do not depend on how good the samples are.
-        gate_doubts = doubts if gate.name == "min-top1" else ()
-        yield _check(f"gate {gate.name}", gate.passed, wording.gate_result(gate), gate_doubts)
+        gate_caveats = caveats if gate.name == "min-top1" else ()
+        yield _check(f"gate {gate.name}", gate.passed, wording.gate_result(gate), gate_caveats)
 
 
-def _check(name: str, passed: bool, message: str, doubts: Sequence[str]) -> _Case:
-    if passed and doubts:
-        return _Case(name, "skipped", f"inconclusive: {doubts[0]}", [message])
+def _check(name: str, passed: bool, message: str, caveats: Sequence[str]) -> _Case:
+    if passed and caveats:
+        return _Case(name, "skipped", f"inconclusive: {caveats[0]}", [message])
     return _Case(name, "passed" if passed else "failure", message)
 
 

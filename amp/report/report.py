@@ -78,7 +78,7 @@ class Report:
     amp_version: str = __version__
     fused: tuple[Fused, ...] = ()
     unfused: tuple[Unfused, ...] = ()
-    """Each attention or norm that stays spelled out, and why."""
+    """Each attention or norm that stays decomposed, and why."""
     original_traffic: Traffic | None = None
     traffic: Traffic | None = None
     """Of the converted model, on the largest sample; for `inspect` of an fp32 model, of what it would become."""

@@ -16,7 +16,7 @@ def speed_advice(original: View, conversion: Conversion) -> Iterator[str]:
     cast = [name for name in roles.caches if any(site.key in plan.low for site in readers.get(name, ()))]
     if cast := [name for name in cast if name not in plan.low_io]:
         pattern = "past*" if all(name.startswith("past") for name in cast) else "*"
-        yield f"the cache is cast at every step; --io '{pattern}=low' keeps it in {plan.dtype}"
+        yield f"for more speed, --io '{pattern}=low' keeps the KV cache in {plan.dtype}; now it is cast at every step"
 
     if facts.policy.target.name == "cuda" and any(facts.sites.all[key].node.op == "Conv" for key in plan.low):
-        yield "tensor cores convolve with the channels last: try the CUDA provider's option prefer_nhwc=1"
+        yield "for more speed, try the CUDA provider's option prefer_nhwc=1: tensor cores want the channels last"
