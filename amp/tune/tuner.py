@@ -18,8 +18,11 @@ from amp.verification.reference import Reference
 MARGIN = 0.8
 """The share of the tolerance that the samples may use up; the rest is for inputs that they did not show."""
 
-COMFORT, COMFORT_ALLOWANCE = 0.4, 0.03
-"""A few samples understate the worst case, so the tuner goes on to this share while that costs little."""
+COMFORT, COMFORT_ALLOWANCE = 0.4, 0.1
+"""With other samples, or weights that were trained a little further, the worst error may well be twice as large.
+
+So once it has to move nodes, the tuner goes on to this share, and spends up to this cost on it.
+"""
 
 _TRUST_IN_DRAWS = 0.5
 """The twin draws the error of fp16 sums at random, and a real run may give twice that. So the shares are halved."""

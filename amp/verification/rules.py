@@ -44,14 +44,16 @@ def by_parts(want: Array, change: Array, is_mask: Array | None, scales: Scales) 
     if want[0].size >= MANY:
         errors = _errors(contrast, signal, want, want[0].size, scales)
         yield Figure("row", float(errors.max()), part=f"row {errors.argmax()}" if len(want) > 1 else None)
-    yield max((_spread(change, axis, scales) for axis in scales.channel_axes(want.shape)), key=attrgetter("value"))
+    yield max(
+        (_spread(want, change, axis, scales) for axis in scales.channel_axes(want.shape)), key=attrgetter("value")
+    )
     errors = _errors(change, signal, want, want.shape[-1], scales)
     place = [int(index) for index in np.unravel_index(errors.argmax(), want.shape[:-1])]
     yield Figure("vector", float(errors.max()), part=f"the vector at {place}" if errors.size > 1 else None)
     if scales.reading.kind is OutputKind.LOGITS and is_wide:  # a decoder's caller reads one position alone
         errors = _errors(contrast, signal, want, want.shape[-1], scales).max(0)
         yield Figure("position", float(errors.max()), part=f"position {errors.argmax()}" if len(errors) > 1 else None)
-    yield _lost(want, want + change, scales)
+    yield _lost(want, change, scales)
 
 
 def by_choices(want: Array, got: Array, scales: Scales) -> Iterator[Figure]:
@@ -112,38 +114,49 @@ def _order(scores: Array, got: Array, clear_leads: Array) -> Figure:
     return Figure("order", float(leads.max()), part="the order of its rows")
 
 
-def _lost(want: Array, got: Array, scales: Scales) -> Figure:
+def _lost(want: Array, change: Array, scales: Scales) -> Figure:
     """1 if a vector, a slice along any axis, or a single probability has gone to nothing, and else 0.
 
     A few values, or those behind a Relu, may do so by rounding, unless they stand far above the usual error.
     """
-    before, after = np.square(want), np.square(got)
+    got = want + change
     if scales.is_probability and not scales.is_absolute and ((want > NOISE) & (got == 0)).any():
         return Figure("lost", 1.0, part="a rare probability")
-    error = np.square(got - want).sum() / max(np.count_nonzero(before + after), 1)
+    error = np.vdot(change, change) / max(np.count_nonzero(want), np.count_nonzero(change), 1)
     is_dense = not scales.is_absolute and want.all()
-    parts = {f"the slice {{}} of axis {axis}": tuple({*range(want.ndim)} - {axis}) for axis in range(want.ndim)}
-    for words, axes in {"the vector at {}": (want.ndim - 1,), **parts}.items():
-        energy, count = before.sum(axes), np.count_nonzero(want, axes)
-        least = np.maximum(np.where(is_dense & (count >= MANY), 0, _FAR**2 * error), scales.negligible**2)
-        if (is_lost := (after.sum(axes) * _FAR**2 < energy) & (energy > least * count)).any():
-            return Figure("lost", 1.0, part=words.format(np.argwhere(is_lost)[0].tolist()))
+    for axis in (None, *range(want.ndim)):
+        before, after = (_squares(each, axis) for each in (want, got))
+        if (is_lost := after * _FAR**2 < before).any():
+            count = np.count_nonzero(want, -1) if axis is None else by_channel(want != 0, axis)
+            least = np.maximum(np.where(is_dense & (count >= MANY), 0, _FAR**2 * error), scales.negligible**2)
+            for place in np.argwhere(is_lost & (before > least * count))[:1].tolist():
+                part = f"the vector at {place}" if axis is None else f"slice {place[0]} of axis {axis}"
+                return Figure("lost", 1.0, part=part)
     return Figure("lost", 0.0)
+
+
+def _squares(tensor: Array, axis: int | None) -> Array:
+    """The sum of squares of each slice along the axis, or with none, of each vector."""
+    return (
+        np.asarray(np.einsum("...i,...i", tensor, tensor)) if axis is None else by_channel(tensor, axis, squared=True)
+    )
 
 
 def _errors(change: Array, signal: Array, want: Array, values: int, scales: Scales) -> Array:
     """For each run of so many values, as [row, run]: its error against its size, or its row's median size if larger."""
     shape = (-1, max(want[0].size // values, 1), values)
     change, signal, want = (each.reshape(shape) for each in (change, signal, want))
-    wrong, norms = (np.sqrt(np.einsum("...i,...i", each, each)) for each in (change, signal))
+    wrong, norms = (np.sqrt(_squares(each, None)) for each in (change, signal))
     scale = scales.of_parts(norms, values, np.count_nonzero(want, -1))
     return np.asarray(wrong / np.maximum(scale, np.median(norms, 1, keepdims=True)))
 
 
-def _spread(change: Array, axis: int | None, scales: Scales) -> Figure:
-    """The worst channel's error, against how much that channel varies over all samples."""
-    wrong = by_channel(np.square(change), axis)
-    errors = np.sqrt(wrong * len(wrong) / change.size) / scales.spreads[axis]
+def _spread(want: Array, change: Array, axis: int | None, scales: Scales) -> Figure:
+    """The worst channel's error, against how much that channel varies over all samples, or in this one if more."""
+    wrong, mean = by_channel(change, axis, squared=True), scales.mean(axis)
+    count = change.size / len(wrong)
+    here = by_channel(want, axis, squared=True) / count - 2 * mean * by_channel(want, axis) / count + mean**2
+    errors = np.sqrt(wrong / count / np.maximum(scales.spreads[axis] ** 2, here))
     part = f"channel {errors.argmax()} of axis {axis}" if len(errors) > 1 else None
     return Figure("spread", float(errors.max()), part=part)
 

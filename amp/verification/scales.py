@@ -27,8 +27,11 @@ _BEHIND_NORM = 0.02  # a norm gives values of size 1, so a smaller change in the
 _LARGEST_ID = 2**23  # beyond this, every fp32 value is whole
 
 
-def by_channel(tensor: Array, axis: int | None) -> Array:
+def by_channel(tensor: Array, axis: int | None, *, squared: bool = False) -> Array:
     """The sum of each channel along the axis. With none, the tensor is one channel."""
+    if squared:
+        axes = list(range(tensor.ndim))
+        return np.atleast_1d(np.einsum(tensor, axes, tensor, axes, [] if axis is None else [axis]))
     return np.atleast_1d(tensor.sum(tuple(other for other in range(tensor.ndim) if other != axis)))
 
 
@@ -102,6 +105,10 @@ class Scales:
             is_whole &= (total**2 < values * squares) & fractions.any()
         is_whole &= not reading.quantised[piece]
         return tensor.reshape(-1, len(is_whole))[:, is_whole].ravel()
+
+    def mean(self, axis: int | None) -> Array:
+        values, _, _, total, _ = self._channels[axis]
+        return np.asarray(total / values)
 
     @cached_property
     def spreads(self) -> dict[int | None, Array]:
