@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -54,7 +55,7 @@ class Tuner:
 
     def tune_sums(self, first: Attempt) -> Attempt:
         """Give fp32 sums to the products that need them; to all, if nodes must move to fp32 even then."""
-        arithmetic, goal = self._reference.harness.target.arithmetic, MARGIN * self._trust(first.plan)
+        arithmetic, goal = self._reference.harness.target.arithmetic, MARGIN * self._trust(first)
         if not (arithmetic.fp32_sums and arithmetic.sums_in_16_bits(first.plan.fmt)) or first.outcome.score <= goal:
             return first
         lengths = lengths_of_sums(self._sites, self._planner.costs, first.plan)
@@ -83,7 +84,7 @@ class Tuner:
         return self._tune(first, candidates, lambda pins: with_stored_weights(self._planner, first.plan, but=pins))
 
     def _tune(self, first: Attempt, candidates: Sequence[Candidate], plan_for: Planning) -> Attempt:
-        trust = self._trust(first.plan)
+        trust = self._trust(first)
         margin = MARGIN * trust
         if first.outcome.score <= margin:
             return first
@@ -172,12 +173,13 @@ class Tuner:
             self._best = attempt
         return attempt
 
-    def _trust(self, plan: Plan) -> float:
-        """Once every product is written with fp32 sums, what the twin still draws is a precaution, and needs none."""
-        harness = self._reference.harness
+    def _trust(self, attempt: Attempt) -> float:
+        """By how much the goals shrink, where the score is a matter of luck. fp32 accumulation leaves none to draw."""
+        harness, plan, outcome = self._reference.harness, attempt.plan, attempt.outcome
         is_drawn = harness.target.arithmetic.sums_in_16_bits(plan.fmt) and not harness.on_provider
         has_only_fp32_sums = plan.fp32_sums and not sums_in_fp16(self._sites, plan)
-        return _TRUST_IN_DRAWS if is_drawn and not has_only_fp32_sums else 1.0
+        by_luck = outcome.score / outcome.at_worst if outcome.score < outcome.at_worst < math.inf else 1.0
+        return min(by_luck, _TRUST_IN_DRAWS if is_drawn and not has_only_fp32_sums else 1.0)
 
     def _families(self, candidates: Sequence[Candidate]) -> list[list[int]]:
         """The products, which are dear to move, and all the rest."""

@@ -26,6 +26,8 @@ class Difference:
     figures: tuple[Figure, ...] = ()
     """A rule may come several times, once for each piece."""
     max_abs: float = 0.0
+    powers: tuple[float, float] = (0.0, 0.0)
+    """The sums of the squares and of the fourth powers of its errors, as shares of its size."""
     totals: tuple[Figure, ...] = ()
     """Sums over its vectors, for the rules that take a mean over all samples."""
     cosine: float | None = None
@@ -164,6 +166,7 @@ def _compare(expected: Array, actual: Array, yardstick: Yardstick, labels: Array
         figures=(*figures, *added),
         max_abs=max(float(change.max()), -float(change.min()), far_gap),
         totals=tuple(rules.totals(*whole, yardstick.scales[0])) if bound.on_average and is_ranked else (),
+        powers=_powers(change, figures[0].value),
         cosine=_cosine(want, got, reading.kind),
         decibels=_decibels(want, change, yardstick),
         rows=kept.size,
@@ -185,6 +188,11 @@ def _changed_finiteness(want: Array, got: Array) -> Difference | None:
 
 def _within(figure: Figure, piece: str) -> Figure:
     return replace(figure, part=", in ".join(filter(None, [figure.part, f"the piece {piece!r}"])))
+
+
+def _powers(change: Array, error: float) -> tuple[float, float]:
+    squares = np.square(change).ravel()
+    return (error**2, error**4 * float(squares @ squares / total**2)) if (total := squares.sum()) else (0.0, 0.0)
 
 
 def _excess(want: Array, change: Array, elementwise: tuple[float, float] | None) -> float:

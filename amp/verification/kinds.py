@@ -10,7 +10,7 @@ from amp.graph.ops import DOT_PRODUCTS, MOVES, NORMS, REORDERINGS, ROUNDINGS
 from amp.graph.patterns.norms import find_norms
 from amp.graph.patterns.steps import made_by, scalar
 from amp.graph.roles import roles_of
-from amp.graph.shapes.dims import follows_from_inputs
+from amp.graph.shapes.dims import Dim, as_symbol, divided, follows_from_inputs, origins, windows
 from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import Step, View
 from amp.model.formats import FLOAT_TYPES, WIDE_INTEGERS
@@ -59,11 +59,10 @@ def read_output(view: View, name: str, told: OutputKind | None, fed_back_to: str
     packing, is_state = find_packing(view, name), fed_back_to is not None
     if fed_back_to in packing.sources:  # a cache: the steps that follow show whether its new piece is good enough
         packing = Packing((name,))
-    is_inferred = told in (None, OutputKind.DETECTIONS)
     makers = [_makers(view, source) for source in packing.sources]
     shape = symbolic(view).likely(name) or ()
     open_sizes = {axis: size for axis, size in enumerate(shape) if not isinstance(size, int)}
-    lengths = [axis for axis, size in open_sizes.items() if size is not None and follows_from_inputs(size)]
+    lengths = [axis for axis, size in open_sizes.items() if size is not None and _is_derived(size)]
     inferred = OutputKind.TENSOR if is_state else _inferred(view, name)
     are_features = (inferred if told in (None, OutputKind.TENSOR) else told) is OutputKind.EMBEDDINGS
     return Reading(
@@ -71,7 +70,7 @@ def read_output(view: View, name: str, told: OutputKind | None, fed_back_to: str
         may_be_scores=not (is_state or are_features or told in (OutputKind.AUDIO, OutputKind.IMAGE)),
         told=told,
         packing=packing,
-        probabilities=tuple(is_inferred and holds_probabilities(view, source) for source in packing.sources),
+        probabilities=tuple(holds_probabilities(view, source) for source in packing.sources),
         from_integers=tuple(bool(nodes) and all(_casts_integers(view, node) for node in nodes) for nodes in makers),
         quantised=tuple(any(_quantises(view, node) for node in nodes) for nodes in makers),
         summed=tuple(source in view.once(_summed) for source in packing.sources),
@@ -82,6 +81,11 @@ def read_output(view: View, name: str, told: OutputKind | None, fed_back_to: str
         lengths=(*lengths, *[len(shape) - 1] * _ends_in_space(view, name, len(shape))),
         open_axes=tuple(open_sizes),
     )
+
+
+def _is_derived(size: Dim) -> bool:
+    """Whether it is known to follow the inputs' axes, exactly or as a convolution's result does."""
+    return follows_from_inputs(size) or (bool(origins(size)) and as_symbol(size).recipe in (divided, windows))
 
 
 def holds_probabilities(view: View, name: str) -> bool:

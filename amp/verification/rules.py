@@ -61,8 +61,9 @@ def by_choices(want: Array, got: Array, scales: Scales) -> Iterator[Figure]:
     reading, in_odds = scales.reading, scales.is_probability and not scales.is_absolute
     if not reading.may_be_scores:
         return
-    clear = 1.0 if scales.is_absolute else CLEAR_LEAD * scales.loudest or 1.0
-    axes = {want.ndim - 1, *filter(None, scales.channel_axes(want.shape))}
+    clear = CLEAR_LEAD if scales.is_absolute else CLEAR_LEAD * scales.loudest or 1.0
+    channels = scales.channel_axes(want.shape)
+    axes = {want.ndim - 1, *[1] * (1 in channels and (want.ndim > 3 or 2 not in channels))}
     # With one axis beside the batch, the values are a row's scores for some classes or candidates.
     is_table = sum(length > 1 for length in want.shape[1:]) <= 1
     if is_table:
@@ -72,9 +73,10 @@ def by_choices(want: Array, got: Array, scales: Scales) -> Iterator[Figure]:
         is_winner = theirs == theirs.max(-1, keepdims=True)
         changed = (is_winner & (ours < ours.max(-1, keepdims=True))).any(-1)
         ours, is_winner = ours[changed], is_winner[changed]
-        yield _top1(ours, is_winner, min(clear, 1) if reading.kind is OutputKind.LOGITS else clear)
-        if in_odds and is_table:
-            yield _top1(log_odds(ours), is_winner, CLEAR_LEAD)
+        if in_odds and (is_table or np.allclose(ours.sum(-1), 1, atol=1e-3)):  # as far apart as their logits
+            yield _top1(log_odds(ours) if is_table else np.log(np.maximum(ours, NOISE)), is_winner, CLEAR_LEAD)
+        else:
+            yield _top1(ours, is_winner, min(clear, 1) if reading.kind is OutputKind.LOGITS else clear)
     if is_table and len(want) > 1 and want.shape[1] < MANY:
         spreads = (each for each in scales.spreads.values() if len(each) == want.shape[1])
         yield _order(want, got, CLEAR_LEAD * next(spreads, scales.spreads[None]))
@@ -122,7 +124,7 @@ def _lost(want: Array, change: Array, scales: Scales) -> Figure:
     got = want + change
     if scales.is_probability and not scales.is_absolute and ((want > NOISE) & (got == 0)).any():
         return Figure("lost", 1.0, part="a rare probability")
-    error = np.vdot(change, change) / max(np.count_nonzero(want), np.count_nonzero(change), 1)
+    error = float(_squares(change, None).sum()) / max(int(np.count_nonzero(want + 0.5 * change)), 1)
     is_dense = not scales.is_absolute and want.all()
     for axis in (None, *range(want.ndim)):
         before, after = (_squares(each, axis) for each in (want, got))

@@ -32,6 +32,7 @@ class Run:
     loaded: bool = True
     checks: tuple[OutputCheck, ...] = ()
     sample_scores: tuple[float, ...] = ()
+    at_worst: float = 0.0
     metric: MetricCheck | None = None
     where: str = ""
     """On which input the error came, such as "on 0.npz"."""
@@ -118,7 +119,8 @@ class Runs:
             return Run(math.inf, index, error, where=where)
         scores[None] = max(drift.score if drift else 0.0, reference.metric_score(metric.converted) if metric else 0.0)
         worst = max(scores, key=scores.__getitem__)
-        return Run(scores[worst], worst, checks=card.checks(), sample_scores=on_samples, metric=metric, drift=drift)
+        run = Run(scores[worst], worst, checks=card.checks(), metric=metric, drift=drift)
+        return replace(run, sample_scores=on_samples, at_worst=card.at_worst)
 
 
 def _depends_on_level(view: View) -> bool:

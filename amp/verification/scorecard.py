@@ -19,6 +19,8 @@ from amp.verification.expected import Expected
 from amp.verification.findings import Figure, OutputCheck
 from amp.verification.rules import limit_of
 
+_MOST_LUCK = 3
+
 
 class Scorecard:
     def __init__(self, expected: Expected, bounds: Mapping[str, Bound]) -> None:
@@ -56,6 +58,11 @@ class Scorecard:
         flipped = Figure("margin", margin / self._expected.clear_leads[name], part="a changed choice")
         return [Difference((Figure("size", float(np.mean(want != got))), flipped), found.max_abs)]
 
+    @property
+    def at_worst(self) -> float:
+        """The score that other roundings may give, as after a little more training."""
+        return max((tally.at_worst for tally in self._tallies.values()), default=0.0)
+
     def checks(self) -> tuple[OutputCheck, ...]:
         yardsticks = self._expected.yardsticks
         return tuple(tally.check(name, yardsticks[name].reading.kind) for name, tally in self._tallies.items())
@@ -80,6 +87,7 @@ class _Tally:
         self.bound, self._is_float, self._vectors = bound, expected.floats[name], expected.vectors[name]
         self._samples = len(expected) if expected.varies else 0
         self._means: dict[str, float] = {}
+        self._powers = np.zeros(2)
         self._zeroed: list[Array] = []
         self._worst, self._worst_sample, self._score = Difference(), 0, 0.0
         self._figures = {"size": Figure("size", 0.0, bound.tolerance)}
@@ -113,10 +121,18 @@ class _Tally:
         self._max_abs = max(self._max_abs, found.max_abs)
         self._cosine = _lowest(self._cosine, found.cosine)
         self._decibels = _lowest(self._decibels, found.decibels)
+        self._powers += found.powers
         self._rows += found.rows
         self._agreeing += found.agreeing_rows
         self._nonfinite += found.new_nonfinite
         return score
+
+    @property
+    def at_worst(self) -> float:
+        """An error that sits in a few values, such as a reader's one uncertain letter, is a matter of luck."""
+        squares, fourths = self._powers
+        luck = min(1 + 4 * math.sqrt(fourths) / squares, _MOST_LUCK) if squares else 1.0
+        return max(self._score, float(luck) * _severity(self._figures["size"])[0])
 
     def _dead_channel(self, found: Difference) -> list[Figure]:
         """A small value may round to 0 in one sample or two, but not in every one of more."""
