@@ -117,15 +117,17 @@ def _order(scores: Array, got: Array, clear_leads: Array) -> Figure:
 
 
 def _lost(want: Array, change: Array, scales: Scales) -> Figure:
-    """1 if a vector, a slice along any axis, or a single probability has gone to nothing, and else 0.
+    """1 if a vector, a slice along any axis, or a single value has gone to nothing, and else 0.
 
     A few values, or those behind a Relu, may do so by rounding, unless they stand far above the usual error.
+    A probability never does.
     """
-    got = want + change
-    if scales.is_probability and not scales.is_absolute and ((want > NOISE) & (got == 0)).any():
-        return Figure("lost", 1.0, part="a rare probability")
-    error = float(_squares(change, None).sum()) / max(int(np.count_nonzero(want + 0.5 * change)), 1)
-    is_dense = not scales.is_absolute and want.all()
+    got, is_dense = want + change, not scales.is_absolute and want.all()
+    error = float(_squares(change, None).sum()) / max(int(np.count_nonzero(want + change / 2)), 1)
+    if (is_dense or scales.is_probability) and not got.all():
+        least = max(0 if scales.is_probability else _FAR * error**0.5, scales.negligible)
+        for place in np.argwhere((got == 0) & (np.abs(want) > least))[:1].tolist():
+            return Figure("lost", 1.0, part=f"the value at {place}")
     for axis in (None, *range(want.ndim)):
         before, after = (_squares(each, axis) for each in (want, got))
         if (is_lost := after * _FAR**2 < before).any():

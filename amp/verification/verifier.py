@@ -45,6 +45,8 @@ class Outcome:
     sample_scores: tuple[float, ...] = ()
     measures: Measures = Measures()  # noqa: RUF009
     drift: Drift | None = None
+    at_worst: float = 0.0
+    """The score that the samples may have with other roundings, where few values carry their error."""
 
 
 class Verifier:
@@ -139,7 +141,8 @@ class Verifier:
             state=results.drift.check if results.drift else None,
             notes=notes,
         )
-        return Outcome(found, math.inf if faults else results.score, results.sample_scores, measures, results.drift)
+        score = math.inf if faults else results.score
+        return Outcome(found, score, results.sample_scores, measures, results.drift, results.at_worst)
 
     def _own_results(
         self, runner: Runner, watch: Callable[[Values], None], *, on_provider: bool
