@@ -41,7 +41,7 @@ class Candidates:
         """The low sites that round anything themselves, in graph order."""
         return [key for key, site in self._sites.all.items() if key in plan.low and rounds(self._sites.view, site)]
 
-    def has_product(self, keys: Iterable[str]) -> bool:
+    def has_matmul(self, keys: Iterable[str]) -> bool:
         return any(self._sites.all[key].node.op in DOT_PRODUCTS for key in keys)
 
     def cost(self, keys: Collection[str]) -> float:

@@ -178,6 +178,10 @@ class Search:
                 remaining, allowance = remaining - group.squared, allowance - group.cost
         return moved
 
+    def expected(self, moved: Sequence[Group]) -> float:
+        """The score from the errors of the other groups. A single trial may be lucky, as they partly cancel."""
+        return math.sqrt(sum(group.squared for group in self.groups if group not in moved))
+
     def by_guilt(self) -> list[int]:
         """The candidates, in the order in which they should move."""
         return [member for group in self._order() for member in group.members]

@@ -1,4 +1,4 @@
-"""The step between fp16 and fp32: products keep their fp16 operands, and sum in fp32."""
+"""The step between fp16 and fp32: matmuls keep their fp16 operands, and sum in fp32."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _CAUTION = 0.5  # of the predicted room; a prediction that fails costs a whole a
 
 
 def sums_in_fp16(sites: Sites, plan: Plan) -> list[str]:
-    """The products that do so, if the target's own sums are fp16."""
+    """The matmuls that do so, if the target's own sums are fp16."""
     narrow = plan.low - plan.fp32_sums
     return [key for key, site in sites.all.items() if key in narrow and site.node.op in DOT_PRODUCTS]
 
 
 def lengths_of_sums(sites: Sites, costs: Costs, plan: Plan) -> dict[str, float]:
-    """For each product that could get fp32 sums, the number of terms in one of its sums."""
+    """For each matmul that could get fp32 sums, the number of terms in one of its sums."""
     nodes = {key: sites.all[key].node for key in sums_in_fp16(sites, plan)}
     return {
         key: max(1.0, costs.work(node) / (costs.size(key) or 1))
@@ -30,7 +30,7 @@ def lengths_of_sums(sites: Sites, costs: Costs, plan: Plan) -> dict[str, float]:
 
 
 def longest_sums(lengths: Mapping[str, float], narrow: float, wide: float, goal: float) -> frozenset[str]:
-    """The products that should need fp32 sums for the goal, from the scores when none and when all have them.
+    """The matmuls that should need fp32 sums for the goal, from the scores when none and when all have them.
 
     The squared error of a sum grows with its length. Sums of one length go together, so that like layers stay alike.
     """

@@ -1,4 +1,4 @@
-"""The tuner: gives products fp32 sums, and then moves the cheapest nodes to fp32, until the result is right."""
+"""The tuner: gives matmuls fp32 sums, and then moves the cheapest nodes to fp32, until the result is right."""
 
 from __future__ import annotations
 
@@ -28,8 +28,9 @@ So once it has to move nodes, the tuner goes on to this share, and spends up to 
 _TRUST_IN_DRAWS = 0.5
 """The twin draws the error of fp16 sums at random, and a real run may give twice that. So the shares are halved."""
 
+_DEAREST_HEADROOM = 0.5  # of the cost of moving everything, for a plan that would pass without
 _TRIALS_TO_SELECT = 12
-_SHARES_OF_PRODUCTS = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 7 / 8)  # that the simple plans move, beside all other nodes
+_SHARES_OF_MATMULS = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 7 / 8)  # that the simple plans move, beside all other nodes
 
 Planning = Callable[[Mapping[str, Why]], Plan]
 
@@ -54,8 +55,8 @@ class Tuner:
         return f"{trial}; the best error so far is {error:.2g}, and uses {best.outcome.score:.0%} of what is allowed"
 
     def tune_sums(self, first: Attempt) -> Attempt:
-        """Give fp32 sums to the products that need them; to all, if nodes must move to fp32 even then."""
-        arithmetic, goal = self._reference.harness.target.arithmetic, MARGIN * self._trust(first)
+        """Give fp32 sums to the matmuls that need them; to all, if nodes must move to fp32 even then."""
+        arithmetic, goal = self._reference.harness.target.arithmetic, MARGIN * self._trust(first.plan)
         if not (arithmetic.fp32_sums and arithmetic.sums_in_16_bits(first.plan.fmt)) or first.outcome.score <= goal:
             return first
         lengths = lengths_of_sums(self._sites, self._planner.costs, first.plan)
@@ -84,9 +85,10 @@ class Tuner:
         return self._tune(first, candidates, lambda pins: with_stored_weights(self._planner, first.plan, but=pins))
 
     def _tune(self, first: Attempt, candidates: Sequence[Candidate], plan_for: Planning) -> Attempt:
-        trust = self._trust(first)
-        margin = MARGIN * trust
-        if first.outcome.score <= margin:
+        trust, start = self._trust(first.plan), first.outcome.score
+        luck = start / first.outcome.at_worst if start < first.outcome.at_worst < math.inf else 1.0
+        margin, hoped = MARGIN * trust, min(trust, luck)
+        if start <= MARGIN * hoped:
             return first
         if not candidates or not self.budget.left:
             self.problem = self._out_of_trials() if candidates else None
@@ -106,13 +108,15 @@ class Tuner:
             return self._nothing_left(first.plan, plan_moving(groups))
 
         def selection(trials: Trials) -> list[Group]:
-            """Empty if the first attempt, which passes without a margin, is better than nothing in 16 bits."""
-            moved, reached = search.select(trials.full, margin, first.outcome.score)
-            if leaves_nothing(moved):
-                if first.outcome.score <= 1:
+            """For the strictest goal that leaves something to gain. Empty if the first attempt meets that one."""
+            for goal in dict.fromkeys((MARGIN * hoped, margin, 1)):
+                if start <= goal:
                     return []
-                moved, reached = search.select(trials.full, 1, first.outcome.score)  # no margin, then
-            safer = search.extend(moved, reached, COMFORT * trust, COMFORT_ALLOWANCE)
+                moved, reached = search.select(trials.full, goal, start)
+                is_too_dear = goal < margin and sum(group.cost for group in moved) > _DEAREST_HEADROOM
+                if not (is_too_dear or leaves_nothing(moved)):
+                    break
+            safer = search.extend(moved, max(reached, search.expected(moved)), COMFORT * hoped, COMFORT_ALLOWANCE)
             return moved if leaves_nothing(safer) else safer
 
         switched = {key for keys in candidates for key in keys}
@@ -120,7 +124,7 @@ class Tuner:
         switchable = make_switchable(self._sites, first.plan, candidates, always, reference.harness.arithmetic)
         focus = Focus().widened(first.outcome, count)
         with open_trials(switchable, first.plan, reference, focus, work) as trials:
-            search.rank(self._families(candidates), trials.quick, margin)
+            search.rank(self._families(candidates), trials.quick, MARGIN * hoped)
             moved = selection(trials)
 
         best, emptied = first, None
@@ -147,15 +151,15 @@ class Tuner:
         return best
 
     def _simple_plan(self, first: Attempt, by_guilt: Sequence[Candidate], plan_for: Planning) -> Attempt | None:
-        """The first that passes of these: only products in 16 bits, and then fewer and fewer of them.
+        """The first that passes of these: only matmuls in 16 bits, and then fewer and fewer of them.
 
         The search takes errors to add up, which those of a discrete result, such as a detection, do not.
         """
-        products = [keys for keys in by_guilt if self._candidates.has_product(keys)]
-        others = [keys for keys in by_guilt if not self._candidates.has_product(keys)]
+        matmuls = [keys for keys in by_guilt if self._candidates.has_matmul(keys)]
+        others = [keys for keys in by_guilt if not self._candidates.has_matmul(keys)]
         why = Why(Rule.TUNER, "the search found no cheaper plan that meets the tolerance")
-        for count in sorted({round(share * len(products)) for share in _SHARES_OF_PRODUCTS}):
-            plan = plan_for({key: why for keys in (*others, *products[:count]) for key in keys})
+        for count in sorted({round(share * len(matmuls)) for share in _SHARES_OF_MATMULS}):
+            plan = plan_for({key: why for keys in (*others, *matmuls[:count]) for key in keys})
             if not self.budget.left or self._nothing_left(first.plan, plan):
                 break
             tried = self._tried(plan)
@@ -173,18 +177,17 @@ class Tuner:
             self._best = attempt
         return attempt
 
-    def _trust(self, attempt: Attempt) -> float:
-        """By how much the goals shrink, where the score is a matter of luck. fp32 accumulation leaves none to draw."""
-        harness, plan, outcome = self._reference.harness, attempt.plan, attempt.outcome
+    def _trust(self, plan: Plan) -> float:
+        """Once every matmul accumulates in fp32, what the twin still draws is a precaution, and needs none."""
+        harness = self._reference.harness
         is_drawn = harness.target.arithmetic.sums_in_16_bits(plan.fmt) and not harness.on_provider
         has_only_fp32_sums = plan.fp32_sums and not sums_in_fp16(self._sites, plan)
-        by_luck = outcome.score / outcome.at_worst if outcome.score < outcome.at_worst < math.inf else 1.0
-        return min(by_luck, _TRUST_IN_DRAWS if is_drawn and not has_only_fp32_sums else 1.0)
+        return _TRUST_IN_DRAWS if is_drawn and not has_only_fp32_sums else 1.0
 
     def _families(self, candidates: Sequence[Candidate]) -> list[list[int]]:
-        """The products, which are dear to move, and all the rest."""
-        is_product = [self._candidates.has_product(keys) for keys in candidates]
-        return [[index for index, flag in enumerate(is_product) if flag == kind] for kind in (True, False)]
+        """The matmuls, which are dear to move, and all the rest."""
+        is_matmul = [self._candidates.has_matmul(keys) for keys in candidates]
+        return [[index for index, flag in enumerate(is_matmul) if flag == kind] for kind in (True, False)]
 
     def _out_of_trials(self) -> str:
         more = f"; {self.budget.how_to_get_more()}" if not self.budget.left or self.budget.is_late else ""
@@ -192,13 +195,13 @@ class Tuner:
 
     def _why_empty(self, tried: Attempt, cut_short: bool) -> str:
         if tried.outcome.score > 1:
-            return "the tolerance cannot be met, even with every product that the tuner may move in fp32"
+            return "the tolerance cannot be met, even with every matmul that the tuner may move in fp32"
         caveat = f", as far as {self.budget.used} trials show; {self.budget.how_to_get_more()}" * cut_short
         return f"the tolerance is met only with nothing left in 16 bits (no MatMul, Conv or the like){caveat}"
 
     def _nothing_left(self, first: Plan, plan: Plan) -> bool:
-        if self._candidates.has_product(first.low):
-            return not self._candidates.has_product(plan.low)
+        if self._candidates.has_matmul(first.low):
+            return not self._candidates.has_matmul(plan.low)
         return not (self._candidates.rounding(plan) or plan.stored_weights)
 
 
