@@ -11,6 +11,7 @@ from amp.choices import Origin
 from amp.errors import InputError
 from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS, NORMS, SCALABLE
+from amp.graph.patterns.guarded import guarded_ifs, take_fallbacks
 from amp.graph.view import View
 from amp.graph.work.census import precision_of
 from amp.graph.work.costs import Measures
@@ -121,6 +122,9 @@ class Verifier:
             else:  # only the twin can tell which branches the samples reach
                 for index in range(len(reference.samples)):
                     watch(runner.run(reference.samples[index]))
+        if by_twin and guarded_ifs(self._view) and judged[-1][0].score <= 1:  # the samples may all take the fast way
+            with open_runner(take_fallbacks(twin), harness.cpu, self._scaling) as runner:
+                judged.append(self._own_results(runner, watch, on_provider=False))
         results, notes = max(judged, key=lambda found: found[0].score)
         if provider and by_twin:
             both = f"{harness.target.arithmetic.describe(self._fmt)}, since {provider.name} hides the rounding here"

@@ -214,3 +214,12 @@ def test_a_plan_names_its_metric_and_runs_none(tmp_path):
     report = converted(mlp(), plan=tmp_path / "plan.json").report
     assert report.verification.metric is None
     assert any("judged by a --metric" in note for note in report.notes)
+
+
+def test_a_failed_replay_names_the_command_that_mends_the_plan(cli):
+    cli("convert", "model.onnx", "--data", "data", "--dtype", "bf16", "--keep-fp32", "m0", "--save-plan", "plan.json")
+    onnx.save(mlp(b1=np.full(64, 300.0), b2=np.full(64, -300.0), w2=np.eye(64)), "model.onnx")
+    failed = cli("convert", "model.onnx", "--data", "data", "--plan", "plan.json")
+    command = "convert model.onnx --data data --dtype bf16 --keep-fp32 m0 --save-plan plan.json"
+    assert (failed.code, f"amp {command}" in " ".join(failed.out.split())) == (1, True)
+    assert cli(*command.split()).code == cli("convert", "model.onnx", "--data", "data", "--plan", "plan.json").code == 0

@@ -121,4 +121,4 @@ def _concluded(report: Report, original: View, converted: View, request: Request
     shapes = largest_inputs(report.verification.input_shapes if report.verification else ())
     report = replace(report, original_traffic=count_traffic(original, shapes), traffic=count_traffic(converted, shapes))
     notes = (*report.notes, *(report.verification.notes if report.verification else ()))
-    return replace(report, notes=notes, advice=tuple(advice(report, request.settings)))
+    return replace(report, notes=notes, advice=tuple(advice(report, request)))

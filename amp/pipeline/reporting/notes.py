@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from amp.choices import Dtype, IoMode, Level, Origin
+from amp.choices import Dtype, IoMode, Level, Origin, Padding
 from amp.graph.nodes import Node
 from amp.graph.ops import DOT_PRODUCTS
 from amp.graph.view import View
@@ -151,7 +153,8 @@ def verification_notes(converted: View, fmt: Format, target: Target) -> Iterator
         yield f"{target.name} has no {fmt.name} kernel for {wording.first_few(missing, 6)}"
 
 
-def advice(report: Report, settings: Settings) -> Iterator[str]:
+def advice(report: Report, request: Request) -> Iterator[str]:
+    settings = request.settings
     found = report.verification
     if found is None:
         yield "nothing was checked: run `amp verify` with real inputs before shipping this model"
@@ -163,7 +166,32 @@ def advice(report: Report, settings: Settings) -> Iterator[str]:
     if found.state and not found.state.steps:
         yield "--steps 0 judges single steps only"
     if any(not check.passed for check in found.outputs) or (found.state and found.state.problems):
-        yield _advice_on_failure(report, settings)
+        yield _to_mend(report, request, request.saved) if request.saved else _advice_on_failure(report, settings)
+
+
+def _to_mend(report: Report, request: Request, saved: SavedPlan) -> str:
+    """The command that tunes the plan anew, with the choices that were the user's."""
+    settings, preparation = request.settings, saved.preparation
+    data = [str(path) if isinstance(path, Path) else "SAMPLES" for path in settings.running.data]
+    flags = [f"--data {shlex.quote(path)}" for path in data or ["SAMPLES"]]
+    chosen: dict[str, object] = {
+        "dtype": saved.dtype,
+        "target": settings.running.target or saved.target,
+        "level": saved.level,
+    }
+    chosen |= {"padding": preparation.padding, "bits": saved.bits}
+    defaults = (Dtype.FP16, "onnx", Level.BALANCED, Padding.ANY, None)
+    flags += [f"--{name} {shlex.quote(str(value))}" for name, value in chosen.items() if value not in defaults]
+    flags += ["--no-fuse"] * (not preparation.clean_up)
+    flags += [f"--io {shlex.quote(name)}=low" for name in sorted(saved.low_io)]
+    forced = {node.id for node in saved.nodes if node.forced}
+    flags += [
+        f"--{'force-low' if key in forced else 'keep-fp32'} {shlex.quote(key)}" for key in sorted(saved.unfusable)
+    ]
+    judging = {name: settings.values[name] for name in saved.judging if settings.has(name)}
+    flags += [flag for name, value in judging.items() for flag in _as_flags(name, value)]
+    plan = shlex.quote(str(settings.converting.plan))
+    return f"this mends the plan: amp convert {shlex.quote(report.model)} {' '.join(flags)} --save-plan {plan}"
 
 
 def _advice_on_failure(report: Report, settings: Settings) -> str:
@@ -172,9 +200,8 @@ def _advice_on_failure(report: Report, settings: Settings) -> str:
     assert found is not None
     if report.command != "convert":
         return f"`amp convert {report.model} --data ...` finds the nodes that need fp32"
-    if settings.converting.plan or not settings.converting.tune:
-        flag = "--plan" if settings.converting.plan else "--no-tune"
-        return f"drop {flag}, so that amp finds the nodes that need fp32"
+    if not settings.converting.tune:
+        return "drop --no-tune, so that amp finds the nodes that need fp32"
     if found.data is Origin.HELD_OUT:
         return "the --data samples passed and the held-out ones did not: give --data more, and more varied, samples"
     if precision.force_low:
