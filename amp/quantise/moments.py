@@ -1,4 +1,4 @@
-"""Measuring, on the samples, the vectors that each weight is multiplied with."""
+"""Measuring, on the samples, the vectors that each weight is multiplied with, and the rows that are looked up."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from amp.graph.nodes import Node
 from amp.graph.view import View
 from amp.model import walk
 from amp.model.builder import Builder, Names, attribute
-from amp.model.formats import Array
+from amp.model.formats import FLOAT, Array
 from amp.plan.weights import Weight
 from amp.policy.targets import Arithmetic
 from amp.policy.weight_formats import Use
@@ -27,6 +27,7 @@ from amp.verification.reference import Harness
 _LEAST_MEMORY = (
     1 << 29
 )  # bytes that one pass over the samples may always fill; a larger model gets a quarter of its size
+_ONE_EXACT_ROW_IN = 256  # which adds a few percent to a table of 4 bits
 _MOST_VECTORS = 4096  # of one sample; neighbouring places of a picture tell little that is new
 
 
@@ -40,6 +41,21 @@ class Source(NamedTuple):
 
 
 Sources = tuple[Source, ...]
+
+
+def most_used_rows(
+    view: View, weights: Sequence[Weight], samples: Samples | None, harness: Harness
+) -> dict[Weight, Array]:
+    """Of each table that is only looked up: the few rows that the samples use most, such as the padding's."""
+    tables = [weight for weight in weights if all(reader.use is Use.TABLE for reader in weight.readers)]
+    ids = {table: [node.inputs[1] for node, _, _ in table.readers if _leaves_its_graph(node)] for table in tables}
+    counts, wanted = {table: np.zeros(table.rows, np.int64) for table in tables}, set[str]().union(*ids.values())
+    for values in _values(view, wanted, samples, harness) if samples and wanted else ():
+        for table, names in ids.items():
+            for name in names:
+                np.add.at(counts[table], values[name].astype(np.int64).ravel(), 1)
+    most = {table: np.argsort(-counts[table], kind="stable")[: table.rows // _ONE_EXACT_ROW_IN] for table in tables}
+    return {table: rows[counts[table][rows] > 1] for table, rows in most.items()}
 
 
 def measure(
@@ -85,23 +101,35 @@ def _leaves_its_graph(node: Node) -> bool:
 
 
 def _one_pass(view: View, wanted: Sequence[Sources], samples: Samples, harness: Harness) -> dict[Sources, Moments]:
+    measured: dict[Sources, Moments] = {}
+    for values in _values(view, {source.value for sources in wanted for source in sources}, samples, harness):
+        for sources in wanted:
+            for source in sources:
+                if (vectors := _vectors(values[source.value], source)).size:
+                    gram, count = measured.get(sources, (0, 0))
+                    measured[sources] = Moments(gram + vectors.T @ vectors, count + len(vectors))
+    return measured
+
+
+def _values(view: View, names: set[str], samples: Samples, harness: Harness) -> Iterator[dict[str, Array]]:
+    """For each sample, these inner values of the model, in fp32. Nothing runs that they do not need."""
     model = emulated(view, Arithmetic())
     root = Builder(model.proto, model.proto.graph, Names(model.proto.graph))
-    outputs = _export(root, {source.value for sources in wanted for source in sources})
+    outputs = _export(root, names)
+    needed, kept = set(outputs.values()), []
+    for node in reversed(root.take_nodes()):
+        if not needed.isdisjoint(node.output):
+            needed.update(walk.reads(node))
+            kept.append(node)
+    root.graph.node.extend(reversed(kept))
     root.graph.ClearField("output")
     root.graph.output.extend(ValueInfoProto(name=name) for name in outputs.values())
-    measured: dict[Sources, Moments] = {}
     with explained(view), open_runner(model, harness.cpu) as runner:
         for index in range(len(samples)):
             harness.progress("measuring the layers' inputs", index, len(samples))
             with explained(view, samples.labels[index]):
                 values = runner.run(samples[index])
-            for sources in wanted:
-                for source in sources:
-                    if (vectors := _vectors(values[outputs[source.value]], source)).size:
-                        gram, count = measured.get(sources, (0, 0))
-                        measured[sources] = Moments(gram + vectors.T @ vectors, count + len(vectors))
-    return measured
+            yield {name: values[output] for name, output in outputs.items()}
 
 
 def _export(out: Builder, names: set[str]) -> dict[str, str]:
@@ -120,13 +148,13 @@ def _export(out: Builder, names: set[str]) -> dict[str, str]:
                     each.graph.output.add(name=given)
                 exported[name] = out.names.fresh("amp_input")
                 node.output.append(exported[name])
-    return exported | {name: out.op("Identity", name) for name in sorted(own & names)}
+    return exported | {name: out.cast(name, FLOAT) for name in sorted(own & names)}
 
 
 def _vectors(value: Array, source: Source) -> Array:
     """A row for each vector: for a convolution, for each place of its window."""
     if not value.size or not source.window:
-        return value.reshape(-1, source.length).astype(np.float32, copy=False)
+        return value.reshape(-1, source.length)
     kernel, strides, dilations, pads = source.window
     rank = len(kernel)
     reach = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
@@ -140,4 +168,4 @@ def _vectors(value: Array, source: Source) -> Array:
     windows = np.moveaxis(windows, 1, 1 + rank)
     places = windows.shape[: 1 + rank]
     chosen = np.random.default_rng(0).permutation(math.prod(places))[:_MOST_VECTORS]
-    return np.asarray(windows[np.unravel_index(np.sort(chosen), places)].reshape(-1, source.length), np.float32)
+    return np.asarray(windows[np.unravel_index(np.sort(chosen), places)].reshape(-1, source.length))

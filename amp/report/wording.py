@@ -86,7 +86,7 @@ def number_format(report: Report) -> str:
     """What the model that the report is about holds."""
     if report.census and (bits := sorted({each.bits for each in report.census.weights if each.bits < 16})):
         arithmetic = f" and {report.dtype}" if report.census.work_share else ""
-        return f"{'- and '.join(map(str, bits))}-bit weights{arithmetic}"
+        return f"{'/'.join(map(str, bits))}-bit weights{arithmetic}"
     if report.command == "inspect" and report.original_traffic:  # only a conversion that was tried out has that
         return "quantised" if report.census and report.census.quantised_share else "fp32"
     return f"{report.dtype} weights" if report.level == Level.WEIGHTS else report.dtype

@@ -6,7 +6,7 @@ All are stored in the main graph, once, however many readers they have in howeve
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ class Rounded:
     stored_scales: Computed
     loss: float
     """The squared error of its readers' results, as a share of their square."""
+    exact_rows: Mapping[int, Array] = field(default_factory=dict)
+    """For the rows of a table that are used most: what rounding has lost, which each lookup adds back."""
 
     @property
     def codes(self) -> Array:
@@ -46,7 +48,10 @@ class Rounded:
 
     def values(self) -> Array:
         columns = self.weight.columns
-        return np.asarray(self.codes * np.repeat(self.scales, self.format.block or columns, 1)[:, :columns])
+        values: Array = self.codes * np.repeat(self.scales, self.format.block or columns, 1)[:, :columns]
+        for row, lost in self.exact_rows.items():
+            values[row] += lost
+        return values
 
 
 class Origin(NamedTuple):
@@ -79,14 +84,16 @@ class _Quantiser:
             for graph in walk.subgraphs(node):
                 self._graph(out.inside(graph))
             read = next((name for name in node.input if name in self._origins), None)
-            if read is None or self._of(read).format.storage is not Storage.PACKED:
-                node.input[:] = [self._dequantised(name) if name in self._origins else name for name in node.input]
+            if read is None:
                 if node.op_type != "Constant" or node.output[0] not in self._origins:
                     out.keep(node)
-            elif node.op_type in _PASS_WEIGHTS_ON:
-                self._origins[node.output[0]] = self._origins[read]
             elif node.op_type == "Gather":
                 self._look_up(node, read, out)
+            elif self._of(read).format.storage is not Storage.PACKED:
+                node.input[:] = [self._dequantised(name) if name in self._origins else name for name in node.input]
+                out.keep(node)
+            elif node.op_type in _PASS_WEIGHTS_ON:
+                self._origins[node.output[0]] = self._origins[read]
             else:
                 self._multiply(node, read, out)
 
@@ -110,13 +117,30 @@ class _Quantiser:
             out.op("Add", result, bias, to_name=node.output[0])
 
     def _look_up(self, node: NodeProto, name: str, out: Builder) -> None:
-        rounded = self._of(name)
-        packed, stored = self._packed(rounded), rounded.format
-        table = self._once((rounded, "table"), lambda: self._root.reshape(packed, [rounded.weight.rows, -1]))
-        scales = self._scales(name, self._view.elem(name) or FLOAT)
-        inputs, sizes = (table, node.input[1], scales), {"bits": stored.bits, "block_size": stored.block}
-        out.op("com.microsoft.GatherBlockQuantized", *inputs, to_name=node.output[0], **sizes)
+        rounded, elem, ids, result = self._of(name), self._view.elem(name) or FLOAT, node.input[1], node.output[0]
+        stored, rows = rounded.format, out.names.fresh(f"{result}_rounded") if rounded.exact_rows else result
+        if stored.storage is Storage.PACKED:
+            packed, sizes = self._packed(rounded), {"bits": stored.bits, "block_size": stored.block}
+            table = self._once((rounded, "table"), lambda: self._root.reshape(packed, [rounded.weight.rows, -1]))
+            out.op("com.microsoft.GatherBlockQuantized", table, ids, self._scales(name, elem), to_name=rows, **sizes)
+        else:
+            out.op("Gather", self._dequantised(name), ids, to_name=rows)
         out.graph.node[-1].name = node.name or out.graph.node[-1].name
+        if rounded.exact_rows:
+            places, lost = self._exact_rows(rounded, elem)
+            out.op("Add", rows, out.op("Gather", lost, out.op("Gather", places, ids)), to_name=result)
+
+    def _exact_rows(self, rounded: Rounded, elem: int) -> tuple[str, str]:
+        """For each row of the table, a place in a small one that holds what it has lost. The first place has zeros."""
+        weight, places = rounded.weight, np.zeros(rounded.weight.rows, np.int32)
+        places[list(rounded.exact_rows)] = 1 + np.arange(len(rounded.exact_rows))
+        lost = np.array([np.zeros(weight.columns), *rounded.exact_rows.values()], helper.tensor_dtype_to_np_dtype(elem))
+
+        def stored(stem: str, values: Array) -> str:
+            kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+            return self._once((rounded, kind), lambda: self._constant(stem, kind, list(values.shape), lambda: values))
+
+        return stored(f"{weight.name}_places", places), stored(f"{weight.name}_rest", lost)
 
     def _packed(self, rounded: Rounded) -> str:
         """As [rows, blocks, bytes], without sign: both ops take the middle of the range for zero."""

@@ -126,6 +126,22 @@ def test_each_kind_of_matmul_keeps_its_meaning(node, shape, target):
     assert off_by(graph, result.model, UNSEEN) < 0.08
 
 
+@pytest.mark.parametrize(("target", "bits"), [("cpu", 4), ("cpu", 8), ("webgpu", 4), ("tensorrt", 8)])
+def test_the_rows_of_a_table_that_are_used_most_stay_exact(target, bits):
+    table = matrix(WIDTH, 1024, 0).T
+    graph = model(
+        "e = Gather(table, ids) y = MatMul(e, w)",
+        "(int64[B,T] ids) => (float[B,T,2] y)",
+        table=table,
+        w=matrix(WIDTH, 2, 1),
+    )
+    data = [{"ids": np.where(sample["ids"] % 2, sample["ids"], 777)} for sample in token_samples()]
+    result = quantised(graph, bits, data, target=target, tolerance=1)
+    assert bits_of(result) == {"table": bits}
+    common, rare = (off_by(graph, result.model, {"ids": np.array([ids])}) for ids in ([777, -247], range(400, 500)))
+    assert common < 0.002 < rare < {8: 0.01, 4: 0.12}[bits]
+
+
 def test_rows_that_fill_no_block():
     graph = model("y = MatMul(x, w)", "(float[N,75] x) => (float[N,77] y)", w=matrix(75, 77, 0))
     data = [{"x": sample["x"][:, :75]} for sample in correlated()]

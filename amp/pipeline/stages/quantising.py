@@ -24,7 +24,7 @@ from amp.plan.weights import Weight, find_weights
 from amp.policy.weight_formats import Storage
 from amp.quantise.effects import measure_effects
 from amp.quantise.ladder import FLOAT_BITS, Choice, Ladder, Option, size_of
-from amp.quantise.moments import measure
+from amp.quantise.moments import measure, most_used_rows
 from amp.quantise.rounding import Feedback, round_matrix
 from amp.rewrite.quantised import Rounded
 from amp.runtime.noise import with_fixed_draws
@@ -78,6 +78,7 @@ def _rounded(
 ) -> tuple[dict[Weight, list[Rounded]], list[str]]:
     view, plan, harness, scratch = conversion.facts.view, conversion.plan, references.harness, Scratch()
     roundings, starved, done = {weight: list[Rounded]() for weight in weights}, list[tuple[int, int]](), 0
+    most_used = most_used_rows(view, weights, references.for_rounding, harness)
     for group, moments in measure(view, weights, references.for_rounding, harness):
         feedback = Feedback.of(moments) if moments else None
         if moments and moments.vectors < len(moments.gram):
@@ -89,7 +90,11 @@ def _rounded(
                 fmt = None if plan.level is Level.WEIGHTS or stored.storage is Storage.CAST else plan.fmt
                 codes, scales, loss = round_matrix(matrix, stored, fmt, feedback)
                 kept = scratch.keep(codes.tobytes()), scratch.keep(scales.tobytes())
-                roundings[weight].append(Rounded(weight, stored, *kept, loss))
+                rounded = Rounded(weight, stored, *kept, loss)
+                if len(rows := list(most_used.get(weight, []))):
+                    lost = matrix[rows] - rounded.values()[rows]
+                    rounded = replace(rounded, exact_rows=dict(zip(map(int, rows), lost, strict=True)))
+                roundings[weight].append(rounded)
     if not references.for_rounding:
         return roundings, ["without samples, each weight was rounded to its nearest value, which loses more"]
     if starved:
@@ -166,6 +171,8 @@ class _Search:
             for rounded in roundings:
                 has_low_scales = is_low and rounded.format.storage is not Storage.CAST
                 size = elements * rounded.format.bits // 8 + len(rounded.stored_scales) // (1 + has_low_scales)
+                if rounded.exact_rows:
+                    size += 4 * weight.rows + (2 if is_low else 4) * weight.columns * (len(rounded.exact_rows) + 1)
                 own.append(Option(rounded.format.bits, size, rounded.loss * effects[weight]))
             options[weight] = [*own, Option(FLOAT_BITS, 2 * elements * (len(weight.copies) + len(wide)), 0.0)]
         return options
