@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Export a language model, record a script that uses it, convert its folder, and compare the text in 16 bits.
 #     language_model.sh [MODEL_ON_THE_HUB] [FLAG ...]
-# The flags go to `amp convert`, as in: --target cuda --padding none --io 'past*=low'. DTYPES=fp16 tries one format.
+# The flags go to `amp convert`, as in: --target cuda --io 'past*=low'. DTYPES=fp16 tries one format.
 # Needs amp and `pip install "optimum-onnx[onnxruntime]"`, in an environment without the `examples` extra, whose
 # tokenizers is too new for optimum. Writes model/, samples/, model.fp16/ and model.bf16/ to the current folder, and
 # a second run for the same model reuses the first two.

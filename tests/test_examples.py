@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graphs import ROOT, mlp
+from graphs import ROOT, mlp, ops
 
 EXAMPLES = ROOT / "examples"
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -60,6 +60,17 @@ def test_the_language_model(folder):
     assert any(line.startswith("passed") for line in ran.stdout.splitlines())
     assert "in fp16, the text is the same\n" in ran.stdout
     assert "emulated model.bf16/model.onnx in bf16" in ran.stderr
+
+
+@pytest.mark.own_environment
+@pytest.mark.skipif(not os.environ.get("AMP_TEST_NETWORK"), reason="fetches 270 MB; set AMP_TEST_NETWORK=1")
+def test_the_language_model_for_cuda_with_no_word_on_padding(folder):
+    pytest.importorskip("optimum.onnxruntime")
+    command = ["bash", EXAMPLES / "language_model.sh", "--target", "cuda"]
+    ran = subprocess.run(command, env={**ENVIRONMENT, "DTYPES": "fp16"}, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert "in fp16, the text is the same\n" in ran.stdout
+    assert ops(onnx.load("model.fp16/model.onnx", load_external_data=False)).count("GroupQueryAttention") == 30
 
 
 @pytest.mark.parametrize(("replaced", "code"), [({}, 0), ({"w0": np.eye(64) * 1e30}, 1)])

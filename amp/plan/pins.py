@@ -65,7 +65,10 @@ def _cannot_run(sites: Sites, site: Site, policy: Policy, opsets: Mapping[str, i
     opset = opsets.get(node.op.rpartition(".")[0], 1)
     if not target.has_kernel(node.op, sites.fmt.name, opset):
         return Why(Rule.TARGET, f"{target.name} has no {sites.fmt.name} kernel for {node.op} at opset {opset}")
-    for name, values in target.refuses.get(sites.fmt.name, {}).get(node.op, {}).items():
+    refused = target.refuses.get(sites.fmt.name, {}).get(node.op)
+    if refused == {}:
+        return Why(Rule.TARGET, f"{target.name}'s {sites.fmt.name} kernel for {node.op} refuses most nodes")
+    for name, values in (refused or {}).items():
         if (value := attribute_or_default(node.proto, name)) in values:
             return Why(Rule.TARGET, f"{target.name}'s {sites.fmt.name} kernel for {node.op} refuses {name} = {value}")
     return None

@@ -104,7 +104,7 @@ class Target:
     added: Mapping[str, Mapping[str, Mapping[Release, tuple[range, ...]]]]
     """By dtype and op, the releases that brought its kernel, each with the opsets."""
     refuses: Mapping[str, Mapping[str, Mapping[str, list[Any]]]]
-    """By dtype and op, the values of attributes that its kernel does not take."""
+    """By dtype and op, the values of attributes that its kernel does not take; with none, amp does not use it."""
     builder: str | None = None
     """The runtime that can be asked, with no accelerator, what it makes of a model for this target."""
     caches_in_place: bool = False

@@ -67,7 +67,7 @@ def test_a_fault_in_the_fallback_fails_though_no_sample_takes_it():
     fallback = next(node for node in walk.nodes(result.graph) if node.op_type == "MultiHeadAttention")
     next(given for given in fallback.attribute if given.name == "scale").f *= 2
     report = amp.verify(graph, result, data=data)
-    assert report.verdict == "failed"
+    assert report.verdict == "failed" and error(report) > 0.1
 
 
 def test_a_fast_way_that_no_sample_takes_is_left_out():
