@@ -25,6 +25,7 @@ from amp.options import INLINE
 _PROTOBUF_LIMIT = 2**31 - 2**20
 _THREADED_FROM = 1 << 16
 _PAGE = 4096
+_ENTRY = 128  # bytes for a data file's name, an offset and a length
 _ALIGN_FROM = 1 << 20  # runtimes map large tensors into memory; padding small ones would waste space
 
 
@@ -78,6 +79,11 @@ def save(
         with replacing([*data_files, path], protected, data_files):
             _put_in_place(moves, protected, names_are_fixed=bool(fixed))
     return size
+
+
+def most_bytes(model: Model) -> int:
+    """What its files take at most, with the padding between its weights and the entries that point at them."""
+    return model.size() + sum(_ENTRY + (_PAGE if len(blob) >= _ALIGN_FROM else 64) for _, blob in model.detached())
 
 
 def check_data_file(path: Path, name: str, protected: Collection[Path]) -> None:

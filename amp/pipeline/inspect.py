@@ -50,7 +50,7 @@ def _as_it_would_be(view: View, references: References, request: Request) -> Rep
     report = _report(facts, plan.fp32, plan.made_low(facts.sites), view, conversion.view, references)
     return replace(
         report,
-        notes=(f"this model is all fp32; what is listed is what a conversion to {plan.dtype} would give",),
+        notes=(f"this model computes in fp32; what is listed is what a conversion to {plan.dtype} would give",),
         assumes=statements(prepared.record.assumes, prepared.record.padding),
         fused=prepared.fused,
         unfused=prepared.unfused,

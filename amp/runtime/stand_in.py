@@ -8,6 +8,7 @@ from amp.errors import InputError
 from amp.graph.types import TYPE_ATTRIBUTES, tensor_type_of
 from amp.graph.view import View
 from amp.model import walk
+from amp.model.builder import attribute
 from amp.model.formats import LOW_TYPES
 from amp.model.model import Model
 from amp.policy.targets import Arithmetic
@@ -19,9 +20,14 @@ _SEQUENCE_MAP_SINCE = 17
 
 def low_formats_in(proto: ModelProto) -> list[str]:
     """The names of the 16-bit formats that a model uses. Nothing else is asked of it, as it may be fp32."""
+    nodes = [*walk.nodes(proto.graph), *(node for function in proto.functions for node in function.node)]
     used = {tensor.data_type for tensor in walk.tensors(proto)}
+    if any(attribute(node, "accuracy_level") for node in nodes):
+        # Only the real kernel rounds its activations. Where 16 bits are mere storage, it shows more than a twin.
+        computed_on = {name for node in nodes if node.op_type != "Cast" for name in node.input}
+        used = {tensor.data_type for tensor in walk.tensors(proto) if tensor.name in computed_on}
     used.update(tensor.elem_type for value in proto.graph.input if (tensor := tensor_type_of(value.type)) is not None)
-    for node in (*walk.nodes(proto.graph), *(node for function in proto.functions for node in function.node)):
+    for node in nodes:
         used.update(
             each.i for each in node.attribute if each.type == AttributeProto.INT and each.name in TYPE_ATTRIBUTES
         )

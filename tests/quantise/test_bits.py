@@ -206,6 +206,20 @@ def test_what_the_user_keeps_in_fp32_is_not_quantised():
     assert bits_of(quantised(two_paths(), 4, keep_fp32="a", target="cuda")) == {"faint": 4}
 
 
+@pytest.mark.parametrize(("tolerance", "is_halved"), [(0.02, True), (1e-4, False)])
+def test_without_bits_an_fp32_nodes_weight_is_halved_where_that_is_within_tolerance(tolerance, is_halved):
+    result = amp.convert(two_paths(), data=correlated(), tolerance=tolerance, deny="MatMul,Add")
+    types = {tensor.name: tensor.data_type for tensor in result.model.graph.initializer if len(tensor.dims) == 2}
+    assert result.report.verdict == "passed"
+    assert (types.get("strong") != onnx.TensorProto.FLOAT, types.get("faint")) == (is_halved, None)
+
+
+def test_a_size_holds_for_the_files_on_disk(tmp_path):
+    for limit in range(30_000, 31_500, 250):
+        result = quantised(two_paths(), 4, max_size=limit, verify=False, data_file="w.bin", output=tmp_path / "m.onnx")
+        assert result.report.census.size == sum(path.stat().st_size for path in tmp_path.glob("[mw]*")) <= limit
+
+
 def test_a_model_with_no_large_weight_says_so():
     report = amp.convert(model("y = MatMul(x, w)"), bits=8).report
     assert (report.bits, any("--bits found no weight" in note for note in report.notes)) == (None, True)
@@ -289,10 +303,17 @@ def test_the_hubs_layout_has_its_names(folder, options, name, target):
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_emulate_gives_what_the_verdict_saw(folder, target):
-    result = quantised(two_paths(), 4, eval_data=[UNSEEN], target=target, output="low.onnx")
+    graph = model(
+        "h = MatMul(x, w) y = MatMul(h, small)",
+        f"(float[N,{WIDTH}] x) => (float[N,8] y)",
+        w=matrix(WIDTH, WIDTH, 0),
+        small=matrix(WIDTH, 8, 1),
+    )
+    result = quantised(graph, 4, eval_data=[UNSEEN], target=target, output="low.onnx")
     with amp.emulate():
         got = onnxruntime.InferenceSession("low.onnx").run(None, UNSEEN)[0]
-    want = run_file(two_paths(), UNSEEN)
+    want = run_file(graph, UNSEEN)
+    assert np.array_equal(got, run_file(result.model, UNSEEN)) == (target == "cpu")
     assert np.linalg.norm(got - want) / np.linalg.norm(want) == pytest.approx(
         result.report.verification.outputs[0].error, rel=0.01
     )

@@ -11,11 +11,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 from amp.choices import Level, Origin
 from amp.graph.view import View
 from amp.graph.work.costs import Costs
 from amp.model.blobs import Scratch
+from amp.model.save import most_bytes
 from amp.pipeline.references import References
 from amp.pipeline.request import Request
 from amp.pipeline.stages.conversion import Conversion, rewritten
@@ -134,7 +136,8 @@ class _Search:
         if score <= 1 and size <= limit:
             return choice, None
         if score > 1:
-            size = self._size(ladder.at(self._rung_within_tolerance(ladder, (choice, score), request)))
+            enough = ladder.at(self._rung_within_tolerance(ladder, (choice, score), request))
+            size = max(self._size(enough), size_of(enough) + self._overhead)
         needs = "the tolerance needs" if score > 1 else f"with --bits {request.bits}, the smallest model has"
         share = math.ceil(1000 * size / original_size) / 1000
         return choice, f"{needs} a size of {share:g} ({size / 1e6:.3g} MB), which is more than --max-size allows"
@@ -177,9 +180,14 @@ class _Search:
             options[weight] = [*own, Option(FLOAT_BITS, 2 * elements * (len(weight.copies) + len(wide)), 0.0)]
         return options
 
+    @cached_property
+    def _overhead(self) -> int:
+        """The bytes of the graph, and of the weights that have no choice."""
+        return self._size(self.fewest) - size_of(self.fewest)
+
     def _within(self, ladder: Ladder, limit: float) -> Choice:
-        """The options' sizes leave out the graph, so the real size has the last word."""
-        room = limit - (self._size(self.fewest) - size_of(self.fewest))
+        """The options' sizes are estimates, so the real size has the last word."""
+        room = limit - self._overhead
         while True:
             choice = ladder.within(room)
             excess = self._size(choice) - limit
@@ -198,13 +206,14 @@ class _Search:
         return ladder.lowest_rung(score_at, failed, goal)
 
     def _size(self, choice: Choice) -> int:
-        return self.rewritten(choice).view.model.size()
+        return most_bytes(self.rewritten(choice).view.model)
 
     def _score(self, choice: Choice) -> float:
-        """Of the real file where that computes in fp32, since its kernels may round their inputs too."""
+        """Of the real file, unless only the twin rounds as the target does."""
         assert self._reference is not None
         result, harness = self.rewritten(choice), self._reference.harness
-        if result.plan.level is Level.WEIGHTS or harness.on_provider:
+        rounds_activations = any(each.accuracy_level for weight in choice for each in weight.formats)
+        if result.plan.level is Level.WEIGHTS or rounds_activations or harness.on_provider:
             model, runtime = with_fixed_draws(result.view), harness.runtime
         else:
             model, runtime = emulated(result.view, harness.arithmetic), harness.cpu
