@@ -5,6 +5,7 @@ NNCF needs `pip install nncf`.
 """
 
 import logging
+import os
 import sys
 import tempfile
 import time
@@ -69,6 +70,11 @@ def time_share(original, path, sample):
     return best[1] / best[0]
 
 
+def processor_seconds():
+    """Of this process and its children, summed over all cores."""
+    return sum(os.times()[:4])
+
+
 def size(path):
     model = onnx.load(path, load_external_data=False)
     names = {entry.value for each in model.graph.initializer for entry in each.external_data if entry.key == "location"}
@@ -120,16 +126,16 @@ def measure(folder, scratch):
 
     data = ("--data", part(folder, "calib"), "--eval-data", part(folder, "eval"), "--target", "cpu")
     for flags in WAYS[folder.name]:
-        start = time.perf_counter()
+        start = processor_seconds()
         verdict = report("convert", original, *data, *flags, "-o", output, "--keep-failed")["verdict"]
-        seconds = round(time.perf_counter() - start)
+        seconds = round(processor_seconds() - start)
         row(folder.name, f"amp {' '.join(map(str, flags))}: {verdict}", *figures(), seconds)
     for bits in sorted({flags[1] for flags in WAYS[folder.name]} | {8}, reverse=True):
         for name, quantise in PEERS[bits].items():
-            start = time.perf_counter()
+            start = processor_seconds()
             try:
                 quantise(original, output)
-                seconds = round(time.perf_counter() - start)
+                seconds = round(processor_seconds() - start)
                 row(folder.name, name, *figures(), seconds)
             except Exception as failure:  # a peer may raise anything
                 row(folder.name, name, f"fails: {str(failure)[:80]}", "", "", "")
@@ -138,7 +144,7 @@ def measure(folder, scratch):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    header("model", "tool", "size", "error", "time, of fp32's", "seconds to convert")
+    header("model", "tool", "size", "error", "time, of fp32's", "processor seconds to convert")
     for name in sys.argv[2:] or WAYS:
         with tempfile.TemporaryDirectory() as temporary:
             measure(Path(sys.argv[1], name), Path(temporary))
