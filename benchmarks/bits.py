@@ -100,6 +100,7 @@ def dynamic(original, output):
 
 def with_nncf(mode, **options):
     def quantise(original, output):
+        os.environ["NNCF_CI"] = "1"  # which turns its telemetry off
         import nncf
 
         nncf.set_log_level(logging.ERROR)
