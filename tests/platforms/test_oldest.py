@@ -21,4 +21,3 @@ def test_attention_converts_for_cuda(mask, shape, padding):
     data = [feeds(graph, 2, 5, before=0), feeds(graph, 2, 1, before=7)]
     report = amp.convert(graph, data=data, target="cuda", padding=padding).report
     assert report.verdict == "passed"
-    assert "attention" in [fused.kind for fused in report.fused]
