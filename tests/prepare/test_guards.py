@@ -105,7 +105,8 @@ def test_an_input_that_breaks_the_stated_padding_gives_nan(mask, shape, padding,
         sample = feeds(graph, 1, 5, way.replace("positions", "none"))
         if way == "positions":
             sample["position_ids"] += 1
-        assert np.isnan(run(amp.twin(result.model), sample)[0]).all()
+        first, *caches = run(amp.twin(result.model), sample)
+        assert np.isnan(first).all() and all(np.isnan(cache[:, :, -1]).all() for cache in caches)
 
 
 def test_the_stated_padding_is_not_relied_on_where_nan_would_be_hidden():

@@ -26,9 +26,8 @@ from amp.prepare.fusions.masking import SWALLOWING, Mask
 
 def build(out: Emitter, attention: Attention, wiring: Wiring, masking: MaskInputs) -> None:
     """One op. If its guard may fail, the user has said that it will not, and the result is NaN if it does."""
-    (result, *presents), sizes = _emit(out, attention, wiring, masking)
+    (result, *presents), _ = _emit(out, attention, wiring, masking, enforcing=True)
     target, known = attention.result.name, [node.outputs[0] for node in wiring.caches]
-    result = masking.guard.enforced(out, sizes, result, target)
     out.rename({result: target, **dict(zip(presents, known, strict=True))})
     out.annotate(target, *known)
 
@@ -42,7 +41,9 @@ def build_either(out: Emitter, attention: Attention, *ways: tuple[Wiring, MaskIn
     out.annotate(*results)
 
 
-def _emit(out: Emitter, attention: Attention, wiring: Wiring, masking: MaskInputs) -> tuple[list[str], OpSizes]:
+def _emit(
+    out: Emitter, attention: Attention, wiring: Wiring, masking: MaskInputs, *, enforcing: bool = False
+) -> tuple[list[str], OpSizes]:
     """The attention's result and the new caches, under new names."""
     mask, axes = attention.mask, wiring.operands[0].axes
     data = _data(out, wiring)
@@ -52,6 +53,9 @@ def _emit(out: Emitter, attention: Attention, wiring: Wiring, masking: MaskInput
     bias = alignment.bias(out, sizes, masking.bias(out, sizes)) if masking.bias else ""
     if masking.zeroes_rows and mask.may_swallow:
         data[0] = _with_zero_rows(out, data[0], axes, mask, SWALLOWING)
+    if enforcing and masking.guard.positions:  # the new cache would be wrong too, so the NaN goes in with the keys
+        keys = int(bool(data[1]))
+        data[keys] = masking.guard.enforced(out, sizes, data[keys], attention.result.name)
     data = alignment.operands(out, wiring, sizes, data)
 
     if wiring.op == STANDARD:  # onnx infers a width of 0 for the op's result if it does not know the operands'
@@ -80,7 +84,11 @@ def _emit(out: Emitter, attention: Attention, wiring: Wiring, masking: MaskInput
     result, *presents = alignment.results(out, sizes, result, presents if past else [])
     if masking.zeroes_rows and attention.zeroes_infinite_rows and mask.may_be_infinite:
         result = _with_zero_rows(out, result, axes, mask, -math.inf)
-    return [attention.arranged_result(out, result, axes), *presents], sizes
+    result = attention.arranged_result(out, result, axes)
+    return [
+        masking.guard.enforced(out, sizes, result, attention.result.name) if enforcing else result,
+        *presents,
+    ], sizes
 
 
 def _with_zero_rows(out: Emitter, name: str, axes: str, mask: Mask, level: float) -> str:

@@ -51,7 +51,7 @@ class Guard(NamedTuple):
         return out.shared(self, make)
 
     def enforced(self, out: Emitter, sizes: OpSizes, value: str, result: str) -> str:
-        """The value, which becomes `result`; or NaN if the inputs break the guard. Later layers hand that on."""
+        """The value, which leads to `result`; or NaN if the inputs break the guard. Later layers hand that on."""
         reached = out.nan_reaches.setdefault(self, set())
         if result in reached or not (tests := self._test_of_values(out, sizes)):
             return value
