@@ -4,6 +4,7 @@ Every file runs on the CPU provider, and is judged here, without amp, on the hel
 NNCF needs `pip install nncf`.
 """
 
+import contextlib
 import logging
 import os
 import sys
@@ -104,7 +105,10 @@ def with_nncf(mode, **options):
         import nncf
 
         nncf.set_log_level(logging.ERROR)
-        compressed = nncf.compress_weights(onnx.load(original), mode=nncf.CompressWeightsMode[mode], **options)
+        model = onnx.version_converter.convert_version(onnx.load(original), 21)  # which its formats need
+        model.ir_version = max(model.ir_version, 10)
+        with contextlib.redirect_stdout(sys.stderr):
+            compressed = nncf.compress_weights(model, mode=nncf.CompressWeightsMode[mode], **options)
         onnx.save(compressed, output)
 
     return quantise
