@@ -113,6 +113,8 @@ def _is_self_attention(view: View, attention: Attention) -> bool:
 
 @dataclass(frozen=True)
 class _Way:
+    """One op, with its operands and its mask."""
+
     attention: Attention
     wiring: Wiring
     masking: MaskInputs
@@ -125,9 +127,8 @@ class _Way:
         wiring, masking = self.wiring, self.masking
         if masking.zeroes_rows and wiring.parts:  # the queries must have their bias, and be a tensor of their own
             return False
-        if masking.lengths and (
-            wiring.caches or wiring.operands[1].axes == SPLIT
-        ):  # the starts count tokens, with all their heads
+        # The starts count whole tokens, so the keys must have their heads side by side.
+        if masking.lengths and (wiring.caches or wiring.operands[1].axes == SPLIT):
             return False
         if masking.aligns and not any(Alignment.needed(self.attention, wiring)):
             return False
@@ -189,9 +190,8 @@ class _Way:
             return False
         if (wiring.split_matmuls or wiring.memory) and not target.packs_projections:
             return False
-        if wiring.op == GROUPED and not (
-            wiring.features or masking.window or attention.softcap or attention.keys.grouped
-        ):
+        has_more_to_do = wiring.features or masking.window or attention.softcap or attention.keys.grouped
+        if wiring.op == GROUPED and not has_more_to_do:
             return False  # it would only write keys that nobody reads
         if masking.bias and wiring.op != STANDARD and target.square_bias and Trait.ALIGNED not in call.traits:
             queries = attention.queries.sizes["S"]

@@ -12,12 +12,15 @@ from onnx import TensorProto
 
 from amp.choices import Padding
 from amp.graph.patterns.fused_attention import GROUPED, STANDARD
+from amp.graph.shapes.dims import Dim
+from amp.graph.shapes.symbolic import symbolic
 from amp.graph.view import View
 from amp.prepare.editing import Emitter
 from amp.prepare.fusions.attention.guards import Guard, key_lengths
 from amp.prepare.fusions.attention.mask_parts import MaskParts, PaddingFlags, given_as, is_as_large
 from amp.prepare.fusions.attention.matching import Attention
 from amp.prepare.fusions.attention.sizes import OpSizes
+from amp.prepare.fusions.masking import BATCH, KEY
 
 Make = Callable[[Emitter, OpSizes], str]
 
@@ -60,7 +63,7 @@ def _named_ways(view: View, attention: Attention, parts: MaskParts, op: str) -> 
     flags = parts.only_padding
     # An image's mask is padded along two axes, and so has gaps when it is flat.
     is_of_a_sequence = flags and len(view.shapes.get(given[0], (0, 0))) == 2 and is_as_large(view, attention, flags)
-    if flags and is_of_a_sequence and op != STANDARD:
+    if flags and is_of_a_sequence and op != STANDARD and _size_along(view, flags, KEY) == attention.keys.sizes["S"]:
         yield MaskInputs(
             ("lengths",),
             lengths=lambda out, sizes: _lengths_and_starts(out, sizes, attention, flags),
@@ -74,6 +77,11 @@ def _named_ways(view: View, attention: Attention, parts: MaskParts, op: str) -> 
         guard=Guard(unpadded=parts.padding),
         stated_by=Padding.NONE if all(given) else None,
     )
+
+
+def _size_along(view: View, flags: PaddingFlags, place: Dim) -> Dim:
+    sizes = dict(zip(flags.element.index or (), symbolic(view).shapes[flags.element.tensor], strict=True))
+    return sizes.get(place, 1)
 
 
 def _bias_way(attention: Attention, parts: MaskParts | None) -> MaskInputs:
@@ -113,7 +121,7 @@ def _lengths_and_starts(out: Emitter, sizes: OpSizes, attention: Attention, flag
 
     def make() -> str:
         lengths = out.reshape(key_lengths(out, flags), [-1])
-        if out.shape(flags.element.tensor)[0] != batch:
+        if _size_along(out.view, flags, BATCH) != batch:
             lengths = out.op("Expand", lengths, sizes.batch())
         of_queries = starts(sizes.query_count())
         of_keys = of_queries if queries == keys else starts(sizes.key_count())
