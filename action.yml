@@ -3,7 +3,7 @@ description: Convert ONNX models to fp16 or bf16, verify their numerics, and add
 
 inputs:
   model:
-    description: A folder of ONNX models, or models, one path a line. Without it, those that the configuration lists.
+    description: A name on Hugging Face, a folder of ONNX models, or models, one path a line. Without it, those that the configuration lists.
   output:
     description: Where to write the converted model, or the converted folder.
   layout:
@@ -14,6 +14,8 @@ inputs:
     description: A configuration file to use in place of [tool.amp] in pyproject.toml.
   dtype:
     description: fp16 or bf16.
+  bits:
+    description: The fewest bits that a weight may get; 8 or 4.
   level:
     description: conservative, balanced, aggressive or weights.
   target:
@@ -25,7 +27,7 @@ inputs:
   io:
     description: Whether inputs and outputs stay fp32; keep, low or NAME=low, one a line.
   data:
-    description: Samples to calibrate and verify with, such as the folder that `amp record` wrote; one path a line.
+    description: Samples to calibrate and verify with, such as a text file or the folder that `amp record` wrote; one path a line.
   eval-data:
     description: Held-out samples, to verify with; one path a line.
   tolerance:
@@ -64,7 +66,7 @@ runs:
       run: |
         venv=$(mktemp -d "$RUNNER_TEMP/amp-venv.XXXXXX")
         "$PYTHON" -I -m venv "$venv"
-        "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check "$GITHUB_ACTION_PATH"
+        "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check "${GITHUB_ACTION_PATH}[hub]"
         echo "amp=$venv/bin/amp" >> "$GITHUB_OUTPUT"
 
     - id: convert
@@ -80,6 +82,7 @@ runs:
         INPUT_DATA_FILE: ${{ inputs.data-file }}
         INPUT_CONFIG: ${{ inputs.config }}
         INPUT_DTYPE: ${{ inputs.dtype }}
+        INPUT_BITS: ${{ inputs.bits }}
         INPUT_LEVEL: ${{ inputs.level }}
         INPUT_TARGET: ${{ inputs.target }}
         INPUT_PADDING: ${{ inputs.padding }}
@@ -105,6 +108,7 @@ runs:
         option --data-file "$INPUT_DATA_FILE"
         option --config "$INPUT_CONFIG"
         option --dtype "$INPUT_DTYPE"
+        option --bits "$INPUT_BITS"
         option --level "$INPUT_LEVEL"
         option --target "$INPUT_TARGET"
         option --padding "$INPUT_PADDING"

@@ -83,15 +83,15 @@ def _model(name: str) -> click.Argument:
 @click.group(no_args_is_help=False, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EXIT_CODES)
 @click.version_option(__version__, message="amp %(version)s")
 def amp() -> None:
-    """Convert ONNX models to fp16 or bf16, and verify their numerics without a GPU."""
+    """Convert ONNX models to fp16, bf16 or fewer bits, and verify them without a GPU."""
 
 
 amp.add_command(
     _ModelCommand(
         "convert",
         "Convert models, or a folder of them, and verify the results.\n\n"
-        "Without MODEL or FOLDER, every model in the configuration is converted.",
-        [click.Argument(["models"], type=click.Path(readable=False), nargs=-1, metavar="[MODEL... | FOLDER]")],
+        "OWNER/NAME is fetched from Hugging Face. With no model, all those in the configuration are converted.",
+        [click.Argument(["models"], type=click.Path(readable=False), nargs=-1, metavar="[MODEL... | FOLDER | OWNER/NAME]")],
     )
 )
 amp.add_command(
