@@ -21,6 +21,7 @@ from amp.plan.plan import Plan
 from amp.plan.planner import Planner
 from amp.policy.weight_formats import Storage, Use, WeightFormat
 
+_SMALL_TABLE = 0.02  # of all weights' values
 _SHORTEST_ROW = 16  # a shorter one has too few values to pay for its scale
 
 
@@ -80,7 +81,13 @@ def find_weights(planner: Planner, plan: Plan, fewest_bits: int) -> list[Weight]
     order = {node: index for index, node in enumerate(view.nodes)}
     weights = sorted(by_content.values(), key=lambda weight: min(order[reader.node] for reader in weight.readers))
     weights = [replace(weight, formats=_formats(weight, planner, fewest_bits)) for weight in weights]
-    return [weight for weight in weights if weight.formats]
+    least = _SMALL_TABLE * sum(weight.rows * weight.columns for weight in weights)
+    return [weight for weight in weights if weight.formats and not _is_small_table(weight, least)]
+
+
+def _is_small_table(weight: Weight, least: float) -> bool:
+    """Such as one of positions. It would save next to nothing, and short samples leave most of its rows untried."""
+    return weight.rows * weight.columns < least and all(reader.use is Use.TABLE for reader in weight.readers)
 
 
 def _readers(view: View, plan: Plan, name: str, is_copy: bool = False) -> Iterator[Reader | None]:

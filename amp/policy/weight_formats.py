@@ -51,8 +51,8 @@ class WeightFormat:
     def __post_init__(self) -> None:
         if self.bits not in (4, 8):
             raise ValueError(f"bits must be 4 or 8, not {self.bits}")
-        if self.storage is Storage.CAST and (self.block or self.bits != 8):
-            raise ValueError("the storage Cast takes 8 bits, and no block")
+        if self.storage is Storage.CAST and self.bits != 8:
+            raise ValueError("the storage Cast takes 8 bits")
         if self.block not in (16, 32, 64, 128, 256) and (self.block or self.storage is Storage.PACKED):
             raise ValueError(f"block must be a power of two from 16 to 256, not {self.block}")
         if self.storage is Storage.PACKED and Use.OTHER in self.uses:

@@ -11,13 +11,12 @@ from amp.samples.samples import Samples
 from amp.verification.error import arrays_in
 
 _SHARE, _MOST = 5, 8  # a fifth is set aside for the search, and another for the verdict, but no more than so many
-_FEWEST_TO_SEARCH = 4
 
 
 class Split(NamedTuple):
     rounding: Samples
     search: Samples
-    """What the bits are chosen on. The rounding has seen only those that make up the fewest."""
+    """What the bits are chosen on. Those that were set aside come first, and others fill them up."""
     calibration: Samples
     """All but the verdict's."""
     verdict: Samples | None
@@ -37,7 +36,7 @@ def split(model: Model, samples: Samples, *, holds_out: bool) -> Split:
     spare = min(max(len(order) // _SHARE, 1), _MOST)
     held_out, seen = (order[:spare], order[spare:]) if holds_out and len(order) > 1 else ([], order)
     rounding = seen[spare:] or seen
-    search = seen[: max(spare, _FEWEST_TO_SEARCH)]
+    search = seen[:_MOST]
     return Split(part(rounding), part(search), part(seen), part(held_out, Origin.HELD_OUT) if held_out else None)
 
 

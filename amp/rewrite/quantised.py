@@ -161,39 +161,44 @@ class _Quantiser:
     def _dequantise(self, name: str) -> str:
         out, rounded, elem = self._root, self._of(name), self._view.elem(name) or FLOAT
         weight, stored = rounded.weight, rounded.format
-        is_transposed = weight.copies[weight.name]
-        dims = [weight.columns, weight.rows] if is_transposed else [weight.rows, weight.columns]
+        is_transposed, blocks = weight.copies[weight.name], weight.columns // (stored.block or weight.columns)
 
-        def content() -> Array:
-            return _in_bytes((rounded.codes.T if is_transposed else rounded.codes).view(np.uint8), stored.bits)
+        def laid_out(*inner: int) -> list[int]:
+            return [*inner, weight.rows] if is_transposed else [weight.rows, *inner]
 
-        integers = TensorProto.INT4 if stored.bits == 4 else TensorProto.INT8
-        codes = self._once(rounded, lambda: self._constant(f"{weight.name}_q{stored.bits}", integers, dims, content))
+        def codes(dims: list[int]) -> str:
+            def content() -> Array:
+                return _in_bytes((rounded.codes.T if is_transposed else rounded.codes).view(np.uint8), stored.bits)
+
+            integers = TensorProto.INT4 if stored.bits == 4 else TensorProto.INT8
+            return self._once(rounded, lambda: self._constant(f"{weight.name}_q{stored.bits}", integers, dims, content))
+
+        matrix = laid_out(weight.columns)
         if stored.storage is Storage.CAST:  # in fp32, which every runtime can fold, and in which no scale underflows
-            value = out.op("Mul", out.cast(codes, FLOAT), self._scales(name, FLOAT, is_transposed))
-            value = value if elem == FLOAT else out.cast(value, elem)
+            scales = self._scales(name, FLOAT, laid_out(blocks, 1), is_transposed)
+            value = out.op("Mul", out.cast(codes(laid_out(blocks, weight.columns // blocks)), FLOAT), scales)
+            value = out.reshape(value if elem == FLOAT else out.cast(value, elem), matrix)
         elif stored.block:
-            scales, axis = self._scales(name, elem, is_transposed), int(not is_transposed)
-            value = out.op("DequantizeLinear", codes, scales, axis=axis, block_size=stored.block)
+            scales, axis = self._scales(name, elem, laid_out(blocks), is_transposed), int(not is_transposed)
+            value = out.op("DequantizeLinear", codes(matrix), scales, axis=axis, block_size=stored.block)
         else:
-            value = out.op("DequantizeLinear", codes, self._scales(name, elem, flat=True), axis=int(is_transposed))
+            scales = self._scales(name, elem, [weight.rows])
+            value = out.op("DequantizeLinear", codes(matrix), scales, axis=int(is_transposed))
         if weight.copies[self._origins[name].name] != is_transposed:
             value = out.op("Transpose", value)
         shape = list(self._view.constants[name].dims)
         return value if len(shape) == 2 else out.reshape(value, shape)
 
-    def _scales(self, name: str, elem: int, is_transposed: bool = False, *, flat: bool = False) -> str:
+    def _scales(self, name: str, elem: int, dims: list[int] | None = None, is_transposed: bool = False) -> str:
         """In the reader's own type. Behind a Cast, onnxruntime's CPU provider would pack zeros unless it optimises."""
         rounded, shift = self._of(name), self._origins[name].shift
-        rows, dtype = rounded.weight.rows, helper.tensor_dtype_to_np_dtype(elem)
-        blocks = len(rounded.stored_scales) // 4 // rows
-        dims = [rows] if flat else [blocks, rows] if is_transposed else [rows, blocks]
+        dtype, shape = helper.tensor_dtype_to_np_dtype(elem), dims or list(rounded.scales.shape)
 
         def content() -> Array:
             return np.ldexp(rounded.scales.T if is_transposed else rounded.scales, -shift).astype(dtype)
 
         stem = f"{rounded.weight.name}_scales"
-        return self._once((rounded, elem, shift), lambda: self._constant(stem, elem, dims, content))
+        return self._once((rounded, elem, shift), lambda: self._constant(stem, elem, shape, content))
 
     def _constant(self, stem: str, elem: int, dims: list[int], content: Callable[[], Array]) -> str:
         tensor = self._root.graph.initializer.add(name=self._root.names.fresh(stem), data_type=elem, dims=dims)

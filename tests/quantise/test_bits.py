@@ -142,6 +142,13 @@ def test_the_rows_of_a_table_that_are_used_most_stay_exact(target, bits):
     assert common < 0.002 < rare < {8: 0.01, 4: 0.12}[bits]
 
 
+def test_a_small_table_keeps_16_bits():
+    weights = {"words": matrix(WIDTH, 4000, 0).T, "places": matrix(WIDTH, 40, 1).T}
+    body = "e = Gather(words, ids) i = Mod(ids, count) p = Gather(places, i) y = Add(e, p)"
+    graph = model(body, f"(int64[B,T] ids) => (float[B,T,{WIDTH}] y)", count=40, **weights)
+    assert bits_of(quantised(graph, 8, token_samples())) == {"words": 8}
+
+
 def test_rows_that_fill_no_block():
     graph = model("y = MatMul(x, w)", "(float[N,75] x) => (float[N,77] y)", w=matrix(75, 77, 0))
     data = [{"x": sample["x"][:, :75]} for sample in correlated()]

@@ -42,7 +42,12 @@ def weight_bits(view: View) -> tuple[WeightBits, ...]:
     found: dict[str, WeightBits] = {}
     for node in view.nodes:
         for port, name in enumerate(node.inputs):
-            if name in view.constants and name not in found and _WEIGHT_PORTS.get(node.proto.op_type, port) == port:
+            if (
+                name in view.constants
+                and name not in found
+                and not _scales_integers(view, node)
+                and _WEIGHT_PORTS.get(node.proto.op_type, port) == port
+            ):
                 found[name] = _measured(view, name, node)
     large = tuple(weight for weight in found.values() if weight.bits and weight.elements >= SMALLEST_WEIGHT)
     return large if any(weight.bits < 16 for weight in large) else ()
@@ -60,6 +65,11 @@ def fewest_new_bits(converted: View, original: View) -> int | None:
     before, after = (elements_by_bits(weight_bits(view)) for view in (original, converted))
     fewest = min(after - before, default=16)
     return None if fewest >= 16 else max(fewest, 4)
+
+
+def _scales_integers(view: View, node: Node) -> bool:
+    cast = view.producer.get(node.inputs[0]) if node.op == "Mul" else None
+    return cast is not None and cast.op == "Cast" and _BITS.get(view.elem(cast.inputs[0]) or 0, 16) < 16
 
 
 def _measured(view: View, name: str, reader: Node) -> WeightBits:
