@@ -18,6 +18,8 @@ from amp.settings import OPTIONS
 Values = dict[str, Any]
 """Parsed values, by their options' names."""
 
+USUAL_FILES = (Path(".amp.toml"), Path("amp.toml"), Path("pyproject.toml"))
+"""In the current folder. The first that exists is read, and no output may replace any of them."""
 _FLAGS = {name: option for name, option in OPTIONS.items() if option.is_flag}
 
 
@@ -66,8 +68,7 @@ def overlay(weak: Values, strong: Values) -> Values:
 
 
 def read_config(given: str | None) -> Config:
-    """Of the files in the current folder, `.amp.toml` comes first, then `amp.toml`, and then `pyproject.toml`."""
-    path = Path(given or next(filter(os.path.isfile, (".amp.toml", "amp.toml")), "pyproject.toml"))
+    path = Path(given or next(filter(os.path.isfile, USUAL_FILES), USUAL_FILES[-1]))
     if given is None and not path.is_file():
         return Config()
     document = files.parse(path, tomllib.loads)

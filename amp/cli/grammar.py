@@ -91,7 +91,11 @@ amp.add_command(
         "convert",
         "Convert models, or a folder of them, and verify the results.\n\n"
         "OWNER/NAME is fetched from Hugging Face. With no model, all those in the configuration are converted.",
-        [click.Argument(["models"], type=click.Path(readable=False), nargs=-1, metavar="[MODEL... | FOLDER | OWNER/NAME]")],
+        [
+            click.Argument(
+                ["models"], type=click.Path(readable=False), nargs=-1, metavar="[MODEL... | FOLDER | OWNER/NAME]"
+            )
+        ],
     )
 )
 amp.add_command(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from amp import files
-from amp.cli.config import Config, Listed, Values, overlay
+from amp.cli.config import USUAL_FILES, Config, Listed, Values, overlay
 from amp.errors import InputError
 from amp.model.outline import outline
 from amp.pipeline.destinations import check_together
@@ -27,7 +27,7 @@ def conversions(models: list[Path], flags: Values, config: Config) -> list[Job |
     singles = [entry for entry in entries if not any(_is_within(entry, folder) for folder in folders)]
 
     bundles, jobs = [_of_folder(entry, flags, config) for entry in folders], list[Job]()
-    read = [config.path] if config.path else []
+    read = [path for path in (config.path, *USUAL_FILES) if path and path.is_file()]
     if len(models) > 1 and "output" in flags and flags["output"].suffix != ".onnx":
         bundles.append(of_models([(model, Settings.of(values)) for model, values in singles], flags["output"]))
     elif len(entries) == 1:  # its data files are checked when it is loaded, which saves reading it twice

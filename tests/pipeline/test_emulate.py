@@ -281,3 +281,13 @@ def test_weights_that_were_given_before_the_block_stop_the_run(summing, way):
     WAYS_TO_GIVE[way](options, value)
     with pytest.raises(amp.InputError, match="got weights before the block"), amp.emulate():
         InferenceSession("half.onnx", options)
+
+
+def test_onnxruntime_genai_stops_it_with_the_reason(cli, monkeypatch):
+    Path("site/onnxruntime_genai").mkdir(parents=True)
+    Path("site/onnxruntime_genai/__init__.py").touch()
+    monkeypatch.setenv("PYTHONPATH", "site")
+    Path("app.py").write_text("import onnxruntime_genai")
+    ran = cli("emulate", "app.py")
+    assert ran.code != 0
+    assert "cannot emulate onnxruntime-genai" in ran.err

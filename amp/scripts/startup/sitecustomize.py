@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _FOLDER = os.path.dirname(__file__)
 _ABOVE_AMP = os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER)))
+_GENAI = "onnxruntime_genai"
 _SHARED = {"numpy", "onnxruntime"}
 """Arrays and sessions pass between the script and amp, so both must have the same modules."""
 _DEAF_TO_PYTHONPATH = (
@@ -185,5 +186,6 @@ if __name__ == "sitecustomize":
         _order.pass_on_by_environment()
         _AfterImport("subprocess", _order.pass_on_by_subprocess)
         _AfterImport("onnxruntime", _order.start)
-        _AfterImport("onnxruntime_genai", lambda: _order.cannot("onnxruntime-genai", "it runs its models natively"))
+        if any(os.path.exists(os.path.join(folder, _GENAI)) for folder in sys.path):  # else its finder would linger
+            _AfterImport(_GENAI, lambda: _order.cannot("onnxruntime-genai", "it runs its models natively"))
     _run_the_real_sitecustomize()
