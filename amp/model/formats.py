@@ -13,6 +13,8 @@ from onnx import TensorProto
 Array = NDArray[Any]
 FLOAT: int = TensorProto.FLOAT
 BOOL: int = TensorProto.BOOL
+FP32_WHOLE = 2**23
+"""Beyond this, every fp32 value is a whole number."""
 ENDLESS = 2**31 - 1
 """Exporters write this, or more, for a Slice that has no end and for a Loop that has no count."""
 

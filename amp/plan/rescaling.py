@@ -9,8 +9,6 @@ from amp.graph.sites import Site
 from amp.plan.hazard import Facts
 from amp.plan.plan import LARGEST_SHIFT, Rescale
 
-_WEIGHT_PRICE, _ACTIVATION_PRICE = 1, 100  # shifting a weight is free; shifting an activation costs a Mul
-
 
 def fit_rescale(facts: Facts, site: Site, reason: str) -> Rescale | None:
     """The smallest powers of two that bring the operands, the bias and the result into range."""
@@ -23,15 +21,16 @@ def fit_rescale(facts: Facts, site: Site, reason: str) -> Rescale | None:
         return None
     if bias:  # a bias that vanishes beside the result does no harm
         result = range(max(result.start, safe_shifts(facts, bias).start), result.stop)
-    prices = [_WEIGHT_PRICE if name in constants else _ACTIVATION_PRICE for name in node.inputs[:2]]
+    costs_a_mul = [name not in constants for name in node.inputs[:2]]  # a weight is shifted for free
     options = []
     for first in left:
         seconds = range(max(right.start, result.start - first), min(right.stop, result.stop - first))
         if seconds:
             second = min(max(0, seconds.start), seconds[-1])
-            options.append((prices[0] * abs(first) + prices[1] * abs(second), first, second))
-    price, first, second = min(options, default=(0, 0, 0))
-    return Rescale(first, second, reason) if price else None
+            of_activations = costs_a_mul[0] * abs(first) + costs_a_mul[1] * abs(second)
+            options.append((of_activations, abs(first) + abs(second), first, second))
+    _, total, first, second = min(options, default=(0, 0, 0, 0))
+    return Rescale(first, second, reason) if total else None
 
 
 def safe_shifts(facts: Facts, name: str) -> range:

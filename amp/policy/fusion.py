@@ -30,7 +30,7 @@ class Fusion:
     own_attention: bool = False
     """Whether the runtime fuses decomposed attention itself."""
     fp32_residuals: bool = False
-    """Whether it fuses the Casts around norms and residual sums, so that those stay fp32 at no cost in time."""
+    """Whether it fuses the Casts around a transformer's norms and sums, so that those stay fp32 at no cost in time."""
     packs_projections: bool = False
     """Whether a decoding step is faster with one matmul for Q, K and V, and a Split, than with three matmuls."""
     kernels: tuple[AttentionKernel, ...] = ()

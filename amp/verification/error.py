@@ -27,7 +27,7 @@ class Difference:
     """A rule may come several times, once for each piece."""
     max_abs: float = 0.0
     powers: tuple[float, float] = (0.0, 0.0)
-    """The sums of the squares and of the fourth powers of its errors, as shares of its size."""
+    """For probabilities of classes: the sums of the squares and fourth powers of its relative errors."""
     totals: tuple[Figure, ...] = ()
     """Sums over its vectors, for the rules that take a mean over all samples."""
     cosine: float | None = None
@@ -166,7 +166,7 @@ def _compare(expected: Array, actual: Array, yardstick: Yardstick, labels: Array
         figures=(*figures, *added),
         max_abs=max(float(change.max()), -float(change.min()), far_gap),
         totals=tuple(rules.totals(*whole, yardstick.scales[0])) if bound.on_average and is_ranked else (),
-        powers=_powers(change, figures[0].value),
+        powers=_powers(want, change, figures[0].value) if all(reading.probabilities) else (0.0, 0.0),
         cosine=_cosine(want, got, reading.kind),
         decibels=_decibels(want, change, yardstick),
         rows=kept.size,
@@ -190,9 +190,12 @@ def _within(figure: Figure, piece: str) -> Figure:
     return replace(figure, part=", in ".join(filter(None, [figure.part, f"the piece {piece!r}"])))
 
 
-def _powers(change: Array, error: float) -> tuple[float, float]:
+def _powers(want: Array, change: Array, error: float) -> tuple[float, float]:
+    """A Sigmoid of more than two axes gives maps or coordinates, and no classes."""
     squares = np.square(change).ravel()
-    return (error**2, error**4 * float(squares @ squares / total**2)) if (total := squares.sum()) else (0.0, 0.0)
+    if not squares.any() or not (want.ndim <= 2 or np.allclose(want.sum(-1), 1, atol=1e-3)):
+        return 0.0, 0.0
+    return error**2, error**4 * float(np.square(squares / squares.sum()).sum())
 
 
 def _excess(want: Array, change: Array, elementwise: tuple[float, float] | None) -> float:

@@ -21,7 +21,6 @@ _SQUASHES = frozenset({"Sigmoid", "Softmax"})
 _KEEP_PROBABILITIES = MOVES | {"Cast", "ReduceMax", "ReduceMin", "ReduceMean", "MaxPool", "TopK", "ai.onnx.ml.ZipMap"}
 _STEPS = ROUNDINGS | {"Hardmax", "Sign"}
 _VOCABULARY = 1000  # a matmul this wide, at the end of a model, scores classes or tokens
-_SMALLEST_PICTURE = 16
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,6 @@ class Reading:
     is_state: bool = False
     is_stream: bool = False
     """Whether it is one frame of many, which are heard or read together."""
-    is_behind_norm: bool = False
     may_be_scores: bool = True
     """Whether its users may pick or rank its values. A norm's result holds features, whatever they are called."""
     lengths: tuple[int, ...] = ()
@@ -77,7 +75,6 @@ def read_output(view: View, name: str, told: OutputKind | None, fed_back_to: str
         mask_levels=mask_levels(view, name),
         is_state=is_state,
         is_stream=is_stream,
-        is_behind_norm=name in view.once(_behind_norms),
         lengths=(*lengths, *[len(shape) - 1] * _ends_in_space(view, name, len(shape))),
         open_axes=tuple(open_sizes),
     )
@@ -195,10 +192,6 @@ def _normed(view: View) -> set[str]:
     return normed
 
 
-def _behind_norms(view: View) -> set[str]:
-    return view.downstream(view.once(_normed), lambda step: view.elem(step.source) in FLOAT_TYPES)
-
-
 def _is_length(view: View, name: str) -> bool:
     while node := made_by(view, name, "Expand", "Clip", "Max"):
         name = node.inputs[0]
@@ -233,8 +226,5 @@ def _matmul_behind(view: View, name: str) -> Node | None:
 
 def _is_picture(view: View, name: str) -> bool:
     shape = view.shapes.get(name, ())
-    if len(shape) != 4 or 3 not in (shape[1], shape[3]):
-        return False
-    sides = shape[2:] if shape[1] == 3 else shape[1:3]
-    is_large = all(side is None or side >= _SMALLEST_PICTURE for side in sides)
-    return is_large and any(node.op in ("Conv", "ConvTranspose") for node in view.nodes)
+    has_colours = len(shape) == 4 and 3 in (shape[1], shape[3])
+    return has_colours and any(node.op in ("Conv", "ConvTranspose") for node in view.nodes)

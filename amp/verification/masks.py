@@ -12,7 +12,8 @@ from amp.model.formats import FLOAT_TYPES, FP16, Array
 
 SENTINEL = 1e38
 """Only the ends of fp32's range lie beyond this."""
-_GAP = 20  # a mask, such as -1e4 or -1e9, is at least this many times larger than all the rest
+FAR = 10
+"""So many times larger is of another order: a mask beside the scores, or a value beside the rounding error."""
 
 
 def mask_levels(view: View, output: str) -> tuple[float, ...]:
@@ -46,7 +47,7 @@ def far_values(values: Array) -> Array | None:
     far = ~(np.abs(values) < SENTINEL)
     low = (values <= MASKING) & ~far
     rest = np.abs(values[~low & ~far])
-    if low.any() and rest.size and _GAP * rest.max() < -values[low].max():
+    if low.any() and rest.size and FAR * rest.max() < -values[low].max():
         far |= low
     return far if far.any() else None
 

@@ -10,13 +10,13 @@ import numpy as np
 from amp.choices import OutputKind
 from amp.model.formats import FP16, Array
 from amp.verification.findings import Figure
+from amp.verification.masks import FAR
 from amp.verification.scales import MANY, NOISE, Scales, by_channel
 
 _TIMES_TOLERANCE = {"spread": 10, "vector": 15, "position": 4}
 """The worst of many channels or vectors lies well above their average. Any other rule's limit is the tolerance."""
 CLEAR_LEAD = 4
 """A lead of so many times the scores' own size is as clear as any. A near tie is the tolerance's share of that."""
-_FAR = 10  # times less is next to nothing, and so many times the usual error is no rounding
 
 
 def limit_of(rule: str, tolerance: float | None) -> float | None:
@@ -125,14 +125,14 @@ def _lost(want: Array, change: Array, scales: Scales) -> Figure:
     got, is_dense = want + change, not scales.is_absolute and want.all()
     error = float(_squares(change, None).sum()) / max(int(np.count_nonzero(want + change / 2)), 1)
     if (is_dense or scales.is_probability) and not got.all():
-        least = max(0 if scales.is_probability else _FAR * error**0.5, scales.negligible)
+        least = max(0 if scales.is_probability else FAR * error**0.5, scales.negligible)
         for place in np.argwhere((got == 0) & (np.abs(want) > least))[:1].tolist():
             return Figure("lost", 1.0, part=f"the value at {place}")
     for axis in (None, *range(want.ndim)):
         before, after = (_squares(each, axis) for each in (want, got))
-        if (is_lost := after * _FAR**2 < before).any():
+        if (is_lost := after * FAR**2 < before).any():
             count = np.count_nonzero(want, -1) if axis is None else by_channel(want != 0, axis)
-            least = np.maximum(np.where(is_dense & (count >= MANY), 0, _FAR**2 * error), scales.negligible**2)
+            least = np.maximum(np.where(is_dense & (count >= MANY), 0, FAR**2 * error), scales.negligible**2)
             for place in np.argwhere(is_lost & (before > least * count))[:1].tolist():
                 part = f"the vector at {place}" if axis is None else f"slice {place[0]} of axis {axis}"
                 return Figure("lost", 1.0, part=part)

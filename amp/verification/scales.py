@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from amp.choices import OutputKind
-from amp.model.formats import Array
+from amp.model.formats import FP32_WHOLE, Array
 from amp.verification.kinds import Reading
 
 MANY = 16
@@ -23,8 +23,6 @@ NOISE = 1e-6
 """Of a value's size: what fp32 itself may get wrong."""
 _FLOOR = 1e-4  # of the size on the loudest sample
 _SILENCE = 0.03  # the same for sound and pictures; also how much of a fixed pattern a change must be to matter
-_BEHIND_NORM = 0.02  # a norm gives values of size 1, so a smaller change in them drowns in any 16-bit model
-_LARGEST_ID = 2**23  # beyond this, every fp32 value is whole
 
 
 def by_channel(tensor: Array, axis: int | None, *, squared: bool = False) -> Array:
@@ -100,7 +98,7 @@ class Scales:
             return tensor.ravel()
         is_table = tensor.shape[-1] <= MANY and last in self._steady_axes(tensor.shape)
         values, nonzero, fractions, total, squares = self._channels[last if is_table else None]
-        is_whole = (fractions == 0) & (nonzero < squares) & (squares < values * _LARGEST_ID**2)  # and not only 0 and 1
+        is_whole = (fractions == 0) & (nonzero < squares) & (squares < values * FP32_WHOLE**2)  # and not only 0 and 1
         if reading.summed[piece]:  # ids may still be among its columns, but one value, or all columns, prove nothing
             is_whole &= (total**2 < values * squares) & fractions.any()
         is_whole &= not reading.quantised[piece]
@@ -128,8 +126,6 @@ class Scales:
             borrowed = np.minimum(usual, spread * _by_chance(count - 1, len(size)))
         scale = np.where(is_real, np.maximum(spread, borrowed), usual)
         scale = np.where(size < self.floor, np.maximum(scale, self.floor), scale)
-        if self.reading.is_behind_norm:
-            scale = np.maximum(scale, _BEHIND_NORM * np.minimum(size, 1))
         return np.asarray(np.maximum(scale, LEAST_PROBABILITY * self.is_absolute))
 
     @property

@@ -19,7 +19,7 @@ from amp.verification.expected import Expected
 from amp.verification.findings import Figure, OutputCheck
 from amp.verification.rules import limit_of
 
-_MOST_LUCK = 4  # times the error, where a handful of values carry it; it falls with the root of their number
+_MOST_LUCK = 4  # where a handful of values carry the error; it falls with the root of their number
 
 
 class Scorecard:
@@ -129,10 +129,10 @@ class _Tally:
 
     @property
     def at_worst(self) -> float:
-        """An error that sits in a few values, such as a reader's one uncertain letter, is a matter of luck."""
-        squares, fourths = self._powers
+        """Only uncertain probabilities show an error. Where those are few, its size is a matter of luck."""
+        squares, fourths = map(float, self._powers)
         luck = min(1 + 2 * _MOST_LUCK * math.sqrt(fourths) / squares, _MOST_LUCK) if squares else 1.0
-        return max(self._score, float(luck) * _severity(self._figures["size"])[0])
+        return luck * _severity(self._figures["size"])[0]
 
     def _dead_channel(self, found: Difference) -> list[Figure]:
         """A small value may round to 0 in one sample or two, but not in every one of more."""

@@ -42,6 +42,14 @@ def test_a_raw_input_stays_fp32_until_its_first_layer(before, unseen, dtype):
     assert relative_error(*both(graph, result, {"x": x})) < 0.02
 
 
+@pytest.mark.parametrize("kind", ["double", "int32"])
+def test_so_does_one_of_another_type(kind):
+    body = "c = Cast<to = 1>(x) s = Sub(c, mean) f = Div(s, deviation) y = MatMul(f, w)"
+    graph = model(body, f"({kind}[2,4] x) => (float[2,4] y)", mean=3.0, deviation=2e3)
+    x = np.arange(8).reshape(2, 4).astype(kind)
+    assert relative_error(*both(graph, converted(graph, data={"x": 500 * x}), {"x": 70_000 * x})) < 0.02
+
+
 def test_aggressive_narrows_the_cheap_nodes_too():
     graph = network("f = Mul(x, k)", "y = Sigmoid(h)", k=0.3)
     assert low_ops(converted(graph).model) == ["MatMul", "Relu", "MatMul"]

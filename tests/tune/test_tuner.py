@@ -240,3 +240,21 @@ def test_the_search_stops_early_and_gives_back_what_a_dear_culprit_makes_needles
     moved, trials = searched(errors, costs)
     assert moved == {200}
     assert trials < 150
+
+
+def test_a_plan_for_a_confident_classifier_survives_a_small_retraining(tmp_path):
+    def classifier(noise):
+        random = np.random.default_rng(0)
+        stored = {"first": random.standard_normal((32, 64)) / 4, "second": 2 * random.standard_normal((64, 10))}
+        drift = np.random.default_rng(noise).standard_normal
+        stored = {name: value * (1 + 0.003 * bool(noise) * drift(value.shape)) for name, value in stored.items()}
+        body = (
+            "a = MatMul(x, first) r = Relu(a) m = MatMul(r, second) b = Add(m, high) c = MatMul(b, eye) y = Softmax(c)"
+        )
+        return model(body, "(float[8,32] x) => (float[8,10] y)", high=100.0, eye=np.eye(10), **stored)
+
+    data = samples(classifier(0))
+    assert converted(classifier(0), data=data, tune=False).report.verdict == "passed"
+    assert converted(classifier(0), data=data, save_plan=tmp_path / "plan.json").report.tuning
+    for noise in range(1, 6):
+        assert converted(classifier(noise), data=data, plan=tmp_path / "plan.json").report.verdict == "passed"

@@ -88,7 +88,8 @@ def test_verdicts_and_what_they_name():
     assert (report.verdict, report.target) == ("passed", "onnx")
     assert report.verification.arithmetic == "emulated bf16 storage, fp32 accumulation"
     assert any("never loaded" in spot for spot in report.verification.blind_spots)
-    assert "LayerNormalization" in converted(case("layernorm_affine_opset17")).report.verification.blind_spots[0]
+    normed = model("h = MatMul(x, w) n = LayerNormalization(h, g) y = MatMul(n, w)", g=np.ones(4))
+    assert "LayerNormalization" in converted(normed).report.verification.blind_spots[0]
 
 
 def test_an_untaken_branch_with_16_bit_nodes_is_inconclusive():

@@ -12,11 +12,9 @@ from amp.graph.ops import BOUNDED, DOT_PRODUCTS, KEEP_WHOLE, MOVES, SHAPE_READER
 from amp.graph.patterns.steps import scalar
 from amp.graph.sites import Sites
 from amp.graph.view import View
-from amp.model.formats import FLOAT_TYPES, WIDE_INTEGERS
+from amp.model.formats import FLOAT_TYPES, FP32_WHOLE, WIDE_INTEGERS
 from amp.plan.hazard import Facts, Finding, Hazard
 from amp.plan.reasons import Rule
-
-_FP32_WHOLE = 2**24  # beyond this, every fp32 value is a whole number
 
 
 def find(facts: Facts) -> Iterator[Finding]:
@@ -53,7 +51,7 @@ def _tables(facts: Facts, before_softmax: set[str]) -> Iterator[str]:
     """Stored positions or ids: whole numbers, some of which the format does not hold."""
     view, fmt = facts.view, facts.fmt
     for name, extent in facts.constants.extents.items():
-        if not 1 / fmt.epsilon < extent.largest <= _FP32_WHOLE or name in before_softmax:
+        if not 1 / fmt.epsilon < extent.largest <= FP32_WHOLE or name in before_softmax:
             continue
         values = view.model.array(view.constants.get(name) or view.defaults.get(name) or facts.sites.sparse[name])
         is_exact = np.array_equal(fmt.round(values).astype(np.float32), values)

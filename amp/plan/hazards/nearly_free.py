@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from onnx import TensorProto
+
 from amp.choices import Level
-from amp.graph.ops import BOUNDED, DOT_PRODUCTS, INTEGER_PRODUCTS, LAYER_NORMS, MOVES, NORMS, REORDERINGS, SHAPE_READERS
+from amp.graph.ops import BOUNDED, DOT_PRODUCTS, INTEGER_PRODUCTS, LAYER_NORMS, MOVES, NORMS, SHAPE_READERS
 from amp.graph.patterns.activations import find_activations
 from amp.graph.patterns.norms import find_norms
 from amp.graph.patterns.steps import scalar
@@ -24,6 +26,7 @@ from amp.plan.reasons import Rule
 _LAYERS = DOT_PRODUCTS | INTEGER_PRODUCTS
 _SELECTIONS = frozenset({"TopK", "ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression"})
 _COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+_BYTES = (TensorProto.BOOL, TensorProto.UINT8, TensorProto.INT8)  # whose range is known
 _EXACT = MOVES | _SELECTIONS | {"Cast", "Relu", "Neg", "Abs", "MaxPool", "ReduceMax", "ReduceMin"}
 """They give the same result in either precision, once their input has been rounded."""
 
@@ -38,7 +41,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         "squares a raw input, or follows that, and no sample shows its scale": _squaring_front_end(facts, raw),
         "holds a sum that grows with the input": _behind_growing_sums(facts),
         "no sample reached it": _unreached(facts),
-        "is a norm or a residual sum, whose Casts the target fuses": _residuals(facts),
+        "is a norm or a sum, whose Casts the target fuses": _residuals(facts),
         "comes after the last layer, where the Cast stands anyway": _after_last_layer(facts),
     }
     for reason, sites in places.items():
@@ -75,8 +78,9 @@ def _before_first_layer(facts: Facts, raw_inputs: Collection[str]) -> list[Site]
     """A norm ends it too, and so does arithmetic with a layer's result, as in a residual sum."""
     raw, learnt, region = set(raw_inputs), set[str](), []
     for site in facts.sites.all.values():
-        is_mixed = not learnt.isdisjoint(site.reads)
-        if raw.isdisjoint(site.reads):
+        is_mixed, source = not learnt.isdisjoint(site.reads), next(iter(site.node.inputs), "")
+        casts_raw = site.node.op == "Cast" and source in raw and facts.view.elem(source) not in _BYTES
+        if raw.isdisjoint(site.reads) and not casts_raw:
             learnt.update(site.writes if is_mixed or site.node.op in _LAYERS else ())
         elif _is_layer(facts, site) or (is_mixed and site.node.op not in MOVES):
             learnt.update(site.writes)
@@ -85,7 +89,7 @@ def _before_first_layer(facts: Facts, raw_inputs: Collection[str]) -> list[Site]
             raw.update(() if site.node.op in NORMS else site.writes)
     kept, read = [], set[str]()
     for site in reversed(region):  # a move on the way to a layer may as well come after the Cast
-        if site.node.op not in MOVES or not read.isdisjoint(site.writes):
+        if site.node.op not in (*MOVES, "Cast") or not read.isdisjoint(site.writes):
             kept.append(site)
             read.update(site.reads)
     return kept
@@ -145,14 +149,11 @@ def _behind_growing_sums(facts: Facts) -> Iterator[Site]:
 
 
 def _residuals(facts: Facts) -> list[Site]:
-    view, sites = facts.view, facts.sites
-    if not facts.policy.target.fusion.fp32_residuals:
-        return []
-    norms = [site for site in sites.all.values() if site.node.op in LAYER_NORMS]
-    read = [*(site.node.inputs[0] for site in norms), *(norm.source for norm in find_norms(view))]
-    stream = view.upstream(read, lambda step: step.node.op == "Add" or step.node.op in REORDERINGS)
-    makers = (sites.writer[name] for name in stream if name in sites.writer)
-    return [*norms, *(site for site in makers if site.node.op == "Add" or site.node.op in REORDERINGS)]
+    """A transformer's norms and sums. A convolutional net has no such norms, and its sums fuse with its layers."""
+    sites = facts.sites.all.values() if facts.policy.target.fusion.fp32_residuals else ()
+    found = [site for site in sites if site.node.op in (*LAYER_NORMS, "Add")]
+    is_transformer = found and (any(site.node.op != "Add" for site in found) or find_norms(facts.view))
+    return found if is_transformer else []
 
 
 def _unreached(facts: Facts) -> list[Site]:
