@@ -124,10 +124,6 @@ def _lost(want: Array, change: Array, scales: Scales) -> Figure:
     """
     got, is_dense = want + change, not scales.is_absolute and want.all()
     error = float(_squares(change, None).sum()) / max(int(np.count_nonzero(want + change / 2)), 1)
-    if (is_dense or scales.is_probability) and not got.all():
-        least = max(0 if scales.is_probability else FAR * error**0.5, scales.negligible)
-        for place in np.argwhere((got == 0) & (np.abs(want) > least))[:1].tolist():
-            return Figure("lost", 1.0, part=f"the value at {place}")
     for axis in (None, *range(want.ndim)):
         before, after = (_squares(each, axis) for each in (want, got))
         if (is_lost := after * FAR**2 < before).any():
@@ -136,6 +132,10 @@ def _lost(want: Array, change: Array, scales: Scales) -> Figure:
             for place in np.argwhere(is_lost & (before > least * count))[:1].tolist():
                 part = f"the vector at {place}" if axis is None else f"slice {place[0]} of axis {axis}"
                 return Figure("lost", 1.0, part=part)
+    if (is_dense or scales.is_probability) and not got.all():
+        least = max(0 if scales.is_probability else FAR * error**0.5, scales.negligible)
+        for place in np.argwhere((got == 0) & (np.abs(want) > least))[:1].tolist():
+            return Figure("lost", 1.0, part=f"the value at {place}")
     return Figure("lost", 0.0)
 
 
