@@ -239,7 +239,7 @@ class Converting(Section):
     max_trials: Annotated[int, Option("the tuner's budget (default: 200)", "N", parse.count, in_plan=True)] = 200
     max_time: Annotated[
         float | None,
-        Option("stop tuning after so long, with the best result so far", "SECONDS", parse.margin, in_plan=True),
+        Option("a limit for the whole conversion; tuning stops in time", "SECONDS", parse.margin, in_plan=True),
     ] = None
     plan: Annotated[Path | None, Option("replay a saved plan, with no search", "FILE", parse.path, paths=Use.READ)] = (
         None

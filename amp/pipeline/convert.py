@@ -2,7 +2,7 @@
 
 The model is fused in fp32, and run on the samples to learn the range of each tensor. Hazards, lists and a minimum cut
 then give a plan, which the tuner tightens until the rewritten model is within tolerance. Four things can send the
-conversion back, and `converted` shows them all.
+conversion back, and `converted` and `_planned` show them.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ def convert(source: ModelSource, request: Request) -> Result:
 def converted(original: View, references: References, request: Request) -> tuple[Prepared, Conversion]:
     """Each retry gives new options for the passes, which rule out more than the last, so the loop ends."""
     options, check = request.pass_options(request.dtype), FusionCheck(original, references)
-    with_fusions = None
+    before_retry = None
     while True:
         # Exact passes in fp32: the opset, clean-ups and fusions.
         prepared = prepare(original, options)
@@ -105,13 +105,13 @@ def converted(original: View, references: References, request: Request) -> tuple
         )
         conversion = _planned(facts, original, references, request)
 
-        # Retry 4: a fused op must stay fp32 where the target has no such kernel, the opset was raised for ops that
-        # stay fp32, or no pin repairs the fused model.
+        # Retry 4: a fused op must stay fp32 where the target has no such kernel, no sample takes an attention's
+        # fast way, the opset was raised for ops that stay fp32, or no pin repairs the fused model.
         if retry := without_bad_fused_ops(run.prepared, conversion, options):
-            options, with_fusions = retry, (run.prepared, conversion)
+            options, before_retry = retry, (run.prepared, conversion)
             continue
-        if conversion.unrepaired and with_fusions and with_fusions[1].unrepaired:
-            return with_fusions  # the fusions were not to blame
+        if conversion.unrepaired and before_retry and before_retry[1].unrepaired:
+            return before_retry  # the fusions were not to blame
         return run.prepared, conversion
 
 
@@ -173,6 +173,7 @@ def _report(
     references: References,
     request: Request,
 ) -> Report:
+    """It also asks the target's builder, whose refusal fails the result."""
     report = conversion_report(original, prepared, conversion, outcome, request)
     report = replace(report, notes=(*references.unread, *report.notes))
     report = with_answers(report, original, conversion.view, request.target, references.for_trials)
