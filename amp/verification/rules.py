@@ -133,8 +133,8 @@ def _lost(want: Array, change: Array, scales: Scales) -> Figure:
                 part = f"the vector at {place}" if axis is None else f"slice {place[0]} of axis {axis}"
                 return Figure("lost", 1.0, part=part)
     if (is_dense or scales.is_probability) and not got.all():
-        least = max(0 if scales.is_probability else FAR * error**0.5, scales.negligible)
-        for place in np.argwhere((got == 0) & (np.abs(want) > least))[:1].tolist():
+        smallest = max(0 if scales.is_probability else FAR * error**0.5, scales.negligible)
+        for place in np.argwhere((got == 0) & (np.abs(want) > smallest))[:1].tolist():
             return Figure("lost", 1.0, part=f"the value at {place}")
     return Figure("lost", 0.0)
 
