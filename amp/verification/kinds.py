@@ -45,6 +45,7 @@ class Reading:
     is_state: bool = False
     is_stream: bool = False
     """Whether it is one frame of many, which are heard or read together."""
+    is_behind_norm: bool = False
     may_be_scores: bool = True
     """Whether its users may pick or rank its values. A norm's result holds features, whatever they are called."""
     lengths: tuple[int, ...] = ()
@@ -75,6 +76,7 @@ def read_output(view: View, name: str, told: OutputKind | None, fed_back_to: str
         mask_levels=mask_levels(view, name),
         is_state=is_state,
         is_stream=is_stream,
+        is_behind_norm=name in view.once(_behind_norms),
         lengths=(*lengths, *[len(shape) - 1] * _ends_in_space(view, name, len(shape))),
         open_axes=tuple(open_sizes),
     )
@@ -190,6 +192,10 @@ def _normed(view: View) -> set[str]:
         if node.op in NORMS or (node.op == "Div" and _is_length(view, node.inputs[1])):
             normed.add(node.outputs[0])
     return normed
+
+
+def _behind_norms(view: View) -> set[str]:
+    return view.downstream(view.once(_normed), lambda step: view.elem(step.source) in FLOAT_TYPES)
 
 
 def _is_length(view: View, name: str) -> bool:

@@ -23,6 +23,7 @@ NOISE = 1e-6
 """Of a value's size: what fp32 itself may get wrong."""
 _FLOOR = 1e-4  # of the size on the loudest sample
 _SILENCE = 0.03  # the same for sound and pictures; also how much of a fixed pattern a change must be to matter
+_BEHIND_NORM = 0.02  # a norm gives values of size 1, so a smaller change in them drowns in any 16-bit model
 
 
 def by_channel(tensor: Array, axis: int | None, *, squared: bool = False) -> Array:
@@ -126,6 +127,8 @@ class Scales:
             borrowed = np.minimum(usual, spread * _by_chance(count - 1, len(size)))
         scale = np.where(is_real, np.maximum(spread, borrowed), usual)
         scale = np.where(size < self.floor, np.maximum(scale, self.floor), scale)
+        if self.reading.is_behind_norm:
+            scale = np.maximum(scale, _BEHIND_NORM * np.minimum(size, 1))
         return np.asarray(np.maximum(scale, LEAST_PROBABILITY * self.is_absolute))
 
     @property
