@@ -80,6 +80,6 @@ class References:
 
     @cached_property
     def for_verdict(self) -> Reference | None:
-        if not self._held_out:
+        if not (self._held_out and self._verify):
             return self.for_tuning
         return Reference(self._original, self._held_out, self.harness, beside=self.for_tuning if self._tunes else None)

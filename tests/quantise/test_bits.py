@@ -92,6 +92,11 @@ def test_without_samples_it_rounds_plainly_and_is_inconclusive():
     assert off_by(two_paths(), quantised(two_paths(), 4).model, UNSEEN) < 0.7 * off_by(two_paths(), plain.model, UNSEEN)
 
 
+def test_without_verifying_it_still_rounds_with_the_samples():
+    result = quantised(two_paths(), 4, verify=False)
+    assert (result.report.verdict, result.model) == ("unverified", quantised(two_paths(), 4).model)
+
+
 def test_too_few_samples_are_said_to_be():
     report = quantised(two_paths(), 8, correlated(1, rows=5)).report
     assert report.verdict == "inconclusive"
