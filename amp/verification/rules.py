@@ -126,7 +126,9 @@ def _lost(want: Array, change: Array, scales: Scales) -> Figure:
     error = float(_squares(change, None).sum()) / max(int(np.count_nonzero(want + change / 2)), 1)
     for axis in (None, *range(want.ndim)):
         before, after = (_squares(each, axis) for each in (want, got))
-        if (is_lost := after * FAR**2 < before).any():
+        # One value of a signal may come near zero by a small shift, so it is lost only if nothing at all is left.
+        is_lost = after * FAR**2 < before if before.size < want.size else (after == 0) & (before > 0)
+        if is_lost.any():
             count = np.count_nonzero(want, -1) if axis is None else by_channel(want != 0, axis)
             least = np.maximum(np.where(is_dense & (count >= MANY), 0, FAR**2 * error), scales.negligible**2)
             for place in np.argwhere(is_lost & (before > least * count))[:1].tolist():

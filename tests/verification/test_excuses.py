@@ -63,6 +63,15 @@ def test_a_part_that_is_lost_whole_fails_on_any_axis(shape, place, loudness, tol
     assert verdict(graph, other, [normal(*shape, seed=seed) for seed in range(3)], tolerance=tolerance) == "failed"
 
 
+def test_one_value_of_a_signal_that_comes_near_zero_is_not_lost():
+    sound, shifted = [normal(1, 1, 4000, seed=seed) for seed in range(3)], np.ones((1, 1, 4000))
+    for each in sound:
+        each[..., 7] = 0.05
+    shifted[..., 7] = 0.05
+    graph, other = (times(factors, "1,1,4000") for factors in (np.ones_like(shifted), shifted))
+    assert verdict(graph, other, sound) == "passed"
+
+
 @pytest.mark.parametrize("last", ["Sigmoid", "Softmax"])
 def test_a_rare_probability_that_is_lost_fails(last):
     x, gate = normal(4, 100), np.ones((4, 100))
