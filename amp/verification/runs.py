@@ -56,22 +56,22 @@ class Runs:
     def of_twin(self, view: View, only: int | None = None, *, tf32: bool = False) -> Run:
         harness = self.reference.harness
         twin = emulated(view, replace(harness.arithmetic, tf32=tf32))
-        return self._run(twin, harness.cpu, only, steps=0)
+        return self.of_model(twin, harness.cpu, only, steps=0)
 
     def of_file(self, view: View, only: int | None = None, *, optimised: bool = True) -> Run:
         """With a few steps over its state. The file is not charged with what the optimiser does to the original."""
         harness, model = self.reference.harness, with_fixed_draws(view)
         runtime = harness.runtime if optimised else harness.cpu
         if model is not view.model:  # its own random ops cannot be compared, but they must run
-            untouched = self._run(view.model, runtime, only or 0)
+            untouched = self.of_model(view.model, runtime, only or 0)
             if untouched.error:
                 return untouched
         if not optimised:
-            return self._run(model, runtime, only)
+            return self.of_model(model, runtime, only)
         if runtime.provider == CPU and _depends_on_level(view):
             runs = (self._deployed(model, replace(runtime, extended=extended), only) for extended in (False, True))
             return max(runs, key=lambda run: run.score)
-        run = self._run(model, runtime, only)
+        run = self.of_model(model, runtime, only)
         if run.score > 1 and not run.error and self.reference.deployed:
             return min(self._deployed(model, runtime, only), run, key=lambda run: run.score)
         return run
@@ -79,10 +79,11 @@ class Runs:
     def _deployed(self, model: Model, runtime: Runtime, only: int | None) -> Run:
         """Against the original as its users run it."""
         deployed = self.reference.deployed
-        run = replace(self, reference=deployed or self.reference)._run(model, runtime, only)
+        run = replace(self, reference=deployed or self.reference).of_model(model, runtime, only)
         return replace(run, extended=runtime.extended, against_deployed=deployed is not None)
 
-    def _run(self, model: Model, runtime: Runtime, only: int | None, *, steps: int = _FILE_STEPS) -> Run:
+    def of_model(self, model: Model, runtime: Runtime, only: int | None = None, *, steps: int = _FILE_STEPS) -> Run:
+        """One run of just this model, on just this runtime."""
         self.reference.harness.progress(self.stage, 0, None)
         try:
             with open_runner(model, runtime, self.scaling) as runner:

@@ -30,14 +30,12 @@ from amp.quantise.moments import measure, most_used_rows
 from amp.quantise.rounding import Feedback, round_matrix
 from amp.rewrite.quantised import Rounded
 from amp.runtime.noise import with_fixed_draws
-from amp.runtime.runner import emulated, open_runner
-from amp.runtime.sessions import RunError
+from amp.runtime.runner import emulated
 from amp.verification.findings import SizeTrial
 from amp.verification.reference import Reference
-from amp.verification.runs import Run, Runs
+from amp.verification.runs import Runs
 
 _MARGIN = 0.7  # of the tolerance; the rest is for inputs that neither the rounding nor the search has seen
-_STEPS = 8  # over state, in a trial; the verdict takes them all
 
 
 def quantised(conversion: Conversion, original: View, references: References, request: Request) -> Conversion:
@@ -93,7 +91,7 @@ def _rounded(
                 codes, scales, loss = round_matrix(matrix, stored, fmt, feedback)
                 kept = scratch.keep(codes.tobytes()), scratch.keep(scales.tobytes())
                 rounded = Rounded(weight, stored, *kept, loss)
-                if len(rows := list(most_used.get(weight, []))):
+                if rows := list(most_used.get(weight, [])):
                     lost = matrix[rows] - rounded.values()[rows]
                     rounded = replace(rounded, exact_rows=dict(zip(map(int, rows), lost, strict=True)))
                 roundings[weight].append(rounded)
@@ -198,7 +196,7 @@ class _Search:
     def _rung_within_tolerance(self, ladder: Ladder, failed: tuple[Choice, float], request: Request) -> int:
         """Quantising may always add a little to what the 16-bit arithmetic has used up."""
         used = self._floats.outcome.score if self._floats.outcome else 0.0
-        goal = max(_MARGIN, (1 + min(used, 1)) / 2 if used > _MARGIN else 0)
+        goal = (1 + min(used, 1)) / 2 if used > _MARGIN else _MARGIN
 
         def score_at(rung: int) -> float:
             return math.inf if request.deadline.has_passed else self._score(ladder.at(rung))
@@ -217,11 +215,7 @@ class _Search:
             model, runtime = with_fixed_draws(result.view), harness.runtime
         else:
             model, runtime = emulated(result.view, harness.arithmetic), harness.cpu
-        try:
-            with open_runner(model, runtime) as runner:
-                run = Runs(self._reference, result.plan.fmt, None, "trying a size").compare(runner, None, _STEPS)
-        except RunError as error:
-            run = Run(math.inf, None, error)
+        run = Runs(self._reference, result.plan.fmt, None, "trying a size").of_model(model, runtime)
         worst = max((check.error for check in run.checks), default=math.inf)
         self.trials.append(SizeTrial(result.view.model.size(), worst, run.score))
         return run.score
